@@ -1,0 +1,77 @@
+"""What a worker process prepares once per run: the images, the backbone and an untrained model."""
+
+import copy
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedshift.client_app.frozen_cache import FrozenCache
+from fedshift.common.config.resolve import Config
+from fedshift.common.method import Images, Setup
+from fedshift.common.models.backbone import Backbone
+from fedshift.common.training.devices import pick_device
+from fedshift.common.training.pixels import centre_crop, random_crop
+from fedshift.datasets.corpus import load_corpus
+from fedshift.datasets.population import Rows, populate, roster_of
+
+
+class Site:
+    """In simulation, one site can play any client."""
+
+    def __init__(self, config: Config) -> None:
+        self.device = pick_device(config.settings.device)
+        self.corpus = load_corpus(config.settings, config.method.scenario)
+        self.population = populate(self.corpus, config.settings)
+        self.roster = roster_of(self.corpus, self.population)
+        self.config = config.completed_by(self.roster)
+        self._frozen: dict[str, FrozenCache] = {}
+
+    @cached_property
+    def _network(self) -> tuple[Setup, Backbone, nn.Module]:
+        setup, backbone, model = self.config.build(self.corpus.classes)
+        if backbone.frozen is not None:
+            backbone.frozen.to(self.device)
+        return setup, backbone, model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @property
+    def setup(self) -> Setup:
+        return self._network[0]
+
+    def fresh_model(self) -> nn.Module:
+        """A copy, so that nothing which one client does to its model can reach the next."""
+        return copy.deepcopy(self._network[2])
+
+    def images(self, rows: Rows, labelled: bool) -> Images:
+        names, flat = list(rows), np.concatenate(list(rows.values()))
+        owners = np.repeat(np.arange(len(names)), [len(part) for part in rows.values()])
+
+        def load(index: Tensor, augmented: bool) -> Tensor:
+            chosen, owner = flat[index.numpy()], owners[index.numpy()]
+            stored = torch.cat([self._stored(names[part], chosen[owner == part]) for part in np.unique(owner)])
+            if len(names) > 1:  # back from domain order to the order that was asked for
+                stored = stored[np.argsort(np.argsort(owner, kind="stable"))]
+            return stored if self._caches_frozen else self._prepare(stored, augmented)
+
+        labels = np.concatenate([self.corpus.domains[name].labels[part] for name, part in rows.items()])
+        return Images(load, len(flat), torch.from_numpy(labels) if labelled else None)
+
+    @property
+    def _caches_frozen(self) -> bool:
+        settings = self.config.settings
+        return settings.cache_frozen and settings.augment == "none" and self._network[1].frozen is not None
+
+    def _stored(self, domain: str, rows: np.ndarray) -> Tensor:
+        pixels = self.corpus.domains[domain].pixels
+        if not self._caches_frozen:
+            return torch.from_numpy(pixels.images[rows])
+        if domain not in self._frozen:
+            self._frozen[domain] = FrozenCache(pixels, self._network[1], self.device)
+        return self._frozen[domain][rows]
+
+    def _prepare(self, pixels: Tensor, augmented: bool) -> Tensor:
+        settings = self.config.settings
+        if augmented and settings.augment != "none":
+            pixels = random_crop(pixels, settings.image_size, flip=settings.augment == "crop-flip")
+        return self._network[1].prepare(centre_crop(pixels, settings.image_size).to(self.device))

@@ -1,0 +1,36 @@
+"""What a client keeps between messages, on its own disk, in a form that a resumed run can roll back."""
+
+from pathlib import Path
+from urllib.parse import quote
+
+from fedshift.common.record.tensor_files import load_groups, save_groups
+from fedshift.common.wire import Tensors
+
+Step = tuple[int, int]  # the round of the whole run, and the stage within it
+
+
+class StateStore:
+    """One file per step. The server's checkpoint is never more than a round behind, so few need to stay."""
+
+    def __init__(self, root: Path, client: str) -> None:
+        self._folder = root / quote(client, safe="")
+
+    def load(self, step: Step) -> dict[str, Tensors]:
+        """The state as it was before `step`. Anything later is from an attempt that the server did not keep."""
+        files = self._files()
+        for stale in [saved for saved in files if saved >= step]:
+            files.pop(stale).unlink()
+        return load_groups(files[max(files)])[0] if files else {}
+
+    def save(self, step: Step, state: dict[str, Tensors]) -> None:
+        files = self._files()
+        if not (state or files):
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        save_groups(self._folder / f"{step[0]}-{step[1]}.safetensors", state)
+        for superseded in sorted(saved for saved in files if saved[0] < step[0])[:-1]:
+            files[superseded].unlink()
+
+    def _files(self) -> dict[Step, Path]:
+        named = {path: path.stem.split("-") for path in self._folder.glob("*-*.safetensors")}
+        return {(int(parts[0]), int(parts[1])): path for path, parts in named.items()}

@@ -1,0 +1,1 @@
+"""What methods, the server and the sites share. Method authors import `fedshift.common.method`."""

@@ -1,0 +1,105 @@
+"""What the user asked for, before presets and validation. Nothing here imports torch."""
+
+import re
+import shlex
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedshift.common.errors import UserError
+
+CONFIG_FILE = "config.toml"
+CONFIG_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    layers: list[dict[str, Any]]  # Later ones override earlier ones. On resume, the first is the run's own.
+    out: Path | None = None
+    resume: bool = False
+
+    def get(self, key: str) -> Any:
+        return next((layer[key] for layer in reversed(self.layers) if key in layer), None)
+
+
+def gather(
+    config: Path | None, values: Mapping[str, Any], out: Path | None, resume: bool, app_folder: Path | None = None
+) -> Request:
+    """Layer a resumed run's settings, a config file and single values. Method files may lie in `app_folder`."""
+    out = out and out.expanduser().absolute()
+    layers = [] if config is None else [read_config(config.expanduser().absolute())]
+    if resume:
+        if out is None and config is not None and config.name == CONFIG_FILE:
+            out = config.expanduser().absolute().parent
+        if out is None:
+            raise UserError("--resume needs --out, the folder of the run to continue.")
+        if not (out / CONFIG_FILE).is_file():
+            raise UserError(f"There is no run to resume in {out}: it has no {CONFIG_FILE}.")
+        layers.insert(0, read_config(out / CONFIG_FILE))
+    return Request([*layers, _normalise(values, Path.cwd(), app_folder)], out, resume)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
+    if (version := values.pop("format-version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise UserError(f"{path} has format-version {version!r}; this fedshift reads {CONFIG_VERSION}. Upgrade it.")
+    return _normalise(values, path.parent)
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """KEY=VALUE pairs. Values stay text for the settings to convert, unless they are TOML lists or strings."""
+    values: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise UserError(f"'{assignment}' is not of the form KEY=VALUE.")
+        try:
+            values[key] = tomllib.loads(f"v = {value}")["v"] if value.startswith(("[", '"', "'")) else value
+        except tomllib.TOMLDecodeError as error:
+            raise UserError(f"Cannot read the value in '{assignment}': {error}") from error
+    return values
+
+
+def from_run_config(run_config: Mapping[str, Any], app_folder: Path) -> Request:
+    """The request behind `flwr run`, where an empty string leaves a key unset."""
+    values = {key: value for key, value in run_config.items() if value != ""}
+    config, out, resume = (values.pop(key, None) for key in ("config", "out", "resume"))
+    try:
+        assignments = shlex.split(re.sub(r"[,;]\s*(?=[\w-]+=)", " ", str(values.pop("set", ""))))
+    except ValueError as error:
+        raise UserError(f"Cannot read the run config's 'set': {error}.") from error
+    values |= parse_assignments(assignments)
+    return gather(config and Path(config), values, out and Path(out), resume in (True, "true"), app_folder)
+
+
+def _normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = None) -> dict[str, Any]:
+    """Spell keys with dashes and make paths absolute, so that they mean the same in every process."""
+    layer = {key.replace("_", "-"): value for key, value in values.items()}
+    for key in ("method", "dataset", "data", "preset", "backbone"):
+        if key in layer and not (isinstance(layer[key], str) and layer[key]):
+            raise UserError(f"'{key}' must be a name or a path, not {layer[key]!r}.")
+    if not isinstance(layer.get("options", {}), dict):
+        raise UserError("'options' must be a table of the method's own settings.")
+
+    def absolute(path: str, folder: Path = base) -> Path:
+        return (folder / Path(path).expanduser()).resolve()
+
+    if "data" in layer:
+        layer["data"] = str(absolute(layer["data"]))
+    backbone = layer.get("backbone")
+    if backbone and (backbone.startswith((".", "~", "/")) or (absolute(backbone) / "config.json").is_file()):
+        layer["backbone"] = str(absolute(backbone))
+    file, _, name = layer.get("method", "").rpartition(":")
+    if file.endswith(".py"):
+        folder = app_folder if app_folder and absolute(file, app_folder).is_file() else base
+        layer["method"] = f"{absolute(file, folder)}:{name}"
+    return layer

@@ -1,0 +1,145 @@
+"""From a request to validated settings: the preset first, then the method's presets, then the user's layers."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from torch import nn
+
+from fedshift.common.config.presets import preset_values
+from fedshift.common.config.request import Request
+from fedshift.common.config.settings import OPERATIONAL, MethodOptions, Settings, common_keys, dashed, keys_of
+from fedshift.common.errors import UserError, suggest
+from fedshift.common.method import Method, Setup
+from fedshift.common.models.backbone import Backbone, build_backbone
+from fedshift.common.models.pretrained import Architecture
+from fedshift.common.roster import Roster
+from fedshift.common.training.seeds import seeded
+
+FindMethod = Callable[[str | None], type[Method]]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A method with all its settings."""
+
+    method: type[Method]
+    settings: Settings
+    options: MethodOptions
+
+    def as_table(self) -> dict[str, Any]:
+        """What config.toml holds. The method's own settings have a table of their own, so names cannot clash."""
+        common, own = (
+            part.model_dump(mode="json", by_alias=True, exclude_none=True) for part in (self.settings, self.options)
+        )
+        wanted = common_keys(self.method.scenario)
+        return {key: value for key, value in common.items() if key in wanted} | {"options": own}
+
+    def completed_by(self, roster: Roster) -> "Config":
+        """Fill in what only the data can tell."""
+        return replace(
+            self, settings=self.settings.model_copy(update={"domains": roster.domains, "target": roster.target})
+        )
+
+    def build(self, classes: tuple[str, ...], saved: Architecture | None = None) -> tuple[Setup, Backbone, nn.Module]:
+        """The untrained network, which is the same in every process."""
+        setup = Setup(self.settings, self.options, classes)
+        with seeded(self.settings.seed, "model"):
+            backbone = build_backbone(self.settings, saved)
+            return setup, backbone, self.method().build_model(backbone.trunk, setup)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    out: Path
+    resume: bool
+
+
+def plan(request: Request, find_method: FindMethod) -> Job:
+    config = resolve(request, find_method)
+    if request.resume:
+        _refuse_changes(resolve(Request([request.layers[0], {"method": config.settings.method}]), find_method), config)
+    name = f"{config.method.name}-{config.settings.dataset}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return Job(config, request.out or Path.cwd() / "runs" / name, request.resume)
+
+
+def resolve(request: Request, find_method: FindMethod) -> Config:
+    method = find_method(request.get("method"))
+    dataset = request.get("dataset") or ("folder" if request.get("data") else "demo")
+    preset = request.get("preset") or "cpu"
+    common = preset_values(method.scenario, preset, dataset, request.get("backbone"))
+    common |= {"method": method.name, "dataset": dataset, "preset": preset}
+    own: dict[str, Any] = {}
+    for layer in (method.presets.get(preset, {}), method.presets.get(f"{preset}/{dataset}", {}), *request.layers):
+        if layer.keys() >= common.keys() and layer["preset"] != preset:
+            raise UserError(f"The {preset} preset would have no effect: the config file sets all that it sets.")
+        _sort_keys(layer, method, common, own)
+    settings = _validate(Settings, common)
+    _check_together(settings, method)
+    return Config(method, settings, _validate(method.options, own))
+
+
+def _sort_keys(layer: Mapping[str, Any], method: type[Method], common: dict[str, Any], own: dict[str, Any]) -> None:
+    """Deal a layer's keys to the common settings and the method's own. A name that both have is the method's."""
+    own_keys, shared_keys = keys_of(method.options), common_keys(method.scenario)
+    table = {dashed(key): value for key, value in layer.get("options", {}).items()}
+    for key, value in layer.items():
+        if key in own_keys and key not in table:
+            own[key] = value
+        elif key in shared_keys:
+            common[key] = value
+        elif key in keys_of(Settings):
+            raise UserError(f"'{key}' does not apply to {method.name}, which is an {method.scenario} method.")
+        elif key != "options":
+            raise UserError(f"Unknown setting '{key}' for {method.name}. {suggest(key, own_keys | shared_keys)}")
+    for key, value in table.items():
+        if key not in own_keys:
+            hint = suggest(key, own_keys) if own_keys and key not in shared_keys else "Take it out of [options]."
+            raise UserError(f"'{key}' is not one of {method.name}'s own options. {hint}")
+        own[key] = value
+
+
+def _validate(model: type[Model], values: dict[str, Any]) -> Model:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        reasons: dict[str, list[str]] = {}
+        for problem in error.errors():
+            key = str(problem["loc"][0]) if problem["loc"] else ""
+            subject = f"{key}={values[key]!r}" if key in values else key or "options"
+            reasons.setdefault(subject, []).append(problem["msg"].removeprefix("Value error, "))
+        raise UserError("\n".join(f"Bad {key}: {', or '.join(why)}." for key, why in reasons.items())) from None
+
+
+def _check_together(settings: Settings, method: type[Method]) -> None:
+    if settings.dataset == "demo" and settings.data:
+        raise UserError("The demo brings its own images. Leave out either --dataset demo or --data.")
+    if settings.dataset != "demo" and not settings.data:
+        raise UserError(f"The dataset '{settings.dataset}' needs --data, a folder or an archive of its images.")
+    if len({name.casefold() for name in settings.domains}) < len(settings.domains):
+        raise UserError(f"A domain is named twice in {', '.join(settings.domains)}.")
+    if settings.clients_per_round > settings.clients:
+        raise UserError(f"clients-per-round={settings.clients_per_round} is more than clients={settings.clients}.")
+    for sent in method.sends.values():
+        if sent.per_image and not settings.allow_per_image:
+            raise UserError(
+                f"{method.name} sends values that describe single images out of a site: {sent.description}. "
+                "To consent, use --set allow-per-image=true."
+            )
+
+
+def _refuse_changes(stored: Config, wanted: Config) -> None:
+    def flat(config: Config) -> dict[str, Any]:
+        table = config.as_table()
+        own = {f"options.{key}": value for key, value in table.pop("options").items()}
+        return {key: value for key, value in table.items() if key not in OPERATIONAL} | own
+
+    before, now = flat(stored), flat(wanted)
+    changed = [f"{key} was {before.get(key)}, not {value}" for key, value in now.items() if before.get(key) != value]
+    if changed:
+        raise UserError(f"A run resumes with the settings that it began with: {'; '.join(changed)}.")

@@ -1,0 +1,20 @@
+"""The two kinds of failure that are reported without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(Exception):
+    """Bad settings or data: something that the user can mend. The command exits with status 2."""
+
+
+class RunError(Exception):
+    """A run could not go on, for the stated reason. The command exits with status 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest known word, or all of them if none is near."""
+    choices = sorted(known)
+    if close := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(choices)}."

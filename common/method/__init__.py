@@ -1,0 +1,40 @@
+"""Everything that a method is written against. The built-in methods import nothing else of ours."""
+
+from fedshift.common.config.settings import MethodOptions
+from fedshift.common.errors import UserError
+from fedshift.common.method.client import AdaptationClient, Client
+from fedshift.common.method.context import Sent, Setup, Stage, Turn, Update
+from fedshift.common.method.definition import AdaptationMethod, IncrementalMethod, Method
+from fedshift.common.method.server import AdaptationServer, Server
+from fedshift.common.method.weights import average, frozen_copy, select
+from fedshift.common.models.cosine_net import CosineNet
+from fedshift.common.models.token_net import TokenNet
+from fedshift.common.models.trunk import Trunk
+from fedshift.common.training.images import Batch, Images
+from fedshift.common.wire import Tensors
+
+__all__ = [
+    "AdaptationClient",
+    "AdaptationMethod",
+    "AdaptationServer",
+    "Batch",
+    "Client",
+    "CosineNet",
+    "Images",
+    "IncrementalMethod",
+    "Method",
+    "MethodOptions",
+    "Sent",
+    "Server",
+    "Setup",
+    "Stage",
+    "Tensors",
+    "TokenNet",
+    "Trunk",
+    "Turn",
+    "Update",
+    "UserError",
+    "average",
+    "frozen_copy",
+    "select",
+]

@@ -1,0 +1,123 @@
+"""The client half of a method."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim import SGD, Optimizer
+
+from fedshift.common.method.context import Setup, Turn, Update
+from fedshift.common.method.weights import frozen_copy
+from fedshift.common.models.trunk import Trunk
+from fedshift.common.training.images import Batch, Images
+from fedshift.common.wire import WEIGHTS, Tensors
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Client:
+    """Cross-entropy training on a client's images.
+
+    An instance serves one message. The global random generators are seeded for it, `model` holds the weights
+    that the server sent, and every tensor is on `device`. Only `state` is kept from one message to the next.
+    """
+
+    setup: Setup
+    turn: Turn
+    name: str
+    device: torch.device
+    model: Any  # what the method's `build_model` returned
+    data: Images
+    held: tuple[int, ...]  # the domains in `data`, as ascending indices into `settings.domains`
+    received: dict[str, Tensors]
+    state: dict[str, Tensors]
+    options: Any = field(init=False)
+    losses: list[Tensor] = field(init=False, default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.settings, self.options = self.setup.settings, self.setup.options
+
+    def train(self) -> Update:
+        self.fit(self.loss)
+        return self.update()
+
+    def loss(self, batch: Batch) -> Tensor:
+        return F.cross_entropy(self.model(batch.x), batch.y)
+
+    def batches(self, images: Images | None = None, epochs: int | None = None) -> Iterator[Batch]:
+        """Training batches, by default from `data` for `local-epochs`."""
+        return (self.data if images is None else images).shuffled(
+            self.settings.batch_size, epochs or self.settings.local_epochs, self.settings.steps_per_epoch
+        )
+
+    def optimizer(self, *modules: nn.Module, backbone_lr_scale: float | None = None, **changes: Any) -> Optimizer:
+        """A fresh SGD for `modules`, by default the model, as the settings say. `changes` are arguments of SGD."""
+        settings, trained = self.settings, nn.ModuleList(modules or [self.model])
+        arguments = {"lr": settings.lr, "momentum": settings.momentum, "weight_decay": settings.weight_decay} | changes
+        arguments["nesterov"] = bool(arguments.get("nesterov") and arguments["momentum"])
+        scale = settings.backbone_lr_scale if backbone_lr_scale is None else backbone_lr_scale
+        in_trunk = {p for module in trained.modules() if isinstance(module, Trunk) for p in module.parameters()}
+        parameters = [p for p in trained.parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for p in parameters if p not in in_trunk]},
+            {"params": [p for p in parameters if p in in_trunk], "lr": arguments["lr"] * scale},
+        ]
+        return SGD(groups, **arguments)
+
+    def fit(
+        self,
+        loss: Callable[[Batch], Tensor],
+        optimizer: Optimizer | None = None,
+        batches: Iterable[Batch] | None = None,
+    ) -> None:
+        """Take one step on `loss` per batch. To act between steps, pass a generator that wraps the batches."""
+        optimizer = optimizer or self.optimizer()
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self.model.train()
+        for batch in self.batches() if batches is None else batches:
+            value = loss(batch)
+            optimizer.zero_grad()
+            value.backward()
+            if self.settings.clip_norm:
+                nn.utils.clip_grad_norm_(parameters, self.settings.clip_norm)
+            optimizer.step()
+            self.losses.append(value.detach())
+
+    def update(self, **records: Tensors) -> Update:
+        """A reply with the model's weights, and any records that the method declares in `sends`."""
+        return Update(self.name, len(self.data), {WEIGHTS: self.model.state_dict(), **records})
+
+
+class AdaptationClient(Client):
+    """Sources run `train`. The target, whose `data` has no labels, runs `adapt`, which minimises `target_loss`."""
+
+    teachers: dict[str, Any]  # this round's source models, frozen, by the source's name
+
+    def adapt(self) -> Update:
+        self.teachers = {
+            name.removeprefix("source/"): frozen_copy(self.model, weights)
+            for name, weights in sorted(self.received.items())
+            if name.startswith("source/")
+        }
+        self.fit_target(self.target_loss)
+        return self.update()
+
+    def target_loss(self, batch: Batch) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define target_loss or adapt")
+
+    def fit_target(self, loss: Callable[[Batch], Tensor]) -> None:
+        """Train with the target's Nesterov SGD, whose rate decays slowly and whose momentum outlasts the round."""
+        optimizer = self.optimizer(
+            lr=self.settings.target_lr * (1 + 0.001 * (self.turn.round - 1)) ** -0.75,
+            backbone_lr_scale=self.settings.target_backbone_lr_scale,
+            weight_decay=self.settings.target_weight_decay,
+            nesterov=True,
+        )
+        parameters = dict(self.model.named_parameters())
+        for name, momentum in self.state.get("momentum", {}).items():
+            optimizer.state[parameters[name]]["momentum_buffer"] = torch.empty_like(parameters[name]).copy_(momentum)
+        self.fit(loss, optimizer)
+        buffers = {name: optimizer.state[p].get("momentum_buffer") for name, p in parameters.items()}
+        self.state["momentum"] = {name: buffer for name, buffer in buffers.items() if buffer is not None}

@@ -1,0 +1,57 @@
+"""A method: its name, its settings, its network and its two halves."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from fedshift.common.config.settings import MethodOptions, Scenario
+from fedshift.common.method.client import AdaptationClient, Client
+from fedshift.common.method.context import Sent, Setup
+from fedshift.common.method.server import AdaptationServer, Server
+from fedshift.common.models.cosine_net import CosineNet
+from fedshift.common.models.token_net import TokenNet
+from fedshift.common.models.trunk import Trunk
+
+
+class Method:
+    """Subclass `IncrementalMethod` or `AdaptationMethod`. The docstring's first line describes the method."""
+
+    name: ClassVar[str]
+    scenario: ClassVar[Scenario]
+    options: ClassVar[type[MethodOptions]] = MethodOptions
+    server: ClassVar[type[Server]]
+    client: ClassVar[type[Client]]
+    # Every record besides "weights" that the client half may send. The site refuses any other.
+    sends: ClassVar[Mapping[str, Sent]] = {}
+    # Common or own settings, keyed by "<preset>" or "<preset>/<dataset>". The user's choices override them.
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.name = cls.__dict__.get("name", cls.__name__.lower())  # A variant never runs under its parent's name.
+
+    def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
+        """The network on top of `trunk`. Calling it gives logits, and its state dict holds all that it needs."""
+        raise NotImplementedError
+
+
+class IncrementalMethod(Method):
+    """A method for domains that arrive one after another."""
+
+    scenario = "incremental"
+    server = Server
+    client = Client
+
+    def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
+        return TokenNet(trunk, setup.settings.token_width, len(setup.classes))
+
+
+class AdaptationMethod(Method):
+    """A method by which labelled sources help an unlabelled target."""
+
+    scenario = "adaptation"
+    server: ClassVar[type[Server]] = AdaptationServer
+    client: ClassVar[type[Client]] = AdaptationClient
+
+    def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
+        return CosineNet(trunk, len(setup.classes))

@@ -1,0 +1,131 @@
+"""The server half of a method."""
+
+from collections import Counter
+from collections.abc import Iterable
+from logging import INFO
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.common import log
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fedshift.common.method.context import Setup, Stage, Turn, Update
+from fedshift.common.method.weights import average
+from fedshift.common.wire import WEIGHTS, Tensors, pack, unpack_all
+
+
+class Server(Strategy):
+    """Federated averaging, weighted by image counts.
+
+    For each stage of a round, the schedule sets `turn` and `recipients`, then calls `configure_train` and
+    `aggregate_train`. Those two pack and unpack Flower messages around `broadcast` and `aggregate`, which work
+    on tensors and are what most methods override. `weights` and `state` are checkpointed after every round;
+    any other attribute lasts for one round only.
+    """
+
+    options: Any
+
+    def __init__(self, setup: Setup, weights: Tensors) -> None:
+        self.setup, self.settings, self.options = setup, setup.settings, setup.options
+        self.weights = weights
+        self.state: dict[str, Tensors] = {}
+        self.turn = Turn()
+        self.recipients: dict[str, int] = {}  # client name -> Flower node id
+
+    @property
+    def rounds(self) -> int:
+        """The number of rounds in each task."""
+        return self.settings.rounds
+
+    def begin_task(self) -> None:
+        """Called before the first round of each task. It may change `weights` and `state`."""
+
+    def stages(self) -> list[Stage]:
+        """The exchanges of the round in `turn`."""
+        return [Stage("train", "sampled")]
+
+    def broadcast(self) -> dict[str, Tensors]:
+        """What goes down besides the weights. Clients find it in `received`."""
+        return {}
+
+    def expected(self, client: str) -> dict[str, Tensors | None]:
+        """The records that a reply must hold, each with tensors of the right shapes, or None for any shapes."""
+        return {WEIGHTS: self.weights}
+
+    def aggregate(self, updates: list[Update]) -> Tensors | None:
+        """The new global weights, or None to keep them. `updates` are checked, in name order and never empty."""
+        return average([update.weights for update in updates], [update.examples for update in updates])
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        records = {name: pack(tensors) for name, tensors in self.broadcast().items()}
+        return self._messages(MessageType.TRAIN, config, {WEIGHTS: arrays, **records} if arrays else records)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        contents = [reply.content for reply in replies]
+        weights = self.aggregate([read_update(content) for content in contents])
+        losses = [_number(content, "loss") for content in contents if "loss" in content["metrics"]]
+        metrics = MetricRecord({"loss": sum(losses) / len(losses)}) if losses else None
+        return None if weights is None else pack(weights), metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self._messages(MessageType.EVALUATE, config, {WEIGHTS: arrays})
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        """Add up the clients' counts, which are named `correct/<domain>` and `total/<domain>`."""
+        counts: Counter[str] = Counter()
+        for reply in replies:
+            counts.update({key: int(_number(reply.content, key)) for key in reply.content["metrics"]})
+        return MetricRecord(dict(counts))
+
+    def summary(self) -> None:
+        for key, value in self.options.model_dump(by_alias=True).items():
+            log(INFO, "\t%s = %s", key, value)
+
+    def _messages(self, kind: str, config: ConfigRecord, records: dict[str, ArrayRecord]) -> list[Message]:
+        ttl = self.settings.round_timeout + 60
+        return [
+            Message(RecordDict({"config": ConfigRecord({**config, "client": name}), **records}), node, kind, ttl=ttl)
+            for name, node in self.recipients.items()
+        ]
+
+
+class AdaptationServer(Server):
+    """Sources train, the target adapts with their models, and then all the models are averaged equally."""
+
+    source_updates: list[Update]
+
+    def stages(self) -> list[Stage]:
+        return [Stage("train", "sources"), Stage("adapt", "target")]
+
+    def broadcast(self) -> dict[str, Tensors]:
+        if self.turn.stage != "adapt":
+            return {}
+        return {f"source/{update.client}": update.weights for update in self.source_updates}
+
+    def aggregate(self, updates: list[Update]) -> Tensors | None:
+        if self.turn.stage != "adapt":
+            self.source_updates = updates
+            return None
+        return self.merge(self.source_updates, updates[0])
+
+    def merge(self, sources: list[Update], target: Update) -> Tensors:
+        """The global weights at the end of a round."""
+        return average([update.weights for update in (*sources, target)])
+
+
+def read_update(content: RecordDict) -> Update:
+    return Update(str(content["config"]["client"]), int(_number(content, "examples")), unpack_all(content))
+
+
+def _number(content: RecordDict, key: str) -> float:
+    value = content["metrics"][key]
+    if not isinstance(value, int | float):
+        raise ValueError(f"its metric '{key}' is not a number")
+    return value

@@ -1,0 +1,67 @@
+"""A run's folder. docs/runs.md describes its files."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from fedshift.common.config.request import CONFIG_FILE, CONFIG_VERSION
+from fedshift.common.errors import UserError
+from fedshift.common.files import write_atomically
+
+_LOCK = ".lock"
+_METRICS_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / CONFIG_FILE
+        self.metrics = path / "metrics.jsonl"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.model = path / "model.safetensors"
+        self.frozen = path / "frozen.safetensors"
+        self.sites = path / "sites"
+
+    def task_model(self, task: int) -> Path:
+        return self.path / f"task-{task + 1}.safetensors"
+
+    def require_unused(self) -> None:
+        if self.config.exists():
+            raise UserError(f"{self.path} already holds a run. Continue it with --resume, or choose another --out.")
+        if self.path.is_file() or (self.path.is_dir() and any(p.name != _LOCK for p in self.path.iterdir())):
+            raise UserError(f"{self.path} is not an empty folder. Choose another --out.")
+
+    @contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        """Create the folder, and keep other runs out of it."""
+        lock = FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=3)  # A run that was just killed may need a moment to go.
+        except Timeout:
+            raise UserError(f"Another run is using {self.path}.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        try:
+            if not resume:
+                self.require_unused()
+            yield
+        finally:
+            lock.release()
+
+    def write_config(self, table: Mapping[str, Any]) -> None:
+        write_atomically(self.config, tomli_w.dumps({"format-version": CONFIG_VERSION, **table}).encode())
+
+    def append_metrics(self, row: Mapping[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"format_version": _METRICS_VERSION, **row}) + "\n")
+
+    def keep_metrics(self, rounds: int) -> None:
+        """Drop the lines of rounds after the checkpoint, which will be run again."""
+        lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
+        write_atomically(self.metrics, b"".join(lines[:rounds]))

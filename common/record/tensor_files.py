@@ -1,0 +1,46 @@
+"""Safetensors files that hold named groups of tensors and a versioned JSON header."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from fedshift.common.errors import UserError
+from fedshift.common.files import write_atomically
+from fedshift.common.wire import Tensors
+
+FORMAT_VERSION = 1
+
+
+def save_tensors(path: Path, tensors: Tensors, **header: Any) -> None:
+    plain = {name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
+    # One metadata key, since safetensors writes several in a random order and equal models should be equal files.
+    write_atomically(path, save(plain, {"fedshift": json.dumps({"format_version": FORMAT_VERSION, **header})}))
+
+
+def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})["fedshift"])
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise UserError(f"{path} is missing, damaged or not from fedshift: {error}") from error
+    if (version := header.pop("format_version", None)) != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; this fedshift reads {FORMAT_VERSION}. Upgrade it.")
+    return tensors, header
+
+
+def save_groups(path: Path, groups: Mapping[str, Tensors], **header: Any) -> None:
+    """Tensors are stored as `<group number>/<name>`. The header keeps the order, which sums may depend on."""
+    flat = {f"{number}/{name}": t for number, group in enumerate(groups.values()) for name, t in group.items()}
+    save_tensors(path, flat, groups={name: list(group) for name, group in groups.items()}, **header)
+
+
+def load_groups(path: Path) -> tuple[dict[str, Tensors], dict[str, Any]]:
+    flat, header = load_tensors(path)
+    listed = enumerate(header.pop("groups").items())
+    return {group: {name: flat[f"{number}/{name}"] for name in names} for number, (group, names) in listed}, header

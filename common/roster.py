@@ -1,0 +1,17 @@
+"""What the server learns about the federation before it trains: names and counts, never images."""
+
+from pydantic import BaseModel
+
+
+class Member(BaseModel, frozen=True):
+    name: str
+    train: tuple[int, ...]  # its training images in each task; 0 before it joins
+    scored: tuple[int, ...]  # the images that it scores in each task
+
+
+class Roster(BaseModel, frozen=True):
+    domains: tuple[str, ...]
+    classes: tuple[str, ...]
+    target: str | None
+    members: tuple[Member, ...]
+    fingerprint: str

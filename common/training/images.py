@@ -1,0 +1,72 @@
+"""A client's images, as a method sees them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedshift.common.errors import UserError
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`x` is the model's input: normalised pixels, or the output of the backbone's frozen blocks."""
+
+    x: Tensor
+    index: Tensor  # each image's place in the client's data; on the CPU
+    labels: Tensor | None
+    epoch: int = 0  # counted from 0
+    progress: float = 0.0  # the share of the training steps that came before this one
+
+    @property
+    def y(self) -> Tensor:
+        if self.labels is None:
+            raise UserError("The method asked for the target's labels. They are used for scoring only.")
+        return self.labels
+
+
+class Images:
+    """Images with or without labels. `load(index, augmented)` returns the model's input for them."""
+
+    def __init__(self, load: Callable[[Tensor, bool], Tensor], count: int, labels: Tensor | None) -> None:
+        self._load, self._count, self.labels = load, count, labels
+
+    def __len__(self) -> int:
+        return self._count
+
+    def subset(self, index: Tensor) -> "Images":
+        labels = None if self.labels is None else self.labels[index]
+        return Images(lambda inner, augmented: self._load(index[inner], augmented), len(index), labels)
+
+    def sample(self, count: int) -> "Images":
+        """At most `count` of the images, drawn at random."""
+        return self.subset(torch.randperm(len(self))[:count])
+
+    def shuffled(self, batch_size: int, epochs: int, steps_per_epoch: int = 0) -> Iterator[Batch]:
+        """Augmented training batches. A last batch of one image is left out, as BatchNorm cannot train on it."""
+        steps = len(self) // batch_size + (len(self) % batch_size > 1)
+        steps = min(steps, steps_per_epoch or steps)
+        for epoch in range(epochs):
+            for step, index in enumerate(torch.randperm(len(self)).split(batch_size)[:steps]):
+                yield self._batch(index, True, epoch, (epoch * steps + step) / (epochs * steps))
+
+    def in_order(self, batch_size: int = 64) -> Iterator[Batch]:
+        """Every image once, not augmented."""
+        for start in range(0, len(self), batch_size):
+            yield self._batch(torch.arange(start, min(start + batch_size, len(self))), False)
+
+    @torch.no_grad()
+    def outputs(self, model: nn.Module, function: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """Apply `model`, or a function that uses it, to every image in evaluation mode. No buffer changes."""
+        modes = [(module, module.training) for module in model.modules()]
+        model.eval()
+        try:
+            return torch.cat([(function or model)(batch.x) for batch in self.in_order()])
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    def _batch(self, index: Tensor, augmented: bool, epoch: int = 0, progress: float = 0.0) -> Batch:
+        x = self._load(index, augmented)
+        return Batch(x, index, None if self.labels is None else self.labels[index].to(x.device), epoch, progress)

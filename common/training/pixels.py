@@ -1,0 +1,35 @@
+"""From stored 8-bit pixels to a network's input, a whole batch at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedshift.common.config.settings import Augment
+
+SMALL = 64  # Images up to this side are padded before a random crop; larger ones are stored with a margin.
+
+
+def stored_side(image_size: int, augment: Augment) -> int:
+    return image_size if augment == "none" or image_size <= SMALL else round(image_size * 256 / 224)
+
+
+def centre_crop(pixels: Tensor, size: int) -> Tensor:
+    start = (pixels.shape[1] - size) // 2
+    return pixels[:, start : start + size, start : start + size]
+
+
+def random_crop(pixels: Tensor, size: int, flip: bool) -> Tensor:
+    """Crop each image of a (batch, height, width, 3) tensor at its own place, and mirror about half if asked."""
+    if pixels.shape[1] == size:
+        pixels = F.pad(pixels, (0, 0, *[size // 8] * 4))
+    count, side = pixels.shape[:2]
+    rows, columns = torch.randint(side - size + 1, (2, count, 1)) + torch.arange(size)
+    if flip:
+        columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
+    return pixels[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
+
+
+def normalise(pixels: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
+    """Return (batch, 3, height, width) floats, which keep the channels-last layout that convolutions like."""
+    shift, scale = torch.tensor([mean, std], device=pixels.device) * 255
+    return ((pixels.contiguous() - shift) / scale).permute(0, 3, 1, 2)

@@ -1,0 +1,63 @@
+"""How named tensors travel in Flower records."""
+
+import json
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+
+WEIGHTS = "weights"
+REFUSAL = "fedshift refuses: "  # Starts the reason of an error reply that the user can mend.
+_LAYOUT = "layout"
+
+
+def pack(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    """One flat array per dtype, since Flower pays per array, and one that lists the names and shapes."""
+    groups: dict[str, list[np.ndarray]] = {}
+    layout = []
+    for name, tensor in tensors.items():
+        array = tensor.detach().cpu().numpy()
+        groups.setdefault(array.dtype.name, []).append(array.ravel())
+        layout.append((name, array.dtype.name, array.shape))
+    arrays = {dtype: Array(np.concatenate(parts)) for dtype, parts in groups.items()}
+    return ArrayRecord({**arrays, _LAYOUT: Array(np.frombuffer(json.dumps(layout).encode(), dtype=np.uint8))})
+
+
+def unpack(record: ArrayRecord) -> Tensors:
+    """The inverse of `pack`. Raises ValueError for anything that `pack` did not make."""
+    try:
+        flat = {dtype: torch.from_numpy(array.numpy()) for dtype, array in record.items() if dtype != _LAYOUT}
+        tensors = {}
+        for name, dtype, shape in json.loads(record[_LAYOUT].numpy().tobytes()):
+            size = math.prod(shape)
+            tensors[name], flat[dtype] = flat[dtype][:size].reshape(shape), flat[dtype][size:]
+    except (KeyError, TypeError, RuntimeError, EOFError) as error:
+        raise ValueError(f"its arrays do not match their layout ({error!r})") from error
+    if any(len(rest) for rest in flat.values()):
+        raise ValueError("its arrays are longer than their layout")
+    return tensors
+
+
+def unpack_all(content: RecordDict) -> dict[str, Tensors]:
+    return {name: unpack(record) for name, record in content.array_records.items()}
+
+
+def size_of(content: RecordDict) -> int:
+    """The bytes of a message's arrays and metrics. Its settings are left out: their size depends on paths."""
+    return sum(record.count_bytes() for record in content.values() if not isinstance(record, ConfigRecord))
+
+
+def mismatch(tensors: Tensors, template: Tensors) -> str | None:
+    """Say how `tensors` differ from `template` in names, shapes or dtypes, if they do."""
+    if odd := tensors.keys() ^ template.keys():
+        return f"'{min(odd)}' is {'unexpected' if min(odd) in tensors else 'missing'}"
+    for name, tensor in tensors.items():
+        found, wanted = (f"{each.dtype} {tuple(each.shape)}" for each in (tensor, template[name]))
+        if found != wanted:
+            return f"'{name}' is {found}, not {wanted}"
+    return None

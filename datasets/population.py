@@ -1,0 +1,101 @@
+"""The simulated clients of both scenarios: which images each one holds in each task."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import UserError
+from fedshift.common.roster import Member, Roster
+from fedshift.common.training.seeds import generator
+from fedshift.datasets.corpus import UNLABELLED, Corpus, Domain
+from fedshift.datasets.splits import MINIMUM_SHARD, apportion, hold_out, shard
+
+Rows = dict[str, np.ndarray]  # domain -> rows of it, oldest domain first
+
+
+@dataclass
+class Holdings:
+    """One client's images, task by task."""
+
+    train: list[Rows] = field(default_factory=list)
+    scored: list[Rows] = field(default_factory=list)
+
+
+def populate(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
+    return _incremental(corpus, settings) if corpus.target is None else _adaptation(corpus)
+
+
+def roster_of(corpus: Corpus, population: dict[str, Holdings]) -> Roster:
+    def counts(tasks: list[Rows]) -> tuple[int, ...]:
+        return tuple(sum(map(len, rows.values())) for rows in tasks)
+
+    members = [Member(name=name, train=counts(h.train), scored=counts(h.scored)) for name, h in population.items()]
+    return Roster(
+        domains=tuple(corpus.domains),
+        classes=corpus.classes,
+        target=corpus.target,
+        members=tuple(sorted(members, key=lambda member: member.name)),
+        fingerprint=corpus.fingerprint(),
+    )
+
+
+def _incremental(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
+    """Old, in-between and new clients, drawn once at each task boundary."""
+    population: dict[str, Holdings] = {}
+    for task, (name, domain) in enumerate(corpus.domains.items()):
+        rng, existing = generator(settings.seed, "clients", task), list(population)
+        moving = rng.permutation(len(existing))[: math.floor(round(settings.transition * len(existing), 9))]
+        added = settings.new_clients if task else settings.clients
+        train, scored = _split(name, domain, settings)
+        if not 0 < (count := len(moving) + added) <= len(train) // MINIMUM_SHARD:
+            raise UserError(
+                f"The {len(train)} training images of '{name}' cannot go to {count} clients: there must be a client, "
+                f"and {MINIMUM_SHARD} images for each. Change clients, new-clients or transition."
+            )
+        new = [f"client-{number:04d}" for number in range(len(existing), len(existing) + added)]
+        population |= {client: Holdings([{}] * task, [{}] * task) for client in new}
+        for holdings in population.values():  # Unless it receives a shard below, a client keeps what it has.
+            holdings.train.append(holdings.train[-1] if task else {})
+            holdings.scored.append(holdings.scored[-1] if task else {})
+
+        shares = rng.dirichlet(np.full(count, settings.concentration))
+        shards = shard(train, domain.labels, shares, rng)
+        tests = np.split(rng.permutation(scored), apportion(len(scored), shares).cumsum()[:-1])
+        for client, rows, test in zip([existing[i] for i in sorted(moving)] + new, shards, tests, strict=True):
+            holdings = population[client]
+            earlier = list(holdings.train[task].items())
+            kept = {"all": earlier, "previous": earlier[-1:], "none": []}[settings.retain]
+            holdings.train[task] = {**dict(kept), name: rows}
+            if len(test):
+                holdings.scored[task] = {**holdings.scored[task], name: np.sort(test)}
+    return population
+
+
+def _split(name: str, domain: Domain, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on and the rows to score. With `validation`, the test rows are in neither."""
+    train, scored = np.flatnonzero(~domain.test), np.flatnonzero(domain.test)
+    if not len(scored):
+        # Not the run's seed: validation images of one seed would then be test images of another.
+        rng = generator(settings.split_seed, "test", name)
+        train, scored = hold_out(train, domain.labels, settings.test_fraction, rng)
+    if settings.validation:
+        return hold_out(train, domain.labels, settings.validation, generator(settings.seed, "validation", name))
+    return train, scored
+
+
+def _adaptation(corpus: Corpus) -> dict[str, Holdings]:
+    """One client per domain. A target without a test folder is scored on the images that it adapts to."""
+    population = {}
+    for name, domain in corpus.domains.items():
+        train, scored = np.flatnonzero(~domain.test), {}
+        if len(train) < MINIMUM_SHARD:
+            raise UserError(f"The domain '{name}' has {len(train)} training images; it needs {MINIMUM_SHARD} or more.")
+        if name == corpus.target:
+            rows = np.flatnonzero(domain.test) if domain.test.any() else train
+            scored = {name: rows} if (domain.labels[rows] != UNLABELLED).all() else {}
+            # Paths are sorted by class folder. Order by content, so that not even the order reveals a label.
+            train = train[np.argsort(domain.pixels.digests[train], kind="stable")]
+        population[name] = Holdings([{name: train}], [scored])
+    return population

@@ -1,0 +1,15 @@
+"""Federated learning under domain shift, on Flower."""
+
+from importlib import metadata as _metadata
+from pathlib import Path as _Path
+
+# In a checkout or a Flower app bundle, common/, datasets/ and the rest lie beside this folder.
+# In a wheel they lie inside it. Either way they are imported as fedshift.<folder>.
+_here = _Path(__file__).resolve().parent
+if not (_here / "common").is_dir():
+    __path__.append(str(_here.parent))
+
+try:
+    __version__ = _metadata.version("fedshift")
+except _metadata.PackageNotFoundError:
+    __version__ = "unknown"

@@ -1,0 +1,3 @@
+from fedshift.cli import main
+
+main()

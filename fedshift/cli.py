@@ -1,0 +1,112 @@
+"""The `fedshift` command. Each subcommand imports what it needs, so that --help answers at once."""
+
+import json
+import os
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import fedshift
+from fedshift.common.errors import UserError
+from fedshift.launch.exits import exit_status
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fedshift {fedshift.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Federated learning under domain shift, on Flower."""
+
+
+def _text(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+@app.command()
+def run(
+    config: Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]", help="Settings; flags override it.")] = None,
+    method: Annotated[str | None, _text("M", "See `fedshift methods`; or my_file.py:MyMethod.")] = None,
+    dataset: Annotated[str | None, _text("NAME", "demo (the default), folder, or a catalogue name.")] = None,
+    data: Annotated[str | None, _text("PATH", "A folder or archive of <domain>/<class>/<image>.")] = None,
+    preset: Annotated[str | None, _text("P", "cpu (the default) or paper.")] = None,
+    domains: Annotated[str | None, _text("a,b,c", "Which domains to use, in order.")] = None,
+    target: Annotated[str | None, _text("DOMAIN", "The unlabelled domain of an adaptation run.")] = None,
+    seed: Annotated[int | None, _text("N", "Decides the clients, batches and weights; 0 by default.")] = None,
+    out: Annotated[Path | None, _text("DIR", "The run folder; by default a new one under runs/.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated.")
+    ] = None,
+    engine: Annotated[str | None, _text("ray|inline", "Flower's simulation (the default), or one process.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")] = False,
+) -> None:
+    """Train a model in a simulated federation."""
+    flags = {"method": method, "dataset": dataset, "data": data, "preset": preset, "domains": domains}
+    given: dict[str, Any] = {**flags, "target": target, "seed": seed, "engine": engine}
+
+    def start() -> int | None:
+        from fedshift.common.config.request import gather, parse_assignments
+        from fedshift.launch.supervisor import PRIVACY_SWITCHES, supervise
+
+        values = parse_assignments(assignments or []) | {key: v for key, v in given.items() if v is not None}
+        request = gather(config, values, out, resume)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+                signal.signal(number, signal.default_int_handler)
+        if request.get("engine") != "inline":
+            return supervise(request)
+        os.environ.update(PRIVACY_SWITCHES)
+        from fedshift.launch.execute import execute, run_inline
+
+        execute(request, run_inline)
+        return None
+
+    raise typer.Exit(exit_status(start))
+
+
+@app.command()
+def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """List the methods, and what each one sends out of a site."""
+    from rich.table import Table
+
+    from fedshift.launch.console import plain_console
+    from fedshift.strategies import find_method, method_references
+
+    listed: list[dict[str, Any]] = []
+    for name in method_references():
+        try:
+            method = find_method(name)
+        except UserError as error:
+            plain_console(stderr=True).print(f"Warning: the installed method '{name}' is broken. {error}")
+            continue
+        fields = method.options.model_fields.values()
+        listed.append(
+            {
+                "name": name,
+                "scenario": method.scenario,
+                "sends": ["weights", *method.sends],
+                "description": (method.__doc__ or "").strip().partition("\n")[0],
+                "options": {f.alias: None if f.is_required() else f.default for f in fields},
+            }
+        )
+    if as_json:
+        print(json.dumps(listed, indent=2, default=str))
+        return
+    table = Table("method", "scenario", "sends", "description", box=None)
+    table.columns[0].no_wrap = table.columns[1].no_wrap = True
+    for row in listed:
+        table.add_row(row["name"], row["scenario"], ", ".join(row["sends"]), row["description"])
+    plain_console().print(table)
+
+
+def main() -> None:
+    app(prog_name="fedshift")

@@ -1,0 +1,93 @@
+"""Progress and results in a terminal."""
+
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from fedshift.common.config.resolve import Config
+from fedshift.common.method import Server
+from fedshift.server_app.observer import Observer
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """Names of domains and folders are the user's text, so nothing is read as markup."""
+    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+
+
+class ConsoleObserver(Observer):
+    """A progress bar on a terminal, and one line per round anywhere else."""
+
+    def __init__(self, on_start: Callable[[Path], object]) -> None:
+        self._on_start, self._console = on_start, plain_console()
+        columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
+        self._task = self._bar.add_task("starting", total=None)
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def introduce(self, config: Config) -> None:
+        settings = config.settings
+        domains = " > ".join(settings.domains)
+        if settings.target:
+            domains = f"{', '.join(name for name in settings.domains if name != settings.target)} > {settings.target}"
+        self.say(
+            f"{config.method.name} on {settings.dataset} ({domains}): preset {settings.preset}, "
+            f"{settings.backbone} at {settings.image_size} px, seed {settings.seed}."
+        )
+
+    def started(self, folder: Path, server: Server, done: int, total: int) -> None:
+        self._on_start(folder)
+        super().started(folder, server, done, total)
+        self._bar.update(self._task, total=total, completed=done, description=f"round {done}/{total}")
+
+    def round_ended(self, row: dict[str, Any]) -> None:
+        self._bar.update(self._task, completed=row["round"], description=self.describe(row))
+        if "pooled_accuracy" in row or not self._console.is_terminal:
+            super().round_ended(row)
+
+    def say(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    def conclude(self, results: dict[str, Any], folder: Path) -> None:
+        self._console.print(_matrix(results) if "steps" in results else _target_table(results))
+        if "steps" in results:
+            self.say(f"Avg {results['avg']:.2f}   Last {results['last']:.2f}   Forgetting {results['forgetting']:.2f}")
+        elif results["target_accuracy"] is None:
+            self.say(f"To label the target's images: fedshift predict {shlex.quote(str(folder))} IMAGES --csv FILE")
+        if results["dropped_replies"]:
+            self.warn(f"{results['dropped_replies']} replies were dropped; metrics.jsonl names them.")
+        self.say(
+            f"{results['seconds']:.0f} s on {', '.join(sorted(set(results['devices'].values())))}, "
+            f"{results['bytes_up'] / 1e6:.1f} MB up, {results['bytes_down'] / 1e6:.1f} MB down. Saved in {folder}"
+        )
+
+
+def _matrix(results: dict[str, Any]) -> Table:
+    table = Table("after", title=f"{results['method']}: {results['scored_on']} accuracy (%)")
+    for name in (*results["domains"], "pooled"):
+        table.add_column(name, justify="right")
+    for step in results["steps"]:
+        cells = [f"{step['per_domain'][name]:.2f}" if name in step["per_domain"] else "" for name in results["domains"]]
+        table.add_row(step["domain"], *cells, f"{step['pooled_accuracy']:.2f}")
+    return table
+
+
+def _target_table(results: dict[str, Any]) -> Table:
+    table, accuracy = Table("method", "target", "last-round accuracy (%)"), results["target_accuracy"]
+    table.add_row(results["method"], results["target"], "no labels" if accuracy is None else f"{accuracy:.2f}")
+    return table

@@ -1,0 +1,42 @@
+"""What `fedshift run` does under either engine: check everything, run, and show the results."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedshift.client_app.site import Site
+from fedshift.common.config.request import Request
+from fedshift.common.config.resolve import Job, plan
+from fedshift.common.config.settings import SCRATCH_BACKBONE
+from fedshift.common.models.pretrained import locate
+from fedshift.common.record.folder import RunFolder
+from fedshift.launch.console import ConsoleObserver
+from fedshift.launch.inline import InlineGrid
+from fedshift.server_app.observer import Observer
+from fedshift.server_app.run import serve
+from fedshift.strategies import find_method
+
+Engine = Callable[[Job, Observer], dict[str, Any]]
+
+
+def run_inline(job: Job, observer: Observer) -> dict[str, Any]:
+    return serve(InlineGrid(), job, observer)
+
+
+def execute(request: Request, engine: Engine, on_start: Callable[[Path], object] = lambda folder: None) -> None:
+    sys.path.append(os.getcwd())  # for --method my.module:MyMethod  # noqa: PTH109
+    job = plan(request, find_method)
+    if not job.resume:
+        RunFolder(job.out).require_unused()
+    with ConsoleObserver(on_start) as observer:
+        # The workers would find the same faults, but only after the engine has started.
+        if job.config.settings.backbone != SCRATCH_BACKBONE:
+            locate(job.config.settings.backbone)
+        observer.say("Reading the images.")
+        job = replace(job, config=Site(job.config).config)
+        observer.introduce(job.config)
+        results = engine(job, observer)
+    observer.conclude(results, job.out)

@@ -1,0 +1,18 @@
+"""Exit statuses, and errors as one message instead of a traceback."""
+
+import sys
+from collections.abc import Callable
+
+from fedshift.common.errors import RunError, UserError
+
+
+def exit_status(action: Callable[[], int | None]) -> int:
+    """0 done, 1 the run failed, 2 bad settings or data, 130 interrupted."""
+    try:
+        return action() or 0
+    except (UserError, RunError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("\nStopped. To continue a run, use: fedshift run --resume --out FOLDER", file=sys.stderr)
+        return 130

@@ -1,0 +1,1 @@
+"""The Flower ServerApp: roster, schedules and checkpoints. It never opens an image."""

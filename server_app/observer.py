@@ -1,0 +1,37 @@
+"""How a run tells its user what is happening."""
+
+import time
+from datetime import timedelta
+from logging import INFO, WARNING
+from pathlib import Path
+from typing import Any
+
+from flwr.common import log
+
+from fedshift.common.method import Server
+
+
+class Observer:
+    """Writes to Flower's log, which is what `flwr run --stream` shows."""
+
+    def started(self, folder: Path, server: Server, done: int, total: int) -> None:
+        self.total, self._first, self._since = total, done, time.monotonic()
+        self.say(f"Run folder: {folder}" + (f" (resuming after round {done} of {total})" if done else ""))
+
+    def round_ended(self, row: dict[str, Any]) -> None:
+        self.say(self.describe(row))
+
+    def describe(self, row: dict[str, Any]) -> str:
+        done = row["round"]
+        remaining = (time.monotonic() - self._since) / (done - self._first) * (self.total - done)
+        parts = [f"round {done}/{self.total}", row["domain"]]
+        parts += [f"{stage['name']} loss {stage['loss']:.3f}" for stage in row["stages"] if stage["loss"] is not None]
+        if "pooled_accuracy" in row:
+            parts.append(f"accuracy {row['pooled_accuracy']:.2f}")
+        return "  ".join([*parts, f"ETA {timedelta(seconds=round(remaining))}"])
+
+    def say(self, text: str) -> None:
+        log(INFO, "%s", text)
+
+    def warn(self, text: str) -> None:
+        log(WARNING, "%s", text)

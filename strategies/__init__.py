@@ -1,0 +1,71 @@
+"""The built-in methods, and finding any method by what the user calls it."""
+
+import hashlib
+import importlib
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from types import ModuleType
+
+from fedshift.common.errors import UserError, suggest
+from fedshift.common.method import Method, MethodOptions
+
+ENTRY_POINT_GROUP = "fedshift.methods"
+
+_DEFAULT = "reffil"
+_BUILT_IN = {
+    "reffil": "incremental.reffil:RefFiL",
+    "finetune": "incremental.finetune:Finetune",
+}
+
+
+def method_references() -> dict[str, str]:
+    """Every method that has a name, as `module:Class`. An installed one cannot displace a built-in one."""
+    built_in = {name: f"{__name__}.{place}" for name, place in _BUILT_IN.items()}
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    return built_in | {point.name: point.value for point in installed if point.name not in built_in}
+
+
+def find_method(reference: str | None) -> type[Method]:
+    """Load a method given as a name, as `my.module:MyMethod` or as `my_file.py:MyMethod`."""
+    reference = reference or _DEFAULT
+    if ":" not in reference:
+        if reference.endswith(".py"):
+            raise UserError(f"Name the class too, as in {reference}:MyMethod.")
+        if reference not in (known := method_references()):
+            raise UserError(f"Unknown method '{reference}'. {suggest(reference, known)}")
+        reference = known[reference]
+    place, _, attribute = reference.rpartition(":")
+    try:
+        module = _load_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:  # It is the user's code, so anything may be wrong with it.
+        raise UserError(f"Cannot load {place}: {type(error).__name__}: {error}") from error
+
+    methods = {name: value for name, value in vars(module).items() if _is_method(value)}
+    if attribute not in methods:
+        hint = suggest(attribute, methods) if methods else ""
+        raise UserError(f"{place} has no subclass of IncrementalMethod or AdaptationMethod named '{attribute}'. {hint}")
+    if not (isinstance(options := methods[attribute].options, type) and issubclass(options, MethodOptions)):
+        raise UserError(f"{attribute}.options must be a subclass of MethodOptions.")
+    return methods[attribute]
+
+
+def _is_method(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Method) and hasattr(value, "scenario")
+
+
+def _load_file(path: Path) -> ModuleType:
+    """Import a file under a name of its own, again if it has changed, with its neighbours importable."""
+    source = path.read_bytes()
+    name = f"fedshift_outside_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

@@ -1,0 +1,1 @@
+"""Methods by which labelled sources help an unlabelled target."""

@@ -1,0 +1,1 @@
+"""Methods for domains that arrive one after another."""

@@ -1,0 +1,27 @@
+"""Parameters with one row per task, for methods that condition on the task."""
+
+import torch
+from torch import Tensor, nn
+
+from fedshift.common.method import Tensors
+
+
+class TaskTable(nn.Module):
+    """`newest` is saved with the weights, so a model knows by itself how many tasks it has seen."""
+
+    newest: Tensor
+
+    def __init__(self, rows: Tensor) -> None:
+        super().__init__()
+        self.rows = nn.Parameter(rows)
+        self.register_buffer("newest", torch.tensor(0))
+
+    def forward(self, task: int | Tensor | None = None) -> Tensor:
+        return self.rows[self.newest if task is None else task]
+
+
+def open_task(weights: Tensors, table: str, task: int, inherit: bool = True) -> None:
+    """Make `task` the newest of the named table. Its row starts as a copy of the one before, if it inherits."""
+    weights[f"{table}.newest"] = torch.tensor(task)
+    if task and inherit:
+        weights[f"{table}.rows"][task] = weights[f"{table}.rows"][task - 1]
