@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,6 +27,7 @@ def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Federated learning under domain shift, on Flower."""
+    sys.path.append(str(Path.cwd()))  # for --method my.module:MyMethod
 
 
 def _text(metavar: str, help: str) -> Any:
@@ -69,6 +71,33 @@ def run(
 
         execute(request, run_inline)
         return None
+
+    raise typer.Exit(exit_status(start))
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
+    csv: Annotated[Path | None, _text("FILE", "Write the columns path, label and confidence here.")] = None,
+) -> None:
+    """Label images with a run's final model."""
+
+    def start() -> None:
+        from fedshift.common.files import write_atomically
+        from fedshift.launch.console import plain_console
+        from fedshift.predict import Predictor, as_csv, find_images
+
+        if csv is not None and (csv.is_dir() or not csv.absolute().parent.is_dir()):
+            raise UserError(f"Cannot write {csv}: --csv needs the name of a file in a folder that exists.")
+        images = find_images(paths)
+        with plain_console(stderr=True).status(f"Labelling {len(images)} images"):
+            predictions = Predictor(run).predict(images)
+        if csv is None:
+            print("\n".join(f"{p.path}\t{p.label}\t{p.confidence:.3f}" for p in predictions))
+        else:
+            write_atomically(csv, as_csv(predictions))
+            print(f"Wrote {len(predictions)} predictions to {csv}")
 
     raise typer.Exit(exit_status(start))
 

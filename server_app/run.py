@@ -58,7 +58,7 @@ class _Run:
         method, self.settings = self.config.method, self.config.settings
         self.schedule = SCHEDULES[method.scenario](self.settings, self.roster)
         setup, self.backbone, model = self.config.build(self.roster.classes)
-        self.server = method.server(setup, dict(model.state_dict()))
+        self.server = method.server(setup, model)
         self.progress = Progress(
             method=method.name,
             images=self.roster.fingerprint,

@@ -16,6 +16,20 @@ _DEFAULT = "reffil"
 _BUILT_IN = {
     "reffil": "incremental.reffil:RefFiL",
     "finetune": "incremental.finetune:Finetune",
+    "fedlwf": "incremental.fedlwf:FedLwF",
+    "fedewc": "incremental.fedewc:FedEWC",
+    "fedl2p": "incremental.fedl2p:FedL2P",
+    "feddualprompt": "incremental.feddualprompt:FedDualPrompt",
+    "fdac": "adaptation.fdac:FDAC",
+    "source-only": "adaptation.source_only:SourceOnly",
+    "pl": "adaptation.pl:PseudoLabel",
+    "kd3a": "adaptation.kd3a:KD3A",
+    "shot": "adaptation.shot:SHOT",
+    "decision": "adaptation.decision:Decision",
+    "transda": "adaptation.transda:TransDA",
+    "cpga": "adaptation.cpga:CPGA",
+    "fade": "adaptation.fade:FADE",
+    "fada": "adaptation.fada:FADA",
 }
 
 

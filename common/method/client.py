@@ -55,12 +55,12 @@ class Client:
     def optimizer(self, *modules: nn.Module, backbone_lr_scale: float | None = None, **changes: Any) -> Optimizer:
         """A fresh SGD for `modules`, by default the model, as the settings say. `changes` are arguments of SGD."""
         settings, trained = self.settings, nn.ModuleList(modules or [self.model])
-        arguments = {"lr": settings.lr, "momentum": settings.momentum, "weight_decay": settings.weight_decay} | changes
+        arguments = settings.model_dump(include={"lr", "momentum", "weight_decay"}) | changes
         arguments["nesterov"] = bool(arguments.get("nesterov") and arguments["momentum"])
         scale = settings.backbone_lr_scale if backbone_lr_scale is None else backbone_lr_scale
         in_trunk = {p for module in trained.modules() if isinstance(module, Trunk) for p in module.parameters()}
         parameters = [p for p in trained.parameters() if p.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters if p not in in_trunk]},
             {"params": [p for p in parameters if p in in_trunk], "lr": arguments["lr"] * scale},
         ]
@@ -107,14 +107,19 @@ class AdaptationClient(Client):
     def target_loss(self, batch: Batch) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define target_loss or adapt")
 
-    def fit_target(self, loss: Callable[[Batch], Tensor]) -> None:
-        """Train with the target's Nesterov SGD, whose rate decays slowly and whose momentum outlasts the round."""
-        optimizer = self.optimizer(
-            lr=self.settings.target_lr * (1 + 0.001 * (self.turn.round - 1)) ** -0.75,
+    def target_optimizer(self, *modules: nn.Module, decay: float = 1.0) -> Optimizer:
+        """A fresh Nesterov SGD with the `target-` settings, whose rates are multiplied by `decay`."""
+        return self.optimizer(
+            *modules,
+            lr=self.settings.target_lr * decay,
             backbone_lr_scale=self.settings.target_backbone_lr_scale,
             weight_decay=self.settings.target_weight_decay,
             nesterov=True,
         )
+
+    def fit_target(self, loss: Callable[[Batch], Tensor]) -> None:
+        """Train with the target's optimiser. Its rate decays slowly, and its momentum outlasts the round."""
+        optimizer = self.target_optimizer(decay=(1 + 0.001 * (self.turn.round - 1)) ** -0.75)
         parameters = dict(self.model.named_parameters())
         for name, momentum in self.state.get("momentum", {}).items():
             optimizer.state[parameters[name]]["momentum_buffer"] = torch.empty_like(parameters[name]).copy_(momentum)

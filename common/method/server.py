@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+from torch import nn
 
 from fedshift.common.method.context import Setup, Stage, Turn, Update
 from fedshift.common.method.weights import average
@@ -25,10 +26,12 @@ class Server(Strategy):
     """
 
     options: Any
+    model: Any
 
-    def __init__(self, setup: Setup, weights: Tensors) -> None:
+    def __init__(self, setup: Setup, model: nn.Module) -> None:
         self.setup, self.settings, self.options = setup, setup.settings, setup.options
-        self.weights = weights
+        self.model = model  # the untrained network, for its names and shapes
+        self.weights: Tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         self.state: dict[str, Tensors] = {}
         self.turn = Turn()
         self.recipients: dict[str, int] = {}  # client name -> Flower node id

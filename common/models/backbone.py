@@ -46,7 +46,10 @@ class Backbone:
 def build_backbone(settings: Settings, saved: Architecture | None = None) -> Backbone:
     """Build the backbone of a run. Given a `saved` architecture, the caller supplies the weights."""
     if settings.backbone == SCRATCH_BACKBONE:
-        architecture, trunk = Architecture(name=SCRATCH_BACKBONE), resnet10(settings.backbone_width, settings.image_size)
+        architecture, trunk = (
+            Architecture(name=SCRATCH_BACKBONE),
+            resnet10(settings.backbone_width, settings.image_size),
+        )
     else:
         architecture, weights = (saved, None) if saved else pretrained.read(settings.backbone)
         trunk = _timm_trunk(architecture, weights, settings)

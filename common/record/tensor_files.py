@@ -17,7 +17,9 @@ FORMAT_VERSION = 1
 
 
 def save_tensors(path: Path, tensors: Tensors, **header: Any) -> None:
-    plain = {name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()}
+    plain = {
+        name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
+    }
     # One metadata key, since safetensors writes several in a random order and equal models should be equal files.
     write_atomically(path, save(plain, {"fedshift": json.dumps({"format_version": FORMAT_VERSION, **header})}))
 

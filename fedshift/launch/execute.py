@@ -1,7 +1,5 @@
 """What `fedshift run` does under either engine: check everything, run, and show the results."""
 
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +25,6 @@ def run_inline(job: Job, observer: Observer) -> dict[str, Any]:
 
 
 def execute(request: Request, engine: Engine, on_start: Callable[[Path], object] = lambda folder: None) -> None:
-    sys.path.append(os.getcwd())  # for --method my.module:MyMethod  # noqa: PTH109
     job = plan(request, find_method)
     if not job.resume:
         RunFolder(job.out).require_unused()

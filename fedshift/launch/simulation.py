@@ -42,7 +42,6 @@ def _start_ray(scratch: Path, workers: int, gpus: int) -> None:
     # get a home of their own, while the workers keep the user's, where the caches are.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
     home, os.environ["HOME"] = str(Path.home()), str(scratch)
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
     try:
         ray.init(
             address="local",

@@ -50,6 +50,7 @@ def supervise(request: Request) -> int:
 def _run_child(scratch: Path) -> int:
     environment = _ALLOCATOR | {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
     environment |= PRIVACY_SWITCHES | {"FLWR_HOME": str(scratch / "flwr")}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # The child and Ray's workers import what we would.
     command = [sys.executable, "-P", "-m", "fedshift.launch.simulation", str(scratch)]
     # The child ends its session when its standard input closes, which covers this process being killed.
     child = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)

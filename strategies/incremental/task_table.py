@@ -16,12 +16,12 @@ class TaskTable(nn.Module):
         self.rows = nn.Parameter(rows)
         self.register_buffer("newest", torch.tensor(0))
 
-    def forward(self, task: int | Tensor | None = None) -> Tensor:
+    def forward(self, task: int | None = None) -> Tensor:
         return self.rows[self.newest if task is None else task]
 
 
-def open_task(weights: Tensors, table: str, task: int, inherit: bool = True) -> None:
-    """Make `task` the newest of the named table. Its row starts as a copy of the one before, if it inherits."""
+def open_task(weights: Tensors, table: str, task: int) -> None:
+    """Make `task` the newest of the named table. Its row starts as a copy of the one before."""
     weights[f"{table}.newest"] = torch.tensor(task)
-    if task and inherit:
+    if task:
         weights[f"{table}.rows"][task] = weights[f"{table}.rows"][task - 1]

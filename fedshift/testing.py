@@ -1,0 +1,184 @@
+"""The checks that every method must pass. Call `check_method(MyMethod)` from a test."""
+
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from flwr.app import Message
+
+from fedshift.common.config.request import Request
+from fedshift.common.config.resolve import Job, resolve
+from fedshift.common.errors import RunError, UserError
+from fedshift.common.method import Method, Tensors
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.tensor_files import load_tensors
+from fedshift.common.wire import unpack_all
+from fedshift.datasets.demo import demo_folder
+from fedshift.datasets.folders import image_files
+from fedshift.launch.inline import InlineGrid
+from fedshift.predict import Predictor
+from fedshift.server_app.observer import Observer
+from fedshift.server_app.run import serve
+from fedshift.strategies import find_method
+
+__all__ = ["check_method"]
+
+_INTERRUPTIONS = 8
+
+
+def check_method(method: type[Method], settings: Mapping[str, Any] | None = None, min_accuracy: float = 50.0) -> None:
+    """Raise an AssertionError, which names the check, unless the method passes all of these on the demo.
+
+    It sends only what it declares, is repeatable, resumes exactly, predicts independently of the batch, ignores
+    target labels, and learns to `min_accuracy` percent. `settings` are common or own settings, spelt as for
+    `--set`. The checks run in this process on the CPU, download nothing, and take about half a minute.
+    """
+    module = ModuleType(f"fedshift_checked_{uuid.uuid4().hex}")  # Clients find a method by reference.
+    vars(module)["method"] = method
+    sys.modules[module.__name__] = module
+    threads = torch.get_num_threads()
+    try:
+        with tempfile.TemporaryDirectory(prefix="fedshift-check-") as scratch:
+            given = {key.replace("_", "-"): value for key, value in (settings or {}).items()}
+            checks = _Checks(method, Path(scratch), given | {"method": f"{module.__name__}:method"})
+            checks.sends_only_what_it_declares()
+            checks.is_repeatable()
+            checks.resumes_exactly()
+            checks.predicts_independently_of_the_batch()
+            if method.scenario == "adaptation":
+                checks.ignores_target_labels()
+            checks.learns(min_accuracy)
+    finally:
+        del sys.modules[module.__name__]
+        torch.set_num_threads(threads)
+
+
+class _Silent(Observer):
+    def say(self, text: str) -> None:
+        pass
+
+
+class _Interruption(BaseException):
+    pass
+
+
+class _Checks:
+    """All but `learns` use short runs on a few of the demo's images."""
+
+    def __init__(self, method: type[Method], scratch: Path, settings: dict[str, Any]) -> None:
+        self.method, self.scratch = method, scratch
+        adapts = method.scenario == "adaptation"
+        self.domains = ("plain", "slanted", "tinted") if adapts else ("plain", "slanted")
+        self.demo = {"domains": self.domains, "device": "cpu", "allow-per-image": True, **settings}
+        self.short = resolve(Request([self.demo]), find_method).as_table()
+        self.short |= {"dataset": "folder", "rounds": 2, "local-epochs": 2}
+        if adapts:
+            self.short["target"] = self.domains[-1]
+        self.data = self._copy_demo("data", per_class=6)
+
+    def sends_only_what_it_declares(self) -> None:
+        """The site refuses undeclared records. A declared one that grows with the data describes single images."""
+        with self._check("sends only what it declares"):
+            shapes = [self._traffic("first", self.data), self._traffic("fewer", self._copy_demo("small", per_class=4))]
+            for key in shapes[0].keys() & shapes[1].keys():
+                sent = self.method.sends.get(key[-1])
+                if sent and not sent.per_image and shapes[0][key] != shapes[1][key]:
+                    raise AssertionError(f"'{key[-1]}' grows with the number of images; declare it as per_image")
+
+    def is_repeatable(self) -> None:
+        with self._check("is repeatable"):
+            self._run("again", self.data, InlineGrid(nodes=(907, 31, 64)))
+            self._require_same_weights("again", "a second run with the same seed")
+
+    def resumes_exactly(self) -> None:
+        """Each of the first stages is cut off once, after a client has done its work."""
+        seen: set[tuple[Any, Any]] = set()
+
+        def interrupt(message: Message, reply: Message) -> Message:
+            config = message.content["config"]
+            step = config.get("server-round"), config.get("stage")
+            if step[0] and step not in seen and len(seen) < _INTERRUPTIONS:
+                seen.add(step)
+                raise _Interruption
+            return reply
+
+        with self._check("resumes exactly"):
+            while not RunFolder(self.scratch / "resumed").model.exists():
+                with suppress(_Interruption):
+                    self._run("resumed", self.data, InlineGrid(intercept=interrupt), resume=bool(seen))
+            self._require_same_weights("resumed", "a resumed run (only `state` and `weights` outlast a round)")
+
+    def predicts_independently_of_the_batch(self) -> None:
+        with self._check("predicts independently of the batch"):
+            predictor, paths = Predictor(self.scratch / "first"), image_files(self.data)[::5]
+            together, alone = (predictor.probabilities(paths, batch_size) for batch_size in (len(paths), 1))
+            if not torch.allclose(together, alone, atol=1e-4):
+                raise AssertionError("an image's probabilities differ alone and in a batch")
+
+    def ignores_target_labels(self) -> None:
+        with self._check("ignores target labels"):
+            for change in ("shuffled", "removed"):
+                data = self._copy_demo(f"{change}-data", per_class=6)
+                target = data / self.domains[-1]
+                for number, path in enumerate(sorted(image_files(target), key=lambda path: path.name)):
+                    path.rename(target / (str(number % 10) if change == "shuffled" else "") / path.name)
+                self._run(change, data, InlineGrid())
+                self._require_same_weights(change, f"a run with the target's labels {change}")
+
+    def learns(self, min_accuracy: float) -> None:
+        with self._check("learns on the demo"):
+            config = resolve(Request([self.demo]), find_method)
+            results = serve(InlineGrid(), Job(config, self.scratch / "full", False), _Silent())
+            accuracy = results["last" if self.method.scenario == "incremental" else "target_accuracy"]
+            if accuracy < min_accuracy or results["dropped_replies"]:
+                raise AssertionError(
+                    f"it reached {accuracy:.1f}% of the required {min_accuracy:g}%, "
+                    f"with {results['dropped_replies']} replies dropped"
+                )
+
+    @contextmanager
+    def _check(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (AssertionError, UserError, RunError) as error:
+            raise AssertionError(f"{self.method.name} fails the check '{name}': {error}") from None
+
+    def _copy_demo(self, name: str, per_class: int) -> Path:
+        for domain in self.domains:
+            for source in (demo_folder() / domain).iterdir():
+                (folder := self.scratch / name / domain / source.name).mkdir(parents=True)
+                for path in image_files(source)[:per_class]:
+                    shutil.copy(path, folder)
+        return self.scratch / name
+
+    def _run(self, name: str, data: Path, grid: InlineGrid, resume: bool = False) -> None:
+        config = resolve(Request([self.short | {"data": str(data)}]), find_method)
+        serve(grid, Job(config, self.scratch / name, resume), _Silent())
+
+    def _traffic(self, name: str, data: Path) -> dict[tuple[Any, ...], int]:
+        """Run, and return the number of values in each record that a client sent."""
+        sizes = {}
+
+        def note(message: Message, reply: Message) -> Message:
+            step = [message.content["config"].get(key) for key in ("server-round", "stage", "client")]
+            for record, tensors in (unpack_all(reply.content) if reply.has_content() else {}).items():
+                sizes[*step, record] = sum(tensor.numel() for tensor in tensors.values())
+            return reply
+
+        self._run(name, data, InlineGrid(intercept=note))
+        return sizes
+
+    def _weights(self, name: str) -> Tensors:
+        return load_tensors(RunFolder(self.scratch / name).model)[0]
+
+    def _require_same_weights(self, name: str, what: str) -> None:
+        first, other = self._weights("first"), self._weights(name)
+        if changed := [key for key in first if not torch.equal(first[key], other[key])]:
+            raise AssertionError(f"{what} ended with other weights, '{changed[0]}' among them")

@@ -1,0 +1,40 @@
+"""SHOT's network and optimiser, on which FADE and the source-free methods build."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import weight_norm
+from torch.optim import Optimizer
+
+from fedshift.common.method import Batch, Trunk
+
+WIDTH = 256
+
+
+class BottleneckNet(nn.Module):
+    """A backbone, a linear bottleneck with BatchNorm, and a weight-normalised classifier."""
+
+    def __init__(self, trunk: Trunk, classes: int) -> None:
+        super().__init__()
+        self.features = nn.Sequential(trunk, nn.Linear(trunk.width, WIDTH), nn.BatchNorm1d(WIDTH))
+        self.classifier = weight_norm(nn.Linear(WIDTH, classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(self.features(x))
+
+
+def decay(progress: float) -> float:
+    return (1 + 10 * progress) ** -0.75
+
+
+def annealed(optimizer: Optimizer, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Pass the batches on, lowering the optimiser's rates as training advances."""
+    rates = [group["lr"] for group in optimizer.param_groups]
+    for batch in batches:
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * decay(batch.progress)
+        yield batch
+
+
+def mlp(inputs: int, outputs: int, hidden: int = WIDTH) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))

@@ -1,0 +1,114 @@
+"""KD3A: the target learns from a vote of the sources, which are then weighted by what they add to the vote.
+
+Feng et al., "KD3A: Unsupervised Multi-Source Decentralized Domain Adaptation via Knowledge Distillation", ICML 2021.
+"""
+
+from collections import OrderedDict
+from itertools import combinations
+from math import comb
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedshift.common.method import (
+    AdaptationClient,
+    AdaptationMethod,
+    AdaptationServer,
+    Batch,
+    MethodOptions,
+    Sent,
+    Setup,
+    Tensors,
+    Trunk,
+    Update,
+    average,
+    select,
+)
+from fedshift.strategies.adaptation.vote import Mix, knowledge_vote, vote_loss
+
+
+class Options(MethodOptions):
+    gate_start: float = Field(0.9, ge=0, le=1)
+    gate_end: float = Field(0.95, ge=0, le=1)
+
+
+def consensus_focus(probabilities: Tensor, gate: float) -> Tensor:
+    """Each source's Shapley value, where a group is worth the summed winning score of its unmasked votes."""
+    count = len(probabilities)
+    values = probabilities.new_zeros(count)
+    for size in range(1, count + 1):
+        for group in combinations(range(count), size):
+            vote = knowledge_vote(probabilities[list(group)], gate)
+            worth = (vote.score * vote.mask).sum() / count
+            for source in range(count):
+                values[source] += (
+                    worth / comb(count - 1, size - 1) if source in group else -worth / comb(count - 1, size)
+                )
+    return values.clamp(min=0)  # No source lowers a group's worth; only rounding can go below zero.
+
+
+def domain_shares(focus: Tensor, agreement: Tensor) -> Tensor:
+    """The weights of the sources, then the target's. `agreement` is the mean mask."""
+    target = agreement / (len(focus) + 1)
+    sources = focus / focus.sum() if focus.sum() > 0 else torch.full_like(focus, 1 / len(focus))
+    return torch.cat([(1 - target) * sources, target[None]])
+
+
+class KD3AClient(AdaptationClient):
+    options: Options
+
+    @property
+    def gate(self) -> float:
+        progress = (self.turn.round - 1) / max(self.settings.rounds - 1, 1)
+        return self.options.gate_start + (self.options.gate_end - self.options.gate_start) * progress
+
+    def train(self) -> Update:
+        """The global model has the target's classifier. Each source keeps its own."""
+        if "head" in self.state:
+            self.model.head.load_state_dict(self.state["head"])
+        self.fit(self.loss)
+        self.state["head"] = self.model.head.state_dict()
+        return self.update()
+
+    def adapt(self) -> Update:
+        self.seen: list[Tensor] = []
+        super().adapt()
+        probabilities = torch.cat(self.seen, dim=1)
+        agreement = knowledge_vote(probabilities, self.gate).mask.float().mean()
+        return self.update(consensus={"focus": consensus_focus(probabilities, self.gate), "agreement": agreement})
+
+    def target_loss(self, batch: Batch) -> Tensor:
+        self.seen.append(torch.stack([teacher(batch.x).softmax(1) for teacher in self.teachers.values()]))
+        mix = Mix.draw(batch.x, 2.0, per_image=False)
+        return vote_loss(self.model(mix(batch.x)), knowledge_vote(self.seen[-1], self.gate), mix)
+
+
+class KD3AServer(AdaptationServer):
+    def expected(self, client: str) -> dict[str, Tensors | None]:
+        if self.turn.stage != "adapt":
+            return super().expected(client)
+        consensus = {"focus": torch.empty(len(self.source_updates)), "agreement": torch.empty(())}
+        return super().expected(client) | {"consensus": consensus}
+
+    def merge(self, sources: list[Update], target: Update) -> Tensors:
+        """BatchNorm statistics are averaged with the rest, which is all that the authors' BatchNorm MMD does."""
+        updates, consensus = [*sources, target], target.records["consensus"]
+        shares = self.state.setdefault("shares", {})
+        for update, share in zip(updates, domain_shares(consensus["focus"], consensus["agreement"]), strict=True):
+            shares[update.client] = 0.9 * shares[update.client] + 0.1 * share if update.client in shares else share
+        trunks = [select(update.weights, "trunk.") for update in updates]
+        return target.weights | average(trunks, [float(shares[update.client]) for update in updates])
+
+
+class KD3A(AdaptationMethod):
+    """Knowledge vote, with sources weighted by consensus focus."""
+
+    name = "kd3a"
+    options = Options
+    server = KD3AServer
+    client = KD3AClient
+    sends = {"consensus": Sent("one Shapley value per source, and the share of target images that passed the gate")}
+
+    def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
+        return nn.Sequential(OrderedDict(trunk=trunk, head=nn.Linear(trunk.width, len(setup.classes))))

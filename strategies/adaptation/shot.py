@@ -1,0 +1,38 @@
+"""SHOT: with its classifier frozen, a source model is made confident and diverse on the target.
+
+Liang, Hu and Feng, "Do We Really Need to Access the Source Data? Source Hypothesis Transfer for Unsupervised
+Domain Adaptation", ICML 2020.
+"""
+
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedshift.common.method import Batch
+from fedshift.strategies.adaptation.source_free import SourceFreeClient, SourceFreeMethod, SourceFreeOptions, entropy
+
+
+class Options(SourceFreeOptions):
+    pseudo_weight: float = Field(0.3, ge=0)
+
+
+def shot_loss(logits: Tensor, labels: Tensor, pseudo_weight: float) -> Tensor:
+    """The mean entropy, less the entropy of the mean prediction, plus cross-entropy on pseudo-labels."""
+    diversity = entropy(logits.log_softmax(1).logsumexp(0))
+    return entropy(logits).mean() - diversity + pseudo_weight * F.cross_entropy(logits, labels)
+
+
+class SHOTClient(SourceFreeClient):
+    def relabel(self) -> None:
+        self.labels = self.clusters(self.member).similarity().argmax(1)
+
+    def target_loss(self, batch: Batch) -> Tensor:
+        return shot_loss(self.member(batch.x), self.labels[batch.index], self.options.pseudo_weight)
+
+
+class SHOT(SourceFreeMethod):
+    """Information maximisation and centroid labels, for each source model."""
+
+    name = "shot"
+    options = Options
+    client = SHOTClient

@@ -1,0 +1,95 @@
+"""FedEWC: a quadratic penalty holds the weights that mattered to earlier tasks.
+
+Kirkpatrick et al., "Overcoming catastrophic forgetting in neural networks", PNAS 2017.
+"""
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedshift.common.method import (
+    Batch,
+    Client,
+    Images,
+    IncrementalMethod,
+    MethodOptions,
+    Sent,
+    Server,
+    Stage,
+    Tensors,
+    Update,
+    average,
+)
+
+
+class Options(MethodOptions):
+    ewc_weight: float = Field(300.0, ge=0)
+    fisher_images: int = Field(512, ge=1)
+
+
+def fisher_diagonal(model: nn.Module, images: Images) -> Tensors:
+    """The mean squared gradient of log p(y|x). Each image is squared on its own, in evaluation mode."""
+    fisher = {name: torch.zeros_like(p) for name, p in model.eval().named_parameters()}
+    for image in images.in_order(batch_size=1):
+        loss = F.cross_entropy(model(image.x), image.y)
+        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        for total, gradient in zip(fisher.values(), gradients, strict=True):
+            total.addcmul_(gradient, gradient, value=1 / len(images))
+    return fisher
+
+
+def penalty(model: nn.Module, anchor: Tensors, stiffness: Tensors) -> Tensor:
+    """½ Σ stiffness × (θ − θ*)², where the stiffness is λF."""
+    terms = [(stiffness[name] * (p - anchor[name]).square()).sum() for name, p in model.named_parameters()]
+    return torch.stack(terms).sum() / 2
+
+
+class EWCClient(Client):
+    options: Options
+
+    def train(self) -> Update:
+        # Beyond 1/lr, a step of SGD would overshoot the anchor.
+        weight, cap = self.options.ewc_weight, 1 / self.settings.lr
+        self.stiffness = {name: (weight * f).clamp(max=cap) for name, f in self.received.get("fisher", {}).items()}
+        return super().train()
+
+    def loss(self, batch: Batch) -> Tensor:
+        loss = super().loss(batch)
+        return loss + penalty(self.model, self.received["anchor"], self.stiffness) if self.stiffness else loss
+
+    def measure(self) -> Update:
+        images = self.data.sample(self.options.fisher_images)
+        return Update(self.name, len(images), {"fisher": fisher_diagonal(self.model, images)})
+
+
+class EWCServer(Server):
+    def stages(self) -> list[Stage]:
+        return super().stages() + ([Stage("measure", "sampled")] if self.turn.round == self.rounds else [])
+
+    def broadcast(self) -> dict[str, Tensors]:
+        return self.state if self.turn.stage == "train" else {}
+
+    def expected(self, client: str) -> dict[str, Tensors | None]:
+        if self.turn.stage == "train":
+            return super().expected(client)
+        return {"fisher": dict(self.model.named_parameters())}
+
+    def aggregate(self, updates: list[Update]) -> Tensors | None:
+        if self.turn.stage == "train":
+            return super().aggregate(updates)
+        fisher = average([update.records["fisher"] for update in updates], [update.examples for update in updates])
+        if "fisher" in self.state:  # a running mean over the tasks
+            fisher = average([self.state["fisher"], fisher], [self.turn.task, 1])
+        self.state = {"fisher": fisher, "anchor": {name: self.weights[name] for name in fisher}}
+        return None
+
+
+class FedEWC(IncrementalMethod):
+    """A Fisher-weighted penalty on moving away from the previous task's weights."""
+
+    name = "fedewc"
+    options = Options
+    server = EWCServer
+    client = EWCClient
+    sends = {"fisher": Sent("the mean squared gradient of each weight, once per task")}
