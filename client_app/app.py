@@ -19,7 +19,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.method import Method, Tensors, Turn, Update
 from fedshift.common.training.devices import describe_device
 from fedshift.common.training.seeds import seeded
-from fedshift.common.wire import REFUSAL, WEIGHTS, mismatch, pack, unpack_all
+from fedshift.common.wire import REFUSAL, WEIGHTS, all_finite, mismatch, pack, unpack_all
 from fedshift.strategies import find_method
 
 _CLIENT_RAISED = 2  # Flower's code for an exception in a ClientApp
@@ -89,7 +89,8 @@ def _run_stage(site: Site, order: dict[str, Any], received: dict[str, Tensors]) 
         )
         update = getattr(client, turn.stage)()
     _refuse_undeclared(update, site.config.method, template)
-    store.save(step, client.state)
+    if all_finite(client.state):  # State from a diverged round would spoil every later one.
+        store.save(step, client.state)
 
     metrics = MetricRecord({"examples": int(update.examples)})
     if client.losses:

@@ -52,6 +52,10 @@ def size_of(content: RecordDict) -> int:
     return sum(record.count_bytes() for record in content.values() if not isinstance(record, ConfigRecord))
 
 
+def all_finite(records: Mapping[str, Tensors]) -> bool:
+    return all(bool(tensor.isfinite().all()) for record in records.values() for tensor in record.values())
+
+
 def mismatch(tensors: Tensors, template: Tensors) -> str | None:
     """Say how `tensors` differ from `template` in names, shapes or dtypes, if they do."""
     if odd := tensors.keys() ^ template.keys():

@@ -11,7 +11,7 @@ from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Server
 from fedshift.common.method.server import read_update
 from fedshift.common.roster import Roster
-from fedshift.common.wire import REFUSAL, mismatch, size_of
+from fedshift.common.wire import REFUSAL, all_finite, mismatch, size_of
 
 _POLL = 0.02
 _NODE_WAIT = 120
@@ -103,7 +103,6 @@ def training_fault(server: Server, client: str, reply: Message) -> str | None:
             return f"its reply lacks '{name}'"
         if template is not None and (problem := mismatch(update.records[name], template)):
             return f"in its '{name}', {problem}"
-    for name, record in update.records.items():
-        if not all(tensor.isfinite().all() for tensor in record.values()):
-            return f"its '{name}' hold NaN or infinity; if training diverged, lower lr or set clip-norm"
+    if not all_finite(update.records):
+        return "its reply holds NaN or infinity; if training diverged, lower lr or set clip-norm"
     return None

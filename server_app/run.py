@@ -123,12 +123,13 @@ class _Run:
         arrays = pack(server.weights) if stage.send_weights else ArrayRecord()
         messages = server.configure_train(number, arrays, config, self.federation.grid)
         exchange = self._count(self.federation.exchange(messages, partial(training_fault, server)))
-        if not exchange.replies or (stage.needs_all and exchange.dropped):
+        if len(exchange.replies) < {"all": len(clients), "one": 1, "none": 0}[stage.needs]:
             raise RunError(f"Round {number} has too few usable replies to '{stage.name}'.\n{exchange.explain()}")
         if exchange.dropped:
             self.observer.warn(f"Round {number} goes on without {exchange.explain()}")
 
-        aggregated, metrics = server.aggregate_train(number, list(exchange.replies.values()))
+        replies = list(exchange.replies.values())
+        aggregated, metrics = server.aggregate_train(number, replies) if replies else (None, None)
         if aggregated is not None:
             server.weights = unpack(aggregated)
         for client, reply in exchange.replies.items():

@@ -1,6 +1,7 @@
 """The two schedules: how many tasks there are, who takes part in a stage, and which figures a run reports."""
 
 from abc import ABC, abstractmethod
+from statistics import fmean
 from typing import Any
 
 from fedshift.common.config.settings import Settings
@@ -54,7 +55,10 @@ class IncrementalSchedule(Schedule):
         return {"sampled": self._draw(present, self.settings.clients_per_round, turn)}
 
     def figures(self, scores: list[dict[str, Any]]) -> dict[str, Any]:
-        steps = [{"domain": domain, **score} for domain, score in zip(self.tasks, scores, strict=False)]
+        steps = [
+            {"domain": domain, **score, "mean_accuracy": fmean(score["per_domain"].values())}
+            for domain, score in zip(self.tasks, scores, strict=False)
+        ]
         scored_on = "validation" if self.settings.validation else "test"
         return {"scored_on": scored_on, "steps": steps, **incremental_figures(steps)}
 

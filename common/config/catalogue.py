@@ -30,7 +30,6 @@ CATALOGUE = {
                 "new-clients": 1,
                 "rounds": 5,
                 "local-epochs": 3,
-                "lr": 0.05,
             },
             "adaptation": {"augment": "crop"},
             "adaptation/cpu": {

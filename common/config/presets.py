@@ -26,8 +26,8 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "rounds": 10,
         "local-epochs": 5,
         "batch-size": 32,
-        "lr": 0.06,
-        "momentum": 0.0,
+        "lr": 0.03,
+        "clip-norm": 1.0,
         "weight-decay": 1e-5,
     },
     "adaptation/paper": {
@@ -58,7 +58,13 @@ _PRETRAINED: dict[str, dict[str, Any]] = {
     "incremental/paper": {"image-size": 224, "backbone-lr-scale": 0.01},
     "incremental/cpu": {"image-size": 168, "augment": "none", "trainable-blocks": 0, "backbone-lr-scale": 0.01},
     "adaptation/paper": {},
-    "adaptation/cpu": {"image-size": 168, "augment": "none", "trainable-blocks": 2, "backbone-lr-scale": 0.1},
+    "adaptation/cpu": {
+        "image-size": 168,
+        "augment": "none",
+        "trainable-blocks": 2,
+        "backbone-lr-scale": 0.01,
+        "target-backbone-lr-scale": 0.01,
+    },
 }
 
 

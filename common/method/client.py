@@ -46,10 +46,12 @@ class Client:
     def loss(self, batch: Batch) -> Tensor:
         return F.cross_entropy(self.model(batch.x), batch.y)
 
-    def batches(self, images: Images | None = None, epochs: int | None = None) -> Iterator[Batch]:
-        """Training batches, by default from `data` for `local-epochs`."""
+    def batches(
+        self, images: Images | None = None, epochs: int | None = None, size: int | None = None
+    ) -> Iterator[Batch]:
+        """Training batches, by default from `data`, for `local-epochs`, of `batch-size`."""
         return (self.data if images is None else images).shuffled(
-            self.settings.batch_size, epochs or self.settings.local_epochs, self.settings.steps_per_epoch
+            size or self.settings.batch_size, epochs or self.settings.local_epochs, self.settings.steps_per_epoch
         )
 
     def optimizer(self, *modules: nn.Module, backbone_lr_scale: float | None = None, **changes: Any) -> Optimizer:

@@ -39,7 +39,7 @@ class Stage:
     name: str
     to: Audience
     send_weights: bool = True
-    needs_all: bool = False  # Fail the run if one reply is missing, instead of going on without it.
+    needs: Literal["all", "one", "none"] = "one"  # With fewer usable replies than this, the run fails.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The network of the FDAC paper, which is the default for adaptation."""
+"""The default network for adaptation methods."""
 
 from torch import Tensor, nn
 from torch.nn import functional as F

@@ -18,10 +18,14 @@ class BasicBlock(nn.Module):
         super().__init__()
         self.first = _convolution(inputs, outputs, 3, stride)
         self.second = _convolution(outputs, outputs, 3, 1)
-        self.shortcut = nn.Identity() if stride == 1 else _convolution(inputs, outputs, 1, stride)
+        self.shortcut = nn.Identity() if stride == 1 else _convolution(inputs, outputs, 1, 1)
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.second(F.relu(self.first(x), inplace=True)) + self.shortcut(x), inplace=True)
+        # The same as a strided 1×1 convolution. On a CPU, PyTorch's backward pass of that corrupts memory when
+        # a channels-last input has very few channels (seen with 4, in version 2.14).
+        shortcut = self.shortcut(x[:, :, :: self.stride, :: self.stride])
+        return F.relu(self.second(F.relu(self.first(x), inplace=True)) + shortcut, inplace=True)
 
 
 def resnet10(width: int, image_size: int) -> Trunk:

@@ -1,4 +1,4 @@
-"""The network of the RefFiL paper (Eq. 12 to 14), which all incremental methods share."""
+"""The default network for incremental methods: Eq. 12 to 14 of arXiv:2405.13900v1."""
 
 import torch
 from torch import Tensor, nn

@@ -50,7 +50,7 @@ class Decision(SourceFreeMethod):
     name = "decision"
     options = Options
     client = DecisionClient
-    presets = {**SourceFreeMethod.presets, "paper": {**PAPER, "batch-size": 32}}
+    presets = {**SourceFreeMethod.presets, "paper": {**PAPER, "adapt-batch-size": 32}}
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return WeightedEnsemble(trunk, setup)

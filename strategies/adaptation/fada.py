@@ -26,6 +26,7 @@ from fedshift.common.method import (
     Tensors,
     Trunk,
     Update,
+    UserError,
     average,
     frozen_copy,
 )
@@ -173,4 +174,6 @@ class FADA(AdaptationMethod):
     }
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
+        if not list(trunk.parameters()):
+            raise UserError("fada aligns the backbone's features, so it needs trainable-blocks=1 or more.")
         return Network(trunk, len(setup.classes))

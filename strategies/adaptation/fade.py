@@ -30,6 +30,7 @@ from fedshift.strategies.adaptation.source_only import SourceOnlyServer
 class Options(MethodOptions):
     adversarial_rounds: int = Field(20, ge=0)
     adversarial_steps: int = Field(5, ge=1)
+    adversarial_batch_size: int = Field(32, ge=2)
     squared: bool = False
 
 
@@ -61,7 +62,11 @@ class FADEClient(AdaptationClient):
         """Only a few steps, since a discriminator that sees one label soon saturates."""
         steps = self.options.adversarial_steps
         optimizer = self.target_optimizer(decay=decay(self.progress))
-        self.fit(self.adversarial_loss, optimizer, islice(self.batches(epochs=steps), steps))
+        self.fit(
+            self.adversarial_loss,
+            optimizer,
+            islice(self.batches(epochs=steps, size=self.options.adversarial_batch_size), steps),
+        )
         return self.update()
 
     adapt = align
@@ -87,15 +92,17 @@ class FADEServer(SourceOnlyServer):
     def stages(self) -> list[Stage]:
         if self.turn.round <= self.settings.rounds:
             return super().stages()
-        return [Stage("align", "one-source"), Stage("adapt", "target")]
+        self.paired: list[Update] = []
+        return [Stage("align", "one-source", needs="none"), Stage("adapt", "target")]
 
     def aggregate(self, updates: list[Update]) -> Tensors:
         if self.turn.stage == "train":
             return super().aggregate(updates)
         if self.turn.stage == "align":
-            self.source = updates[0]
-            return self.weights
-        return average([self.weights, self.source.weights, updates[0].weights], [0.5, 0.25, 0.25])
+            self.paired = updates
+        elif self.paired:  # If the source failed, the discriminator saw one side only, and the round is void.
+            return average([self.weights, self.paired[0].weights, updates[0].weights], [0.5, 0.25, 0.25])
+        return self.weights
 
 
 class FADE(AdaptationMethod):
@@ -105,7 +112,7 @@ class FADE(AdaptationMethod):
     options = Options
     server = FADEServer
     client = FADEClient
-    presets = {"paper": {"adversarial-rounds": 500, "batch-size": 32}}
+    presets = {"paper": {"adversarial-rounds": 500}}
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return Network(trunk, len(setup.classes))

@@ -40,6 +40,7 @@ class SourceFreeOptions(MethodOptions):
     # 0 stands for rounds × local-epochs, the budget of the methods that take many rounds.
     source_epochs: int = Field(0, ge=0)
     adapt_epochs: int = Field(0, ge=0)
+    adapt_batch_size: int | None = Field(None, ge=2)  # by default, batch-size
 
 
 class Clusters(NamedTuple):
@@ -84,7 +85,7 @@ class SourceFreeServer(Server):
         return 2
 
     def stages(self) -> list[Stage]:
-        first = Stage("train", "sources", send_weights=False, needs_all=True)
+        first = Stage("train", "sources", send_weights=False, needs="all")
         return [first if self.turn.round == 1 else Stage("adapt", "target")]
 
     def expected(self, client: str) -> dict[str, Tensors | None]:
@@ -140,7 +141,7 @@ class SourceFreeClient(AdaptationClient):
         self.fit(self.target_loss, optimizer, annealed(optimizer, self.target_batches()))
 
     def target_batches(self) -> Iterator[Batch]:
-        return self.epochs(self.data, self.options.adapt_epochs, self.relabel)
+        return self.epochs(self.data, self.options.adapt_epochs, self.relabel, self.options.adapt_batch_size)
 
     def relabel(self) -> None:
         """Called before each epoch at the target."""
@@ -155,9 +156,11 @@ class SourceFreeClient(AdaptationClient):
         features = self.data.outputs(network.features)
         return features, network.classifier(features).softmax(1)
 
-    def epochs(self, images: Images, count: int, between: Callable[[], None]) -> Iterator[Batch]:
+    def epochs(
+        self, images: Images, count: int, between: Callable[[], None], size: int | None = None
+    ) -> Iterator[Batch]:
         epoch = 0
-        for batch in self.batches(images, count or self.settings.rounds * self.settings.local_epochs):
+        for batch in self.batches(images, count or self.settings.rounds * self.settings.local_epochs, size):
             if batch.epoch > epoch:
                 epoch = batch.epoch
                 between()

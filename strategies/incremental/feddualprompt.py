@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.method import Batch, Client, IncrementalMethod, MethodOptions, Server, Setup, TokenNet, Trunk
-from fedshift.strategies.incremental.fedl2p import key_similarity, uniform
+from fedshift.strategies.incremental.fedl2p import key_similarity, new_keys, uniform
 from fedshift.strategies.incremental.task_table import TaskTable, open_task
 
 
@@ -28,7 +28,7 @@ class Network(TokenNet):
         tasks = len(setup.settings.domains) if options.pool else 1
         self.general = nn.Parameter(uniform(options.prompt_length, 2 * self.width))
         self.experts = TaskTable(uniform(tasks, options.prompt_length, 2 * self.width))
-        self.keys = nn.Parameter(uniform(tasks, self.width)) if options.pool else None
+        self.keys = new_keys(tasks, self.width) if options.pool else None
 
     def prompted(self, x: Tensor, task: int | None) -> tuple[Tensor, Tensor]:
         """The logits and the mean cosine to the key. With no `task`, each image takes the nearest seen key."""

@@ -23,6 +23,11 @@ def uniform(*shape: int) -> Tensor:
     return torch.empty(shape).uniform_(-1, 1)
 
 
+def new_keys(count: int, width: int) -> nn.Parameter:
+    """Keys start at unit length: a cosine turns a long key too slowly for a short task."""
+    return nn.Parameter(F.normalize(uniform(count, width), dim=1))
+
+
 def key_similarity(tokens: Tensor, keys: Tensor) -> Tensor:
     """The cosine of each image's query to each key. With no pretrained network, the query is the mean patch."""
     return F.normalize(tokens[:, 1:].mean(1).detach(), dim=1) @ F.normalize(keys, dim=1).T
@@ -37,7 +42,7 @@ class Network(TokenNet):
         self.selected = min(options.selected, options.pool_size)
         count = options.pool_size if options.pool else self.selected
         self.prompts = nn.Parameter(uniform(count, options.prompt_length, self.width))
-        self.keys = nn.Parameter(uniform(count, self.width)) if options.pool else None
+        self.keys = new_keys(count, self.width) if options.pool else None
 
     def prompted(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the batch mean of the summed cosines to the chosen keys. Each image chooses alone."""

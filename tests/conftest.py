@@ -1,0 +1,82 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from fedshift.datasets.demo import demo_folder
+from fedshift.datasets.folders import image_files
+from fedshift.launch.supervisor import PRIVACY_SWITCHES
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDSHIFT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name, value in PRIVACY_SWITCHES.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seed_torch():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory, private_environment):
+    """Three of the demo's domains, with six images in each of four classes. Do not change it."""
+    root = tmp_path_factory.mktemp("digits")
+    for domain in ("plain", "slanted", "tinted"):
+        for label in "0123":
+            (root / domain / label).mkdir(parents=True)
+            for path in image_files(demo_folder() / domain / label)[:6]:
+                shutil.copy(path, root / domain / label)
+    return root
+
+
+@pytest.fixture
+def own_digits(digits, tmp_path):
+    return Path(shutil.copytree(digits, tmp_path / "digits"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("FEDSHIFT_TEST_DATA")):
+        pytest.skip("FEDSHIFT_TEST_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_vit(tmp_path_factory):
+    """A four-block transformer in a local folder, in timm's layout, as settings."""
+    import json
+
+    import timm
+    from safetensors.torch import save_file
+
+    folder, arguments = tmp_path_factory.mktemp("vit"), {"patch_size": 4, "embed_dim": 24, "depth": 4, "num_heads": 2}
+    torch.manual_seed(0)
+    save_file(
+        timm.create_model("deit_small_patch16_224", img_size=16, **arguments).state_dict(), folder / "model.safetensors"
+    )
+    (folder / "config.json").write_text(json.dumps({"architecture": "deit_small_patch16_224", "model_args": arguments}))
+    return {"backbone": str(folder), "trainable-blocks": 2}
+
+
+@pytest.fixture
+def run(digits, tmp_path):
+    """Make a short inline run on `digits`, in a new folder unless `out` is given."""
+    from helpers import short_run
+
+    def start(method="finetune", settings=None, *, out=None, **more):
+        out = out or tmp_path / f"run-{len(list(tmp_path.glob('run-*')))}"
+        return short_run(method, {"data": str(digits), **(settings or {})}, out, **more)
+
+    return start

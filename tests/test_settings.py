@@ -1,0 +1,130 @@
+import tomllib
+
+import pytest
+from helpers import ROOT, configure
+
+from fedshift.common.config.request import Request, from_run_config, gather, parse_assignments, read_config
+from fedshift.common.config.resolve import plan, resolve
+from fedshift.common.config.settings import Settings, keys_of
+from fedshift.common.errors import UserError
+from fedshift.common.record.folder import RunFolder
+from fedshift.strategies import find_method, method_references
+
+
+def test_paper_preset_has_the_reffil_papers_numbers():
+    office = configure(method="reffil", preset="paper", dataset="office-caltech10", data="/images")
+    s = office.settings
+    assert (s.rounds, s.local_epochs, s.lr, s.image_size, s.batch_size, s.momentum) == (30, 20, 0.06, 32, 64, 0.9)
+    assert (s.clients, s.clients_per_round, s.new_clients, s.transition) == (10, 5, 1, 0.8)
+    assert (s.backbone, s.backbone_width, s.token_width, s.clip_norm) == ("resnet10", 64, 256, 0)
+    assert s.domains == ("amazon", "caltech", "webcam", "dslr")
+    assert (office.options.tau, office.options.tau_min, office.options.gamma, office.options.beta) == (
+        0.9,
+        0.3,
+        0.1,
+        0.05,
+    )
+    s = configure(method="reffil", preset="paper", dataset="pacs", data="/images").settings
+    assert (s.clients, s.clients_per_round, s.new_clients, s.lr, s.image_size) == (20, 10, 2, 0.03, 224)
+
+
+def test_adaptation_presets():
+    paper = configure(method="fdac", preset="paper", dataset="pacs", data="/images")
+    s = paper.settings
+    assert (s.backbone, s.trainable_blocks, s.image_size, s.rounds, s.lr) == ("vit-s16", "all", 224, 70, 1e-3)
+    assert (s.target_lr, s.target_backbone_lr_scale, s.backbone_lr_scale) == (1e-2, 0.1, 1)
+    assert (paper.options.lambda1, paper.options.lambda2, paper.options.lambda_t) == (1, 1, 1)
+    cpu = configure(method="fdac", dataset="pacs", data="/images").settings
+    assert (cpu.backbone, cpu.trainable_blocks, cpu.augment) == ("facebook/dinov2-small", 2, "none")
+    assert configure(method="fdac").settings.backbone == "resnet10"
+
+
+def test_released_variant_brings_its_weights_unless_they_are_given():
+    options = configure(method="fdac", variant="released", lambda2="0.5").options
+    assert (options.lambda1, options.lambda2, options.lambda_t) == (0.05, 0.5, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"local-epoch": 1}, "Did you mean 'local-epochs'"),
+        ({"dcpl": False}, "Did you mean 'dpcl'"),
+        ({"options": {"cdpa": False}}, "Did you mean 'cdap'"),
+        ({"method": "refil"}, "Did you mean 'reffil'"),
+        ({"dataset": "office-caltech"}, "Did you mean 'office-caltech10'"),
+        ({"preset": "papr"}, "Did you mean 'paper'"),
+        ({"rounds": "0"}, "rounds='0'.*greater than or equal to 1"),
+        ({"lr": "nan"}, "lr='nan'"),
+        ({"gpl": "maybe"}, "gpl='maybe'"),
+        ({"retain": "some"}, "'previous', 'none' or 'all'"),
+        ({"target": "plain"}, "does not apply to reffil"),
+        ({"clients": 2}, "more than clients=2"),
+        ({"domains": "plain,plain"}, "named twice"),
+        ({"dataset": "pacs"}, "needs --data"),
+        ({"dataset": "demo", "data": "/images"}, "brings its own images"),
+        ({"method": "fada"}, "allow-per-image=true"),
+        ({"method": "fdac", "variant": "released", "augmentation": "mixup"}, "needs variant=paper"),
+    ],
+)
+def test_bad_settings_are_explained(values, message):
+    with pytest.raises(UserError, match=message):
+        configure(**values)
+
+
+def test_flags_override_the_file_whose_paths_are_relative_to_it(tmp_path):
+    (tmp_path / "c.toml").write_text(
+        '\ufeffdata = "images"\nlocal_epochs = 7\nrounds = 3\ncdap = false', encoding="utf-8"
+    )
+    config = resolve(
+        gather(tmp_path / "c.toml", parse_assignments(["rounds=4", "gpl=False"]), None, False), find_method
+    )
+    assert (config.settings.data, config.settings.dataset) == (str(tmp_path / "images"), "folder")
+    assert (config.settings.local_epochs, config.settings.rounds) == (7, 4)
+    assert (config.options.cdap, config.options.gpl, config.options.dpcl) == (False, False, True)
+
+
+@pytest.mark.parametrize(("text", "message"), [("rounds = ", "not valid TOML"), ("format-version = 2", "Upgrade")])
+def test_unreadable_config_files(tmp_path, text, message):
+    (tmp_path / "c.toml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_config(tmp_path / "c.toml")
+
+
+@pytest.mark.parametrize("method", method_references())
+@pytest.mark.parametrize("preset", ["cpu", "paper"])
+def test_a_written_config_resolves_to_itself(tmp_path, method, preset):
+    config = configure(method=method, preset=preset, allow_per_image=True)
+    RunFolder(tmp_path).write_config(config.as_table())
+    assert resolve(gather(tmp_path / "config.toml", {}, None, False), find_method) == config
+
+
+def test_resume_refuses_changes_that_would_alter_the_result(tmp_path):
+    RunFolder(tmp_path).write_config(configure(rounds=3).as_table())
+    assert plan(gather(None, {"engine": "inline"}, tmp_path, True), find_method).config.settings.rounds == 3
+    for change, message in [({"rounds": 4}, "rounds was 3, not 4"), ({"gpl": False}, "gpl was True")]:
+        with pytest.raises(UserError, match=message):
+            plan(gather(None, change, tmp_path, True), find_method)
+    with pytest.raises(UserError, match="no run to resume"):
+        gather(None, {}, tmp_path / "elsewhere", True)
+
+
+def test_a_preset_that_a_full_config_would_mask_is_refused():
+    with pytest.raises(UserError, match="no effect"):
+        resolve(Request([configure().as_table(), {"preset": "paper"}]), find_method)
+
+
+def test_flower_run_config_is_unset_by_default_and_reaches_every_setting():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+    assert declared.keys() - keys_of(Settings) == {"config", "out", "resume", "set"}
+    assert resolve(from_run_config(declared, ROOT), find_method) == configure()
+    given = declared | {"method": "fdac", "seed": 0, "rounds": 3, "set": "blocks=3,4 momentum=0.5, tau=0.1"}
+    expected = configure(method="fdac", rounds=3, blocks="3,4", momentum=0.5, tau=0.1)
+    assert resolve(from_run_config(given, ROOT), find_method) == expected
+
+
+def test_every_setting_is_documented():
+    pages = "".join(
+        (ROOT / "docs" / name).read_text() for name in ("settings.md", "methods.md", "reffil.md", "fdac.md")
+    )
+    keys = keys_of(Settings).union(*(keys_of(find_method(name).options) for name in method_references()))
+    assert [key for key in sorted(keys) if f"`{key}`" not in pages and f"`{key}=" not in pages] == []
