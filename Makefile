@@ -9,7 +9,7 @@ demo: install
 	"$(BIN)/fedshift" run
 
 test: install-dev
-	"$(BIN)/pytest" $(ARGS)
+	"$(BIN)/pytest" -n 2 $(ARGS)
 
 lint: install-dev
 	"$(BIN)/ruff" check .
