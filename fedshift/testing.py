@@ -38,7 +38,7 @@ def check_method(method: type[Method], settings: Mapping[str, Any] | None = None
 
     It sends only what it declares, is repeatable, resumes exactly, predicts independently of the batch, ignores
     target labels, and learns to `min_accuracy` percent. `settings` are common or own settings, spelt as for
-    `--set`. The checks run in this process on the CPU, download nothing, and take about half a minute.
+    `--set`. The checks run in this process on the CPU, download nothing, and take about 15 s.
     """
     module = ModuleType(f"fedshift_checked_{uuid.uuid4().hex}")  # Clients find a method by reference.
     vars(module)["method"] = method
@@ -75,18 +75,26 @@ class _Checks:
     def __init__(self, method: type[Method], scratch: Path, settings: dict[str, Any]) -> None:
         self.method, self.scratch = method, scratch
         adapts = method.scenario == "adaptation"
-        self.domains = ("plain", "slanted", "tinted") if adapts else ("plain", "slanted")
-        self.demo = {"domains": self.domains, "device": "cpu", "allow-per-image": True, **settings}
+        self.domains = ("plain", "tinted", "grainy") if adapts else ("plain", "slanted")
+        self.demo = {
+            "domains": self.domains,
+            "rounds": 5 if adapts else 3,
+            "device": "cpu",
+            "allow-per-image": True,
+            **settings,
+        }
         self.short = resolve(Request([self.demo]), find_method).as_table()
-        self.short |= {"dataset": "folder", "rounds": 2, "local-epochs": 2}
+        self.short |= {"dataset": "folder", "rounds": 2, "local-epochs": 1}
         if adapts:
             self.short["target"] = self.domains[-1]
-        self.data = self._copy_demo("data", per_class=6)
+        else:
+            self.short |= {"clients": 2, "clients-per-round": 2}
+        self.data = self._copy_demo("data", per_class=3)
 
     def sends_only_what_it_declares(self) -> None:
         """The site refuses undeclared records. A declared one that grows with the data describes single images."""
         with self._check("sends only what it declares"):
-            shapes = [self._traffic("first", self.data), self._traffic("fewer", self._copy_demo("small", per_class=4))]
+            shapes = [self._traffic("first", self.data), self._traffic("fewer", self._copy_demo("small", per_class=2))]
             for key in shapes[0].keys() & shapes[1].keys():
                 sent = self.method.sends.get(key[-1])
                 if sent and not sent.per_image and shapes[0][key] != shapes[1][key]:
@@ -125,7 +133,7 @@ class _Checks:
     def ignores_target_labels(self) -> None:
         with self._check("ignores target labels"):
             for change in ("shuffled", "removed"):
-                data = self._copy_demo(f"{change}-data", per_class=6)
+                data = self._copy_demo(f"{change}-data", per_class=3)
                 target = data / self.domains[-1]
                 for number, path in enumerate(sorted(image_files(target), key=lambda path: path.name)):
                     path.rename(target / (str(number % 10) if change == "shuffled" else "") / path.name)

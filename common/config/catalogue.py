@@ -29,7 +29,7 @@ CATALOGUE = {
                 "clients-per-round": 4,
                 "new-clients": 1,
                 "rounds": 5,
-                "local-epochs": 3,
+                "local-epochs": 2,
             },
             "adaptation": {"augment": "crop"},
             "adaptation/cpu": {

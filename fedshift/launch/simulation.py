@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import os
-import shutil
 import sys
 import threading
 import traceback
@@ -18,7 +17,7 @@ from fedshift.common.config.presets import cores
 from fedshift.common.config.request import Request
 from fedshift.common.config.settings import Settings
 from fedshift.launch.exits import exit_status
-from fedshift.launch.supervisor import OWNED_FILE, REQUEST_FILE, end_session
+from fedshift.launch.supervisor import OWNED_FILE, REQUEST_FILE
 
 if TYPE_CHECKING:
     from fedshift.common.config.resolve import Job
@@ -105,9 +104,8 @@ def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]
 
 def _end_with_supervisor(scratch: Path) -> NoReturn:
     os.read(sys.stdin.fileno(), 1)
-    end_session(os.getsid(0))
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(1)
+    # Replacing this process ends the server at once. If it outlived its workers, it would save a round without them.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "fedshift.launch.supervisor", scratch])
 
 
 def main(scratch: Path) -> NoReturn:

@@ -60,7 +60,8 @@ def _run_child(scratch: Path) -> int:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A second Ctrl-C must not cut this short.
             signal.signal(number, signal.SIG_IGN)
         interrupted = child.returncode is None
-        end_session(child.pid)
+        child.kill()  # The server goes first, so that it cannot save a round whose workers were cut off.
+        _end_session(child.pid)
         child.communicate()
         if sys.stdout.isatty():
             print("\x1b[?25h", end="", flush=True)  # The progress bar hides the cursor.
@@ -73,7 +74,7 @@ def _run_child(scratch: Path) -> int:
     return status
 
 
-def end_session(session: int) -> None:
+def _end_session(session: int) -> None:
     """Kill every other process of a session that we started. Checkpoints are atomic, so none needs notice."""
     deadline = time.monotonic() + 10
     while (members := _members(session)) and time.monotonic() < deadline:
@@ -90,3 +91,8 @@ def _members(session: int) -> list[psutil.Process]:
             if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
                 members += [process, *process.children(recursive=True)]
     return [process for process in members if process.pid != os.getpid()]
+
+
+if __name__ == "__main__":  # A child whose supervisor has died turns into this, and clears up in its place.
+    _end_session(os.getpid())
+    shutil.rmtree(sys.argv[1], ignore_errors=True)

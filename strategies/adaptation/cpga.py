@@ -111,4 +111,4 @@ class CPGA(SourceFreeMethod):
     name = "cpga"
     options = Options
     client = CPGAClient
-    presets = {**SourceFreeMethod.presets, "cpu/demo": {"generator-steps": 100}}
+    presets = {**SourceFreeMethod.presets, "cpu/demo": {"generator-steps": 50}}

@@ -112,7 +112,7 @@ class FADE(AdaptationMethod):
     options = Options
     server = FADEServer
     client = FADEClient
-    presets = {"paper": {"adversarial-rounds": 500}}
+    presets = {"paper": {"adversarial-rounds": 500}, "cpu/demo": {"adversarial-rounds": 4}}
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return Network(trunk, len(setup.classes))
