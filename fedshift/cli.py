@@ -84,7 +84,6 @@ def predict(
     """Label images with a run's final model."""
 
     def start() -> None:
-        from fedshift.common.files import write_atomically
         from fedshift.launch.console import plain_console
         from fedshift.predict import Predictor, as_csv, find_images
 
@@ -96,8 +95,8 @@ def predict(
         if csv is None:
             print("\n".join(f"{p.path}\t{p.label}\t{p.confidence:.3f}" for p in predictions))
         else:
-            write_atomically(csv, as_csv(predictions))
-            print(f"Wrote {len(predictions)} predictions to {csv}")
+            csv.write_bytes(as_csv(predictions))
+            print(f"Wrote {len(predictions)} predictions to {csv}", file=sys.stderr)
 
     raise typer.Exit(exit_status(start))
 

@@ -16,7 +16,7 @@ from flwr.app import Message
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, resolve
 from fedshift.common.errors import RunError, UserError
-from fedshift.common.method import Method, Tensors
+from fedshift.common.method import Method, Server, Tensors
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.tensor_files import load_tensors
 from fedshift.common.wire import unpack_all
@@ -61,6 +61,9 @@ def check_method(method: type[Method], settings: Mapping[str, Any] | None = None
 
 
 class _Silent(Observer):
+    def summarise(self, server: Server) -> None:
+        pass
+
     def say(self, text: str) -> None:
         pass
 

@@ -14,7 +14,10 @@ from fedshift.common.method import Server
 class Observer:
     """Writes to Flower's log, which is what `flwr run --stream` shows."""
 
-    def started(self, folder: Path, server: Server, done: int, total: int) -> None:
+    def summarise(self, server: Server) -> None:
+        server.summary()
+
+    def started(self, folder: Path, done: int, total: int) -> None:
         self.total, self._first, self._since = total, done, time.monotonic()
         self.say(f"Run folder: {folder}" + (f" (resuming after round {done} of {total})" if done else ""))
 

@@ -77,7 +77,8 @@ class _Run:
         save_checkpoint(folder.checkpoint, self.server, self.progress)
         folder.keep_metrics(self.progress.rounds)
         self._write_results("running")
-        self.observer.started(folder.path, self.server, self.progress.rounds, self.total)
+        self.observer.summarise(self.server)
+        self.observer.started(folder.path, self.progress.rounds, self.total)
 
     def complete(self) -> None:
         while self.progress.rounds < self.total:

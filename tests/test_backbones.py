@@ -50,7 +50,7 @@ def test_a_divided_resnet_agrees_with_timm():
 
 
 @pytest.mark.parametrize(
-    ("alias", "name", "blocks"), [("vit-s16", "deit_small_patch16_224", 12), ("resnet101", "resnet101", 33)]
+    ("alias", "name", "blocks"), [("vit-s16", "deit_small_patch16_224", 12), ("resnet101", "resnet101.a1_in1k", 33)]
 )
 @torch.no_grad()
 def test_the_papers_other_backbones_load_from_a_folder_that_timm_saved(tmp_path, alias, name, blocks):

@@ -1,5 +1,6 @@
 """From a request to validated settings: the preset first, then the method's presets, then the user's layers."""
 
+import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -64,7 +65,7 @@ def plan(request: Request, find_method: FindMethod) -> Job:
     config = resolve(request, find_method)
     if request.resume:
         _refuse_changes(resolve(Request([request.layers[0], {"method": config.settings.method}]), find_method), config)
-    name = f"{config.method.name}-{config.settings.dataset}-{time.strftime('%Y%m%d-%H%M%S')}"
+    name = f"{config.method.name}-{config.settings.dataset}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     return Job(config, request.out or Path.cwd() / "runs" / name, request.resume)
 
 

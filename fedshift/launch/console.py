@@ -47,9 +47,13 @@ class ConsoleObserver(Observer):
             f"{settings.backbone} at {settings.image_size} px, seed {settings.seed}."
         )
 
-    def started(self, folder: Path, server: Server, done: int, total: int) -> None:
+    def summarise(self, server: Server) -> None:
+        if options := server.options.model_dump(by_alias=True, exclude_none=True):
+            self.say(f"Options: {' '.join(f'{key}={value}' for key, value in options.items())}")
+
+    def started(self, folder: Path, done: int, total: int) -> None:
         self._on_start(folder)
-        super().started(folder, server, done, total)
+        super().started(folder, done, total)
         self._bar.update(self._task, total=total, completed=done, description=f"round {done}/{total}")
 
     def round_ended(self, row: dict[str, Any]) -> None:
