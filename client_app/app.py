@@ -29,7 +29,7 @@ app = ClientApp()
 
 @app.query()
 def query(message: Message, context: Context) -> Message:
-    return _answer(message, _describe)
+    return _answer(message, lambda site, order, received: _describe(site, context))
 
 
 @app.train()
@@ -64,8 +64,9 @@ def _on(device: torch.device, records: dict[str, Tensors]) -> dict[str, Tensors]
     return {name: {key: tensor.to(device) for key, tensor in record.items()} for name, record in records.items()}
 
 
-def _describe(site: Site, order: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
-    return RecordDict({"config": ConfigRecord({"roster": site.roster.model_dump_json()})})
+def _describe(site: Site, context: Context) -> RecordDict:
+    partition = context.node_config.get("partition-id", 0)
+    return RecordDict({"config": ConfigRecord({"roster": site.roster.model_dump_json(), "partition": partition})})
 
 
 def _run_stage(site: Site, order: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:

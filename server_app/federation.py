@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from flwr.serverapp import Grid
@@ -15,6 +16,7 @@ from fedshift.common.wire import REFUSAL, all_finite, mismatch, size_of
 
 _POLL = 0.02
 _NODE_WAIT = 120
+_MOST_NODES = 256
 
 
 @dataclass
@@ -35,23 +37,35 @@ class Exchange:
 class Federation:
     def __init__(self, grid: Grid, timeout: float) -> None:
         self.grid, self._timeout = grid, timeout
+        self._nodes: list[int] = []
+
+    def greet(self, config: ConfigRecord) -> Roster:
+        """Ask the nodes to describe the data. They all say the same, but every worker gets ready meanwhile."""
+        nodes = {f"node {node}": node for node in self._connected()[:_MOST_NODES]}
+        exchange = self.exchange(
+            Message(RecordDict({"config": ConfigRecord({**config, "client": name})}), node, MessageType.QUERY)
+            for name, node in nodes.items()
+        )
+        if not exchange.replies:
+            raise RunError(f"The data could not be described.\n{exchange.explain()}")
+        answers: dict[int, Any] = {nodes[name]: reply.content["config"] for name, reply in exchange.replies.items()}
+        self._nodes = sorted(answers, key=lambda node: answers[node]["partition"])
+        return Roster.model_validate_json(answers[self._nodes[0]]["roster"])
 
     def assign(self, clients: Sequence[str]) -> dict[str, int]:
-        """Give each client a node. In simulation any node can play any client."""
-        deadline = time.monotonic() + (patience := min(self._timeout, _NODE_WAIT))
-        while not (nodes := list(self.grid.get_node_ids())):
-            if time.monotonic() > deadline:
-                raise RunError(f"No SuperNode connected within {patience:g} s.")
-            time.sleep(_POLL)
-        return {client: nodes[place % len(nodes)] for place, client in enumerate(clients)}
+        """Any simulated node can play any client. Flower serves nodes by partition, so clients start in this order."""
+        return {client: self._nodes[place % len(self._nodes)] for place, client in enumerate(clients)}
 
-    def roster(self, config: ConfigRecord) -> Roster:
-        node = self.assign(["site"])["site"]
-        content = RecordDict({"config": ConfigRecord({**config, "client": "site"})})
-        exchange = self.exchange([Message(content, node, MessageType.QUERY)])
-        if exchange.dropped:
-            raise RunError(f"The data could not be described.\n{exchange.explain()}")
-        return Roster.model_validate_json(str(exchange.replies["site"].content["config"]["roster"]))
+    def _connected(self) -> list[int]:
+        """The nodes, once there are some and their number has stopped growing."""
+        deadline = time.monotonic() + (patience := min(self._timeout, _NODE_WAIT))
+        known: list[int] = []
+        while len(nodes := list(self.grid.get_node_ids())) > len(known) or not nodes:
+            if not nodes and time.monotonic() > deadline:
+                raise RunError(f"No SuperNode connected within {patience:g} s.")
+            known = nodes
+            time.sleep(_POLL)
+        return nodes
 
     def exchange(
         self, messages: Iterable[Message], fault: Callable[[str, Message], str | None] = lambda client, reply: None

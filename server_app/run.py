@@ -53,7 +53,7 @@ class _Run:
             "settings": json.dumps(job.config.as_table()),
             "store": str(folder.sites),
         }
-        self.roster = self.federation.roster(ConfigRecord(dict(self.preamble)))
+        self.roster = self.federation.greet(ConfigRecord(dict(self.preamble)))
         self.config = job.config.completed_by(self.roster)
         method, self.settings = self.config.method, self.config.settings
         self.schedule = SCHEDULES[method.scenario](self.settings, self.roster)

@@ -24,7 +24,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "token-width": 64,
         "image-size": 32,
         "rounds": 10,
-        "local-epochs": 5,
+        "local-epochs": 4,
         "batch-size": 32,
         "lr": 0.03,
         "clip-norm": 1.0,
