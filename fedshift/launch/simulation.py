@@ -105,7 +105,7 @@ def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]
 def _end_with_supervisor(scratch: Path) -> NoReturn:
     os.read(sys.stdin.fileno(), 1)
     # Replacing this process ends the server at once. If it outlived its workers, it would save a round without them.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "fedshift.launch.supervisor", scratch])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "fedshift.launch.supervisor", str(scratch)])
 
 
 def main(scratch: Path) -> NoReturn:
