@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -122,6 +123,13 @@ def hub_backbone(name):
         if os.environ.get("CI"):
             raise
         pytest.skip(f"the weights of {name} are not at hand")
+
+
+def copy_checkout(destination):
+    """Flower and hatchling both read .gitignore, so it goes along."""
+    shutil.copytree(ROOT, destination, ignore=shutil.ignore_patterns(".*", "build", "dist", "runs", "__pycache__"))
+    shutil.copy(ROOT / ".gitignore", destination)
+    return destination
 
 
 def set_flags(settings):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT, Finished, command, fedshift, same, set_flags, short_run, short_settings
+from helpers import ROOT, Finished, command, copy_checkout, fedshift, same, set_flags, short_run, short_settings
 
 from fedshift.launch.supervisor import PRIVACY_SWITCHES
 
@@ -130,9 +129,7 @@ def test_flwr_run_matches_inline(user, digits, inline, tmp_path):
     env = user.env | PRIVACY_SWITCHES | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port)}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
     (user.home / "ray_bootstrap_config.yaml").write_text("{}")
-    app = shutil.copytree(
-        ROOT, tmp_path / "fedshift", ignore=shutil.ignore_patterns(".*", "build", "runs", "__pycache__")
-    )
+    app = copy_checkout(tmp_path / "fedshift")
 
     def flwr_run(out, settings):
         rest = " ".join(f"{key}={value}" for key, value in settings.items() if key != "method")

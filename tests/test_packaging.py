@@ -10,7 +10,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import copy_checkout
 
 
 def call(*arguments, cwd):
@@ -22,7 +22,7 @@ def call(*arguments, cwd):
 
 @pytest.mark.parametrize(("kind", "engine", "method"), [("wheel", "ray", "reffil"), ("git", "inline", "fdac")])
 def test_an_installed_copy_runs_the_demo_beside_hugging_face_datasets(tmp_path, kind, engine, method):
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "runs", "dist"))
+    source = copy_checkout(tmp_path / "source")
     if kind == "wheel":  # built from the sdist, which is thereby tested too
         call(sys.executable, "-m", "build", "--no-isolation", cwd=source)
         (package,) = (source / "dist").glob("*.whl")
