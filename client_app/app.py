@@ -19,7 +19,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.method import Method, Tensors, Turn, Update
 from fedshift.common.training.devices import describe_device
 from fedshift.common.training.seeds import seeded
-from fedshift.common.wire import REFUSAL, WEIGHTS, all_finite, mismatch, pack, unpack_all
+from fedshift.common.wire import REFUSAL, WEIGHTS, WITHHELD, all_finite, mismatch, pack, unpack_all
 from fedshift.strategies import find_method
 
 _CLIENT_RAISED = 2  # Flower's code for an exception in a ClientApp
@@ -72,7 +72,12 @@ def _describe(site: Site, context: Context) -> RecordDict:
 def _run_stage(site: Site, order: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
     name, turn, settings = order["client"], Turn(order["task"], order["round"], order["stage"]), site.config.settings
     store, step = StateStore(Path(order["store"]), name), (order["server-round"], order["stage-number"])
-    rows, model = site.population[name].train[turn.task], site.fresh_model()
+    rows = site.population[name].train[turn.task]
+    if order["audience"] == "arrivals":
+        rows = {settings.domains[turn.task]: rows[settings.domains[turn.task]]}
+    if (count := sum(map(len, rows.values()))) < settings.min_shard:
+        return RecordDict({"metrics": MetricRecord({WITHHELD: count})})
+    model = site.fresh_model()
     template = model.state_dict()
     if WEIGHTS in received:
         model.load_state_dict(received[WEIGHTS])

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 class Member(BaseModel, frozen=True):
     name: str
     train: tuple[int, ...]  # its training images in each task; 0 before it joins
+    arrived: tuple[int, ...]  # those of them that are new in that task
     scored: tuple[int, ...]  # the images that it scores in each task
 
 
@@ -15,3 +16,5 @@ class Roster(BaseModel, frozen=True):
     target: str | None
     members: tuple[Member, ...]
     fingerprint: str
+    # Of each domain whose test images are cut from its own: a later run can score it only while it is unchanged.
+    cut: dict[str, str]

@@ -13,6 +13,7 @@ Tensors = dict[str, Tensor]
 
 WEIGHTS = "weights"
 REFUSAL = "fedshift refuses: "  # Starts the reason of an error reply that the user can mend.
+WITHHELD = "withheld"  # The only metric of a client that has too few images to answer: their number.
 _LAYOUT = "layout"
 
 

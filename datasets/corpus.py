@@ -22,12 +22,20 @@ class Domain:
     labels: np.ndarray  # class ids, or UNLABELLED
     test: np.ndarray  # true for images that came from a test folder
 
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.pixels.digests.tobytes() + self.labels.tobytes()).hexdigest()[:32]
+
 
 @dataclass(frozen=True)
 class Corpus:
     domains: dict[str, Domain]
     classes: tuple[str, ...]
     target: str | None
+    earlier: tuple[str, ...] = ()  # what the run in `init-from` learnt; these need not be among `domains`
+
+    @property
+    def order(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.earlier, *self.domains]))
 
     def fingerprint(self) -> str:
         """Changes with any image, split or label that training can see."""
@@ -41,9 +49,12 @@ class Corpus:
 
 
 def load_corpus(settings: Settings, scenario: Scenario) -> Corpus:
-    listed = list_domains(Path(settings.data) if settings.data else demo_folder(), settings.domains)
+    data, earlier = Path(settings.data) if settings.data else demo_folder(), settings.earlier_domains
+    listed = list_domains(data, settings.domains, earlier)
+    if listed.keys() <= set(earlier):
+        raise UserError(f"There is no new domain to learn: the run in --init-from has learnt {', '.join(earlier)}.")
     target = _target(settings, list(listed)) if scenario == "adaptation" else None
-    classes = _classes(listed, target)
+    classes = _classes(listed, target, settings.earlier_classes)
     ids = {name: number for number, name in enumerate(classes)}
     domains, problems = {}, []
     for name, items in listed.items():
@@ -56,7 +67,7 @@ def load_corpus(settings: Settings, scenario: Scenario) -> Corpus:
         domains[name] = Domain(pixels, labels, np.array([item.test for item in items]))
     if problems:
         raise UserError("\n".join(dict.fromkeys(problems)))
-    return Corpus(domains, classes, target)
+    return Corpus(domains, classes, target, earlier)
 
 
 def _target(settings: Settings, names: list[str]) -> str:
@@ -71,7 +82,7 @@ def _target(settings: Settings, names: list[str]) -> str:
     return settings.target
 
 
-def _classes(listed: dict[str, list[Item]], target: str | None) -> tuple[str, ...]:
+def _classes(listed: dict[str, list[Item]], target: str | None, earlier: tuple[str, ...]) -> tuple[str, ...]:
     """The target has no say in the list, since its labels must not influence the model."""
     classes: set[str] = set()
     for name, items in listed.items():
@@ -83,6 +94,10 @@ def _classes(listed: dict[str, list[Item]], target: str | None) -> tuple[str, ..
                 "<domain>/<class>/<image>, and only the target of an adaptation run may go without classes."
             )
         classes.update(item.label for item in items if item.label)
+    if earlier:
+        if unknown := classes - set(earlier):
+            raise UserError(f"The run in --init-from has no class '{min(unknown)}'. {suggest(min(unknown), earlier)}")
+        return earlier
     if len(classes) < 2:
         raise UserError(f"A classifier needs at least two classes, but there is only '{min(classes)}'.")
     if target and (unknown := {item.label for item in listed[target] if item.label} - classes):

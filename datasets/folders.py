@@ -31,8 +31,11 @@ def image_files(folder: Path) -> list[Path]:
     return walk(folder, frozenset())
 
 
-def list_domains(data: Path, wanted: Sequence[str] = ()) -> dict[str, list[Item]]:
-    """The images of the `wanted` domains in that order, or of all domains in alphabetical order."""
+def list_domains(data: Path, wanted: Sequence[str] = (), optional: Sequence[str] = ()) -> dict[str, list[Item]]:
+    """The images of the `wanted` domains in that order, or of all domains in alphabetical order.
+
+    The `optional` domains come first, where they exist.
+    """
     if not data.exists():
         raise UserError(f"The data path {data} does not exist.")
     found = _domain_folders(_unwrap(data if data.is_dir() else unpacked(data)))
@@ -40,12 +43,17 @@ def list_domains(data: Path, wanted: Sequence[str] = ()) -> dict[str, list[Item]
         raise UserError(f"{data} has no domain folders. The layout is <domain>/<class>/<image>.")
     by_folded_name = {name.casefold(): name for name in found}
     domains = {}
-    for name in wanted or sorted(found):
+    folded = {name.casefold() for name in optional}
+    for name in [*optional, *(name for name in wanted or sorted(found) if name.casefold() not in folded)]:
         actual = name if name in found else by_folded_name.get(name.casefold())
+        if actual is None and name in optional:
+            continue
         if actual is None:
             raise UserError(f"{data} has no domain '{name}'. {suggest(name, found)}")
         domains[name] = [item for folder, test in found[actual] for item in _items(folder, test)]
-        if not domains[name]:
+        if not domains[name] and name in optional:
+            del domains[name]
+        elif not domains[name]:
             raise UserError(f"The domain '{name}' has no images. These are read: {' '.join(sorted(EXTENSIONS))}")
     return domains
 

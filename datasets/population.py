@@ -28,42 +28,58 @@ def populate(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
 
 
 def roster_of(corpus: Corpus, population: dict[str, Holdings]) -> Roster:
-    def counts(tasks: list[Rows]) -> tuple[int, ...]:
-        return tuple(sum(map(len, rows.values())) for rows in tasks)
+    def member(name: str, holdings: Holdings) -> Member:
+        train, scored = (
+            [sum(map(len, rows.values())) for rows in tasks] for tasks in (holdings.train, holdings.scored)
+        )
+        arrived = [len(rows.get(domain, ())) for domain, rows in zip(corpus.order, holdings.train, strict=False)]
+        return Member(name=name, train=tuple(train), arrived=tuple(arrived), scored=tuple(scored))
 
-    members = [Member(name=name, train=counts(h.train), scored=counts(h.scored)) for name, h in population.items()]
+    members = [member(*pair) for pair in population.items()]
     return Roster(
-        domains=tuple(corpus.domains),
+        domains=corpus.order,
         classes=corpus.classes,
         target=corpus.target,
         members=tuple(sorted(members, key=lambda member: member.name)),
         fingerprint=corpus.fingerprint(),
+        cut={name: domain.fingerprint() for name, domain in corpus.domains.items() if not domain.test.any()},
     )
 
 
 def _incremental(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
-    """Old, in-between and new clients, drawn once at each task boundary."""
+    """Old, in-between and new clients, drawn once at each task boundary.
+
+    A continued run draws the same clients as an unbroken one, but they have no earlier images to train on.
+    """
     population: dict[str, Holdings] = {}
-    for task, (name, domain) in enumerate(corpus.domains.items()):
+    for task, name in enumerate(corpus.order):
         rng, existing = generator(settings.seed, "clients", task), list(population)
         moving = rng.permutation(len(existing))[: math.floor(round(settings.transition * len(existing), 9))]
         added = settings.new_clients if task else settings.clients
-        train, scored = _split(name, domain, settings)
-        if not 0 < (count := len(moving) + added) <= len(train) // MINIMUM_SHARD:
-            raise UserError(
-                f"The {len(train)} training images of '{name}' cannot go to {count} clients: there must be a client, "
-                f"and {MINIMUM_SHARD} images for each. Change clients, new-clients or transition."
-            )
         new = [f"client-{number:04d}" for number in range(len(existing), len(existing) + added)]
         population |= {client: Holdings([{}] * task, [{}] * task) for client in new}
         for holdings in population.values():  # Unless it receives a shard below, a client keeps what it has.
             holdings.train.append(holdings.train[-1] if task else {})
             holdings.scored.append(holdings.scored[-1] if task else {})
+        if (domain := corpus.domains.get(name)) is None:
+            continue
 
-        shares = rng.dirichlet(np.full(count, settings.concentration))
+        train, scored = split(name, domain, settings)
+        receivers = [existing[i] for i in sorted(moving)] + new
+        if name in settings.earlier_domains:
+            for client, test in zip(population, np.array_split(scored, len(population)), strict=True):
+                if len(test):
+                    population[client].scored[task] = {**population[client].scored[task], name: test}
+            continue
+        if not 0 < len(receivers) <= len(train) // MINIMUM_SHARD:
+            raise UserError(
+                f"The {len(train)} training images of '{name}' cannot go to {len(receivers)} clients: there must be "
+                f"a client, and {MINIMUM_SHARD} images for each. Change clients, new-clients or transition."
+            )
+        shares = rng.dirichlet(np.full(len(receivers), settings.concentration))
         shards = shard(train, domain.labels, shares, rng)
         tests = np.split(rng.permutation(scored), apportion(len(scored), shares).cumsum()[:-1])
-        for client, rows, test in zip([existing[i] for i in sorted(moving)] + new, shards, tests, strict=True):
+        for client, rows, test in zip(receivers, shards, tests, strict=True):
             holdings = population[client]
             earlier = list(holdings.train[task].items())
             kept = {"all": earlier, "previous": earlier[-1:], "none": []}[settings.retain]
@@ -73,7 +89,7 @@ def _incremental(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
     return population
 
 
-def _split(name: str, domain: Domain, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
+def split(name: str, domain: Domain, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
     """The rows to train on and the rows to score. With `validation`, the test rows are in neither."""
     train, scored = np.flatnonzero(~domain.test), np.flatnonzero(domain.test)
     if not len(scored):

@@ -50,10 +50,11 @@ def run(
     ] = None,
     engine: Annotated[str | None, _text("ray|inline", "Flower's simulation (the default), or one process.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")] = False,
+    init_from: Annotated[str | None, _text("RUN", "Teach new domains to this finished incremental run.")] = None,
 ) -> None:
     """Train a model in a simulated federation."""
     flags = {"method": method, "dataset": dataset, "data": data, "preset": preset, "domains": domains}
-    given: dict[str, Any] = {**flags, "target": target, "seed": seed, "engine": engine}
+    given: dict[str, Any] = {**flags, "target": target, "seed": seed, "engine": engine, "init-from": init_from}
 
     def start() -> int | None:
         from fedshift.common.config.request import gather, parse_assignments

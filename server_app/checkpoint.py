@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from fedshift.common.errors import UserError
 from fedshift.common.method import Server
 from fedshift.common.record.tensor_files import load_groups, save_groups
-from fedshift.common.wire import WEIGHTS, mismatch
+from fedshift.common.wire import WEIGHTS, Tensors, mismatch
 
 _STATE = "state/"
 
@@ -17,12 +17,15 @@ class Progress(BaseModel):
     method: str
     images: str  # a fingerprint of the data
     frozen: str  # a fingerprint of the backbone's frozen part
+    cut: dict[str, str] = {}  # as in the roster, from when each domain was learnt
+    earlier_rounds: int = 0  # of the runs that this one continues
     rounds: int = 0
     scores: list[dict[str, Any]] = []  # one for each finished task that could be scored
     seconds: float = 0.0
     bytes_up: int = 0
     bytes_down: int = 0
     dropped_replies: int = 0
+    withheld: dict[str, int] = {}  # "<task>/<client>" -> images
     devices: dict[str, str] = {}
 
 
@@ -32,8 +35,7 @@ def save_checkpoint(path: Path, server: Server, progress: Progress) -> None:
 
 
 def restore_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
-    groups, header = load_groups(path)
-    progress, weights = Progress.model_validate(header["progress"]), groups.pop(WEIGHTS)
+    progress, weights, state = _load(path)
     if progress.method != fresh.method:
         raise UserError(f"This run began with {progress.method}, so it cannot resume with {fresh.method}.")
     if progress.images != fresh.images:
@@ -42,5 +44,28 @@ def restore_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
         raise UserError("The backbone's weights have changed since this run began, so it cannot resume.")
     if problem := mismatch(weights, server.weights):
         raise UserError(f"The checkpoint does not fit the network of {fresh.method}: {problem}.")
-    server.weights, server.state = weights, {name.removeprefix(_STATE): group for name, group in groups.items()}
+    server.weights, server.state = weights, state
     return progress
+
+
+def inherit_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
+    """Start from the last checkpoint of another run. Its scores go on; costs start again."""
+    earlier, weights, state = _load(path)
+    if earlier.method != fresh.method:
+        raise UserError(f"The run in --init-from used {earlier.method}, so it cannot go on with {fresh.method}.")
+    if earlier.frozen != fresh.frozen:
+        raise UserError("The backbone's weights have changed since the run in --init-from.")
+    template = server.weights
+    server.inherit(weights, state)
+    if problem := mismatch(server.weights, template):
+        raise UserError(f"These settings give another network than the run in --init-from has: {problem}.")
+    new = {name: value for name, value in fresh.cut.items() if name not in server.settings.earlier_domains}
+    carried = {"scores": earlier.scores, "withheld": earlier.withheld, "cut": earlier.cut | new}
+    return fresh.model_copy(update={"earlier_rounds": earlier.earlier_rounds + earlier.rounds, **carried})
+
+
+def _load(path: Path) -> tuple[Progress, Tensors, dict[str, Tensors]]:
+    groups, header = load_groups(path)
+    weights = groups.pop(WEIGHTS)
+    state = {name.removeprefix(_STATE): group for name, group in groups.items()}
+    return Progress.model_validate(header["progress"]), weights, state

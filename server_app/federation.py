@@ -12,7 +12,7 @@ from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Server
 from fedshift.common.method.server import read_update
 from fedshift.common.roster import Roster
-from fedshift.common.wire import REFUSAL, all_finite, mismatch, size_of
+from fedshift.common.wire import REFUSAL, WITHHELD, all_finite, mismatch, size_of
 
 _POLL = 0.02
 _NODE_WAIT = 120
@@ -23,13 +23,21 @@ _MOST_NODES = 256
 class Exchange:
     replies: dict[str, Message] = field(default_factory=dict)  # in name order
     dropped: dict[str, str] = field(default_factory=dict)  # client -> reason
+    withheld: dict[str, int] = field(default_factory=dict)  # client -> images
     bytes_up: int = 0
     bytes_down: int = 0
 
+    def then(self, retry: "Exchange") -> "Exchange":
+        """The outcome after those who were dropped have been asked again."""
+        replies = dict(sorted((self.replies | retry.replies).items()))
+        up, down = self.bytes_up + retry.bytes_up, self.bytes_down + retry.bytes_down
+        return Exchange(replies, retry.dropped, self.withheld | retry.withheld, up, down)
+
     def explain(self) -> str:
-        """Why clients were dropped, with each distinct reason once."""
+        """Why clients were left out, with each distinct reason once."""
         by_reason: dict[str, list[str]] = {}
-        for client, reason in self.dropped.items():
+        small = dict.fromkeys(self.withheld, "it has fewer images than min-shard")
+        for client, reason in (self.dropped | small).items():
             by_reason.setdefault(reason, []).append(client)
         return "\n".join(f"{', '.join(clients)}: {reason}" for reason, clients in by_reason.items())
 
@@ -95,7 +103,9 @@ class Federation:
                 result.dropped[client] = reason.strip()
             else:
                 result.bytes_up += size_of(reply.content)
-                if problem := fault(client, reply):
+                if isinstance(count := reply.content.metric_records.get("metrics", {}).get(WITHHELD), int):
+                    result.withheld[client] = count
+                elif problem := fault(client, reply):
                     result.dropped[client] = problem
                 else:
                     result.replies[client] = reply

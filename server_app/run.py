@@ -2,10 +2,12 @@
 
 import json
 import math
+import shutil
 import time
 import uuid
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord
@@ -19,7 +21,7 @@ from fedshift.common.record.results import mark_ended, read_results, write_resul
 from fedshift.common.record.tensor_files import save_tensors
 from fedshift.common.training.seeds import seeded
 from fedshift.common.wire import pack, unpack
-from fedshift.server_app.checkpoint import Progress, restore_checkpoint, save_checkpoint
+from fedshift.server_app.checkpoint import Progress, inherit_checkpoint, restore_checkpoint, save_checkpoint
 from fedshift.server_app.federation import Exchange, Federation, training_fault
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.schedules import SCHEDULES
@@ -63,14 +65,21 @@ class _Run:
             method=method.name,
             images=self.roster.fingerprint,
             frozen=self.backbone.fingerprint if self.backbone.frozen else "",
+            cut=self.roster.cut,
         )
-        self.total = len(self.schedule.tasks) * self.server.rounds
+        self.first_task = len(self.settings.earlier_domains)
+        self.total = (len(self.schedule.tasks) - self.first_task) * self.server.rounds
 
     def open(self) -> None:
         """Bring the folder and the server to the last checkpoint. If it does not fit, nothing is changed."""
         folder = self.folder
         if folder.checkpoint.exists() or folder.metrics.exists():
             self.progress = restore_checkpoint(folder.checkpoint, self.server, self.progress)
+        elif self.settings.init_from:
+            earlier = RunFolder(Path(self.settings.init_from))
+            self.progress = inherit_checkpoint(earlier.checkpoint, self.server, self.progress)
+            if earlier.sites.is_dir():
+                shutil.copytree(earlier.sites, folder.sites, dirs_exist_ok=True)
         folder.write_config(self.config.as_table())
         if self.backbone.frozen and not folder.frozen.exists():
             save_tensors(folder.frozen, self.backbone.frozen.state_dict())
@@ -83,7 +92,7 @@ class _Run:
     def complete(self) -> None:
         while self.progress.rounds < self.total:
             task, done = divmod(self.progress.rounds, self.server.rounds)
-            row = self._play(Turn(task, done + 1))
+            row = self._play(Turn(self.first_task + task, done + 1))
             self.progress.rounds += 1
             self.progress.seconds += (now := time.monotonic()) - self.clock
             self.clock = now
@@ -112,21 +121,35 @@ class _Run:
             self._save_model(turn.task)
         return row
 
-    def _address(self, turn: Turn, clients: list[str], **more: int) -> ConfigRecord:
+    def _address(self, turn: Turn, clients: list[str], **more: int | str) -> ConfigRecord:
         self.server.turn, self.server.recipients = turn, self.federation.assign(clients)
-        where = {"task": turn.task, "round": turn.round, "server-round": self.progress.rounds + 1}
+        number = self.progress.earlier_rounds + self.progress.rounds + 1
+        where = {"task": turn.task, "round": turn.round, "server-round": number}
         return ConfigRecord({**self.preamble, **where, "stage": turn.stage, **more})
 
     def _train(self, stage: Stage, place: int, turn: Turn) -> dict[str, Any]:
         server, number = self.server, self.progress.rounds + 1
         clients = self.schedule.recipients(stage, turn)
-        config = self._address(replace(turn, stage=stage.name), clients, **{"stage-number": place})
         arrays = pack(server.weights) if stage.send_weights else ArrayRecord()
-        messages = server.configure_train(number, arrays, config, self.federation.grid)
-        exchange = self._count(self.federation.exchange(messages, partial(training_fault, server)))
-        if len(exchange.replies) < {"all": len(clients), "one": 1, "none": 0}[stage.needs]:
+
+        def ask(names: list[str]) -> Exchange:
+            config = self._address(replace(turn, stage=stage.name), names, audience=stage.to, **{"stage-number": place})
+            messages = server.configure_train(number, arrays, config, self.federation.grid)
+            return self.federation.exchange(messages, partial(training_fault, server))
+
+        exchange = ask(clients)
+        for _ in range(stage.attempts - 1):
+            if exchange.dropped:
+                self.observer.warn(f"Round {number} asks again: {exchange.explain()}")
+                exchange = exchange.then(ask([name for name in clients if name in exchange.dropped]))
+        self._count(exchange)
+        self.progress.withheld |= {f"{turn.task}/{name}": count for name, count in exchange.withheld.items()}
+        needed = {"all": max(len(clients) - len(exchange.withheld), 1), "one": 1, "none": 0}[stage.needs]
+        if turn.task and not (exchange.replies or exchange.dropped):  # All withhold, but there is a model already.
+            needed = 0
+        if len(exchange.replies) < needed:
             raise RunError(f"Round {number} has too few usable replies to '{stage.name}'.\n{exchange.explain()}")
-        if exchange.dropped:
+        if exchange.dropped or exchange.withheld:
             self.observer.warn(f"Round {number} goes on without {exchange.explain()}")
 
         replies = list(exchange.replies.values())
@@ -140,6 +163,7 @@ class _Run:
             "name": stage.name,
             "clients": list(exchange.replies),
             "dropped": exchange.dropped,
+            "withheld": exchange.withheld,
             "loss": loss if isinstance(loss, float) and math.isfinite(loss) else None,
         }
 
@@ -152,7 +176,12 @@ class _Run:
         if exchange.dropped:  # An accuracy over some of the images would pass for one over all of them.
             raise RunError(f"Scoring after round {number} is incomplete.\n{exchange.explain()}")
         counts: Any = server.aggregate_evaluate(number, list(exchange.replies.values()))
-        total = {name: counts[f"total/{name}"] for name in self.roster.domains if f"total/{name}" in counts}
+        # If a domain has changed since an earlier run cut its test images, a new cut would hold training images.
+        unchanged = [
+            name for name in self.roster.domains if self.roster.cut.get(name) in (None, self.progress.cut.get(name))
+        ]
+        domains = unchanged if self.settings.init_from else self.roster.domains
+        total = {name: counts[f"total/{name}"] for name in domains if f"total/{name}" in counts}
         correct = {name: counts[f"correct/{name}"] for name in total}
         return {
             "pooled_accuracy": 100 * sum(correct.values()) / sum(total.values()),
@@ -178,5 +207,8 @@ class _Run:
         results = {"status": status, "method": self.config.method.name, "scenario": self.config.method.scenario}
         results |= self.settings.model_dump(include={"dataset", "preset", "backbone", "seed", "domains"})
         results |= self.roster.model_dump(include={"classes"}) | self.schedule.figures(self.progress.scores)
-        results |= self.progress.model_dump(exclude={"method", "images", "frozen", "scores"})
+        results |= self.progress.model_dump(include={"rounds", "seconds", "bytes_up", "bytes_down", "dropped_replies"})
+        results |= {"withheld_images": sum(self.progress.withheld.values()), "devices": self.progress.devices}
+        if self.settings.init_from:
+            results |= self.settings.model_dump(include={"init_from", "earlier_domains"})
         write_results(self.folder.path, results)

@@ -34,7 +34,7 @@ class Schedule(ABC):
         audiences = self.audiences(turn)
         if stage.to not in audiences:
             raise UserError(f"The stage '{stage.name}' goes to '{stage.to}', but here there is only {list(audiences)}.")
-        sizes = {member.name: member.train[turn.task] for member in self.roster.members}
+        sizes = {m.name: (m.arrived if stage.to == "arrivals" else m.train)[turn.task] for m in self.roster.members}
         return sorted(audiences[stage.to], key=lambda name: (-sizes[name], name))
 
     def scorers(self, task: int) -> list[str]:
@@ -52,7 +52,8 @@ class IncrementalSchedule(Schedule):
 
     def audiences(self, turn: Turn) -> dict[str, list[str]]:
         present = [member.name for member in self.roster.members if member.train[turn.task]]
-        return {"sampled": self._draw(present, self.settings.clients_per_round, turn)}
+        arrivals = [member.name for member in self.roster.members if member.arrived[turn.task]]
+        return {"sampled": self._draw(present, self.settings.clients_per_round, turn), "arrivals": arrivals}
 
     def figures(self, scores: list[dict[str, Any]]) -> dict[str, Any]:
         steps = [

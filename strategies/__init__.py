@@ -20,6 +20,7 @@ _BUILT_IN = {
     "fedewc": "incremental.fedewc:FedEWC",
     "fedl2p": "incremental.fedl2p:FedL2P",
     "feddualprompt": "incremental.feddualprompt:FedDualPrompt",
+    "fedridge": "incremental.fedridge:FedRidge",
     "fdac": "adaptation.fdac:FDAC",
     "source-only": "adaptation.source_only:SourceOnly",
     "pl": "adaptation.pl:PseudoLabel",

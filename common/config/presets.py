@@ -5,7 +5,7 @@ from typing import Any
 import psutil
 
 from fedshift.common.config.catalogue import entry
-from fedshift.common.config.settings import SCRATCH_BACKBONE, Scenario
+from fedshift.common.config.settings import SCRATCH_BACKBONE, Scenario, is_pretrained
 from fedshift.common.errors import UserError, suggest
 
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -84,6 +84,6 @@ def preset_values(scenario: Scenario, preset: str, dataset: str, backbone: str |
     values: dict[str, Any] = {"threads": 1 if scenario == "incremental" else min(cores(), 4)}
     values |= {"domains": described.domains, **_PRESETS[key]}
     values |= {**described.settings.get(scenario, {}), **described.settings.get(key, {})}
-    if (backbone or values["backbone"]) != SCRATCH_BACKBONE:
+    if is_pretrained(backbone or values["backbone"]):
         values |= _PRETRAINED[key]
     return values

@@ -84,7 +84,7 @@ def from_run_config(run_config: Mapping[str, Any], app_folder: Path) -> Request:
 def _normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = None) -> dict[str, Any]:
     """Spell keys with dashes and make paths absolute, so that they mean the same in every process."""
     layer = {key.replace("_", "-"): value for key, value in values.items()}
-    for key in ("method", "dataset", "data", "preset", "backbone"):
+    for key in ("method", "dataset", "data", "preset", "backbone", "init-from"):
         if key in layer and not (isinstance(layer[key], str) and layer[key]):
             raise UserError(f"'{key}' must be a name or a path, not {layer[key]!r}.")
     if not isinstance(layer.get("options", {}), dict):
@@ -93,8 +93,8 @@ def _normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = 
     def absolute(path: str, folder: Path = base) -> Path:
         return (folder / Path(path).expanduser()).resolve()
 
-    if "data" in layer:
-        layer["data"] = str(absolute(layer["data"]))
+    for key in layer.keys() & {"data", "init-from"}:
+        layer[key] = str(absolute(layer[key]))
     backbone = layer.get("backbone")
     if backbone and (backbone.startswith((".", "~", "/")) or (absolute(backbone) / "config.json").is_file()):
         layer["backbone"] = str(absolute(backbone))

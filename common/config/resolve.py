@@ -10,9 +10,18 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
+from fedshift.common.config.continuation import continuing
 from fedshift.common.config.presets import preset_values
 from fedshift.common.config.request import Request
-from fedshift.common.config.settings import OPERATIONAL, MethodOptions, Settings, common_keys, dashed, keys_of
+from fedshift.common.config.settings import (
+    OPERATIONAL,
+    MethodOptions,
+    Settings,
+    common_keys,
+    dashed,
+    is_pretrained,
+    keys_of,
+)
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, Setup
 from fedshift.common.models.backbone import Backbone, build_backbone
@@ -38,7 +47,7 @@ class Config:
             part.model_dump(mode="json", by_alias=True, exclude_none=True) for part in (self.settings, self.options)
         )
         wanted = common_keys(self.method.scenario)
-        return {key: value for key, value in common.items() if key in wanted} | {"options": own}
+        return {key: value for key, value in common.items() if key in wanted and value != []} | {"options": own}
 
     def completed_by(self, roster: Roster) -> "Config":
         """Fill in what only the data can tell."""
@@ -62,7 +71,7 @@ class Job:
 
 
 def plan(request: Request, find_method: FindMethod) -> Job:
-    config = resolve(request, find_method)
+    config = resolve(request if request.resume else continuing(request), find_method)
     if request.resume:
         _refuse_changes(resolve(Request([request.layers[0], {"method": config.settings.method}]), find_method), config)
     name = f"{config.method.name}-{config.settings.dataset}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
@@ -76,7 +85,10 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
     common = preset_values(method.scenario, preset, dataset, request.get("backbone"))
     common |= {"method": method.name, "dataset": dataset, "preset": preset}
     own: dict[str, Any] = {}
-    for layer in (method.presets.get(preset, {}), method.presets.get(f"{preset}/{dataset}", {}), *request.layers):
+    layers = [dict(method.presets.get(key, {})) for key in (preset, f"{preset}/{dataset}")]
+    if is_pretrained(Request([common, *layers, *request.layers]).get("backbone")):
+        layers.append(dict(method.presets.get("pretrained", {})))
+    for layer in (*layers, *request.layers):
         if layer.keys() >= common.keys() and layer["preset"] != preset:
             raise UserError(f"The {preset} preset would have no effect: the config file sets all that it sets.")
         _sort_keys(layer, method, common, own)
@@ -122,6 +134,8 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError("The demo brings its own images. Leave out either --dataset demo or --data.")
     if settings.dataset != "demo" and not settings.data:
         raise UserError(f"The dataset '{settings.dataset}' needs --data, a folder or an archive of its images.")
+    if bool(settings.init_from) != bool(settings.earlier_domains):
+        raise UserError("earlier-domains is read from the run in --init-from, and cannot be set by itself.")
     if len({name.casefold() for name in settings.domains}) < len(settings.domains):
         raise UserError(f"A domain is named twice in {', '.join(settings.domains)}.")
     if settings.clients_per_round > settings.clients:

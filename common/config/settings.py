@@ -34,6 +34,11 @@ class Settings(BaseModel):
     target: str | None = None
     seed: int = Field(0, ge=0, lt=2**63)
 
+    # The run that this one continues. The other two are read from it, and kept so that this run stands alone.
+    init_from: str | None = None
+    earlier_domains: tuple[str, ...] = ()
+    earlier_classes: tuple[str, ...] = ()
+
     # Where and how it runs
     engine: Literal["ray", "inline"] = "ray"
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -42,11 +47,13 @@ class Settings(BaseModel):
     round_timeout: float = Field(86_400, gt=0)
     eval_every: int = Field(0, ge=0)
     allow_per_image: bool = False
+    min_shard: int = Field(0, ge=0)
 
     # The network and its input
     backbone: str = Field(min_length=1)
     backbone_width: int = Field(64, ge=1)
     trainable_blocks: NonNegativeInt | Literal["all"] = "all"
+    mirror: bool = True
     cache_frozen: bool = True
     token_width: int = Field(256, ge=4, multiple_of=4)
     image_size: int = Field(ge=8, le=2048)
@@ -88,6 +95,9 @@ class Settings(BaseModel):
 ONLY_IN: dict[Scenario, frozenset[str]] = {
     "incremental": frozenset(
         {
+            "init-from",
+            "earlier-domains",
+            "earlier-classes",
             "token-width",
             "clients",
             "clients-per-round",
@@ -109,6 +119,11 @@ OPERATIONAL = frozenset(
 )
 
 SCRATCH_BACKBONE = "resnet10"
+RANDOM_BACKBONE = "random-conv"
+
+
+def is_pretrained(backbone: str) -> bool:
+    return backbone not in (SCRATCH_BACKBONE, RANDOM_BACKBONE)
 
 
 def keys_of(model: type[BaseModel]) -> set[str]:

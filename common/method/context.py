@@ -6,7 +6,7 @@ from typing import Any, Literal
 from fedshift.common.config.settings import Settings
 from fedshift.common.wire import WEIGHTS, Tensors
 
-Audience = Literal["sampled", "sources", "one-source", "target"]
+Audience = Literal["sampled", "arrivals", "sources", "one-source", "target"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Stage:
     to: Audience
     send_weights: bool = True
     needs: Literal["all", "one", "none"] = "one"  # With fewer usable replies than this, the run fails.
+    attempts: int = 1  # A client whose reply is dropped is asked again, up to this many times in all.
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ class Method:
     client: ClassVar[type[Client]]
     # Every record besides "weights" that the client half may send. The site refuses any other.
     sends: ClassVar[Mapping[str, Sent]] = {}
-    # Common or own settings, keyed by "<preset>" or "<preset>/<dataset>". The user's choices override them.
+    # Common or own settings, keyed by "<preset>", "<preset>/<dataset>" or "pretrained", which applies with such a
+    # backbone. Each overrides those before it, and the user's choices override them all.
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
 
     def __init_subclass__(cls) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from logging import INFO
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
@@ -40,6 +41,15 @@ class Server(Strategy):
     def rounds(self) -> int:
         """The number of rounds in each task."""
         return self.settings.rounds
+
+    def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
+        """Take over from the run in `init-from`. A tensor with a row per domain keeps its rows, and gains new ones."""
+        before, now = len(self.settings.earlier_domains), len(self.settings.domains)
+        for name in weights.keys() & self.weights.keys():
+            old, new = weights[name], self.weights[name]
+            if old.ndim and old.shape == (before, *new.shape[1:]) and new.shape[:1] == (now,):
+                weights[name] = torch.cat([old, new[before:]])
+        self.weights, self.state = weights, state
 
     def begin_task(self) -> None:
         """Called before the first round of each task. It may change `weights` and `state`."""

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedshift.common.config.settings import SCRATCH_BACKBONE, Settings
+from fedshift.common.config.settings import RANDOM_BACKBONE, SCRATCH_BACKBONE, Settings
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
 from fedshift.common.models.pretrained import Architecture
+from fedshift.common.models.random_conv import RandomConv
 from fedshift.common.models.resnet10 import resnet10
 from fedshift.common.models.trunk import TransformerTrunk, Trunk
 from fedshift.common.training.pixels import normalise
@@ -45,6 +46,11 @@ class Backbone:
 
 def build_backbone(settings: Settings, saved: Architecture | None = None) -> Backbone:
     """Build the backbone of a run. Given a `saved` architecture, the caller supplies the weights."""
+    if settings.backbone == RANDOM_BACKBONE:
+        features = RandomConv(settings)
+        arguments = {"mirror": settings.mirror}  # The fingerprint must tell the two apart.
+        architecture = Architecture(name=RANDOM_BACKBONE, arguments=arguments, mean=(0.5,) * 3, std=(0.5,) * 3)
+        return Backbone(architecture, features, Trunk(nn.Identity(), [], nn.Identity(), features.width, 1))
     if settings.backbone == SCRATCH_BACKBONE:
         architecture, trunk = (
             Architecture(name=SCRATCH_BACKBONE),

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from fedshift.common.config.settings import RANDOM_BACKBONE, SCRATCH_BACKBONE
 from fedshift.common.errors import UserError, suggest
 
 ALIASES = {
@@ -76,7 +77,7 @@ def _hub_id(backbone: str) -> str:
         return str(timm.get_pretrained_cfg(backbone, allow_unregistered=False).hf_hub_id)
     except RuntimeError as error:
         raise UserError(
-            f"Unknown backbone '{backbone}'. {suggest(backbone, [*ALIASES, 'resnet10'])} "
+            f"Unknown backbone '{backbone}'. {suggest(backbone, [*ALIASES, SCRATCH_BACKBONE, RANDOM_BACKBONE])} "
             "A timm name, a hub name (owner/model) or a folder also works."
         ) from error
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
 
 RESULTS_FILE = "results.json"
@@ -18,7 +19,17 @@ def write_results(folder: Path, results: Mapping[str, Any]) -> None:
 
 
 def read_results(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / RESULTS_FILE).read_bytes())
+    path = folder / RESULTS_FILE
+    if not path.is_file():
+        raise UserError(f"{folder} is not a run folder: it has no {RESULTS_FILE}.")
+    try:
+        results = json.loads(path.read_bytes())
+        version = results["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged or not from fedshift: {error}") from error
+    if version != FORMAT_VERSION:
+        raise UserError(f"{path} has format version {version}; this fedshift reads {FORMAT_VERSION}. Upgrade it.")
+    return results
 
 
 def mark_ended(folder: Path, status: str, reason: str) -> None:
@@ -28,12 +39,15 @@ def mark_ended(folder: Path, status: str, reason: str) -> None:
 
 
 def incremental_figures(steps: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
-    """Avg and Last of the pooled accuracies. Forgetting is the mean drop from its best of each earlier domain."""
+    """Avg and Last of the pooled accuracies. Forgetting is the mean drop from its best of each earlier domain.
+
+    A continued run may be unable to score earlier domains. If it can score none, its forgetting is unknown.
+    """
     if not steps:
         return dict.fromkeys(("avg", "last", "forgetting"))
-    drops = [
-        max(later["per_domain"][step["domain"]] for later in steps[task:]) - steps[-1]["per_domain"][step["domain"]]
-        for task, step in enumerate(steps[:-1])
-    ]
+    final = steps[-1]["per_domain"]
+    earlier = [step["domain"] for step in steps[:-1] if step["domain"] in final]
+    drops = [max(step["per_domain"].get(name, 0) for step in steps) - final[name] for name in earlier]
     pooled = [step["pooled_accuracy"] for step in steps]
-    return {"avg": fmean(pooled), "last": pooled[-1], "forgetting": fmean(drops) if drops else 0.0}
+    forgetting = fmean(drops) if drops else 0.0 if len(steps) == 1 else None
+    return {"avg": fmean(pooled), "last": pooled[-1], "forgetting": forgetting}

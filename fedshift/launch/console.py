@@ -46,6 +46,8 @@ class ConsoleObserver(Observer):
             f"{config.method.name} on {settings.dataset} ({domains}): preset {settings.preset}, "
             f"{settings.backbone} at {settings.image_size} px, seed {settings.seed}."
         )
+        if settings.init_from:
+            self.say(f"Continuing {settings.init_from}, which has learnt {', '.join(settings.earlier_domains)}.")
 
     def summarise(self, server: Server) -> None:
         if options := server.options.model_dump(by_alias=True, exclude_none=True):
@@ -70,9 +72,14 @@ class ConsoleObserver(Observer):
     def conclude(self, results: dict[str, Any], folder: Path) -> None:
         self._console.print(_matrix(results) if "steps" in results else _target_table(results))
         if "steps" in results:
-            self.say(f"Avg {results['avg']:.2f}   Last {results['last']:.2f}   Forgetting {results['forgetting']:.2f}")
+            forgetting = "unknown" if results["forgetting"] is None else f"{results['forgetting']:.2f}"
+            self.say(f"Avg {results['avg']:.2f}   Last {results['last']:.2f}   Forgetting {forgetting}")
+            if unscored := [name for name in results["domains"] if name not in results["steps"][-1]["per_domain"]]:
+                self.warn(f"Last leaves out {', '.join(unscored)}. To score an earlier domain, supply its test folder.")
         elif results["target_accuracy"] is None:
             self.say(f"To label the target's images: fedshift predict {shlex.quote(str(folder))} IMAGES --csv FILE")
+        if results["withheld_images"]:
+            self.say(f"{results['withheld_images']} images were withheld, in shards smaller than min-shard.")
         if results["dropped_replies"]:
             self.warn(f"{results['dropped_replies']} replies were dropped; metrics.jsonl names them.")
         self.say(

@@ -8,7 +8,7 @@ from typing import Any
 from fedshift.client_app.site import Site
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, plan
-from fedshift.common.config.settings import SCRATCH_BACKBONE
+from fedshift.common.config.settings import is_pretrained
 from fedshift.common.models.pretrained import locate
 from fedshift.common.record.folder import RunFolder
 from fedshift.launch.console import ConsoleObserver
@@ -30,7 +30,7 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         RunFolder(job.out).require_unused()
     with ConsoleObserver(on_start) as observer:
         # The workers would find the same faults, but only after the engine has started.
-        if job.config.settings.backbone != SCRATCH_BACKBONE:
+        if is_pretrained(job.config.settings.backbone):
             locate(job.config.settings.backbone)
         observer.say("Reading the images.")
         job = replace(job, config=Site(job.config).config)

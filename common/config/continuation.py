@@ -1,0 +1,50 @@
+"""The settings of a run that teaches new domains to a finished one (`--init-from`)."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fedshift.common.config.request import CONFIG_FILE, Request, read_config
+from fedshift.common.errors import UserError
+from fedshift.common.record.results import read_results
+
+# These decide what the stored weights mean, and which earlier images were held out.
+_FIXED = (
+    *("preset", "seed", "backbone-width", "trainable-blocks", "token-width", "image-size", "augment", "mirror"),
+    *("test-fraction", "split-seed", "validation"),
+)
+
+
+def continuing(request: Request) -> Request:
+    """Put the earlier run's settings under the user's, and what it learnt above them."""
+    if request.get("init-from") is None:
+        return request
+    run = Path(request.get("init-from"))
+    results = read_results(run)
+    if results["scenario"] != "incremental":
+        raise UserError(f"--init-from continues an incremental run, but {run} holds an {results['scenario']} run.")
+    if results["status"] != "completed":
+        raise UserError(f"The run in {run} has not finished. Continue it with --resume first.")
+    earlier = read_config(run / CONFIG_FILE)
+    for key in _FIXED:
+        if (value := request.get(key)) is not None and key in earlier and not _same(value, earlier[key]):
+            raise UserError(f"A run in --init-from keeps its {key}, which was {earlier[key]}, not {value}.")
+
+    stale = {"domains"}
+    if request.get("dataset") not in (None, earlier["dataset"]):
+        stale.add("data")
+    elif request.get("data") and not request.get("dataset"):
+        stale.add("dataset")
+    method = request.get("method")
+    if method and ":" not in method and ":" not in earlier["method"] and method != earlier["method"]:
+        raise UserError(f"The run in --init-from used {earlier['method']}, so it cannot go on with {method}.")
+    inherited = {key: value for key, value in earlier.items() if key not in stale}
+    learnt = {"earlier-domains": results["domains"], "earlier-classes": results["classes"]}
+    return replace(request, layers=[inherited, *request.layers, learnt])
+
+
+def _same(given: object, stored: object) -> bool:
+    """`--set` leaves its values as text."""
+    try:
+        return float(str(given)) == stored
+    except ValueError:
+        return str(given).lower() == str(stored).lower()

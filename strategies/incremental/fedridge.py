@@ -1,0 +1,48 @@
+"""FedRidge: every shard uploads its feature statistics once, and the server solves for the head of joint training.
+
+It builds on RanPAC (McDonnell et al., NeurIPS 2023), Fed3R (Fanì et al., ICML 2024) and AFL (arXiv:2405.16240).
+See docs/fedridge.md.
+"""
+
+from torch import nn
+
+from fedshift.common.method import IncrementalMethod, Setup, Stage, Trunk
+from fedshift.strategies.ridge import (
+    DEMO,
+    PRETRAINED,
+    RANDOM,
+    SENDS,
+    RidgeNet,
+    RidgeOptions,
+    SummingServer,
+    UploadingClient,
+)
+
+
+class RidgeServer(SummingServer):
+    @property
+    def rounds(self) -> int:
+        return 1
+
+    def stages(self) -> list[Stage]:
+        """Only the new shards are asked for, so one that a client retains is not counted again."""
+        return [Stage("upload", "arrivals", send_weights=False, attempts=3)]
+
+
+class FedRidge(IncrementalMethod):
+    """Ridge regression on summed feature statistics: one upload per shard, and no forgetting."""
+
+    name = "fedridge"
+    options = RidgeOptions
+    server = RidgeServer
+    client = UploadingClient
+    sends = SENDS
+    presets = {
+        "cpu": RANDOM,
+        "paper": RANDOM | {"backbone-width": 512, "image-size": 128},
+        **{f"{preset}/demo": DEMO for preset in ("cpu", "paper")},
+        "pretrained": PRETRAINED,
+    }
+
+    def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
+        return RidgeNet(trunk, setup)
