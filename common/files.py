@@ -1,8 +1,9 @@
 """Writing files and folders so that a crash leaves either the old one or the new one."""
 
+import hashlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,6 +21,18 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def files_key(paths: Iterable[str]) -> str:
+    """A cache key that changes with any of the files. The change time shows an edit that kept size and date."""
+    key = hashlib.sha256()
+    for path in paths:
+        try:
+            status = os.stat(path)  # noqa: PTH116
+            key.update(ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
+        except (OSError, ValueError):  # Whoever reads the file will name it.
+            key.update(ascii(path).encode())
+    return key.hexdigest()[:32]
 
 
 def cache_root() -> Path:

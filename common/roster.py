@@ -18,3 +18,4 @@ class Roster(BaseModel, frozen=True):
     fingerprint: str
     # Of each domain whose test images are cut from its own: a later run can score it only while it is unchanged.
     cut: dict[str, str]
+    notes: tuple[str, ...]  # what the user should know about how the data was read

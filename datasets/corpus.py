@@ -8,10 +8,13 @@ import numpy as np
 
 from fedshift.common.config.settings import Scenario, Settings
 from fedshift.common.errors import UserError, suggest
+from fedshift.common.names import agree, check_classes, match_domain
 from fedshift.common.training.pixels import stored_side
 from fedshift.datasets.cache import Pixels, cached_pixels
+from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.demo import demo_folder
-from fedshift.datasets.folders import Item, list_domains
+from fedshift.datasets.items import Item
+from fedshift.datasets.sources import list_domains
 
 UNLABELLED = -1
 
@@ -32,6 +35,7 @@ class Corpus:
     classes: tuple[str, ...]
     target: str | None
     earlier: tuple[str, ...] = ()  # what the run in `init-from` learnt; these need not be among `domains`
+    notes: tuple[str, ...] = ()  # what the user should know about how the data was read
 
     @property
     def order(self) -> tuple[str, ...]:
@@ -54,20 +58,46 @@ def load_corpus(settings: Settings, scenario: Scenario) -> Corpus:
     if listed.keys() <= set(earlier):
         raise UserError(f"There is no new domain to learn: the run in --init-from has learnt {', '.join(earlier)}.")
     target = _target(settings, list(listed)) if scenario == "adaptation" else None
-    classes = _classes(listed, target, settings.earlier_classes)
-    ids = {name: number for number, name in enumerate(classes)}
-    domains, problems = {}, []
+    require_labels(listed, target)
+    held = {name: {item.label for item in items if item.label} for name, items in listed.items()}
+    agreement = agree(held, target, settings.earlier_classes or settings.classes)
+    check_classes(agreement, held, target, settings.classes)
+    notes = list(agreement.notes)
+    if absent := [name for name in settings.classes if name not in agreement.spellings.values()]:
+        notes.append(f"There are no images of these chosen classes: {', '.join(absent)}.")
+    ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
+    domains, skipped = decode_domains(listed, ids, settings)
+    if skipped:
+        notes.append(f"{name_unreadable(skipped)}\nThey are left out, as skip-unreadable=true.")
+    return Corpus(domains, agreement.classes, target, earlier, tuple(notes))
+
+
+def decode_domains(
+    listed: dict[str, list[Item]], ids: dict[str, int], settings: Settings
+) -> tuple[dict[str, Domain], dict[str, str]]:
+    """The images that are unlabelled or of a class in `ids`, and the reasons for those that had to be skipped."""
+    domains, unreadable = {}, {}
     for name, items in listed.items():
-        try:
-            pixels = cached_pixels([item.path for item in items], stored_side(settings.image_size, settings.augment))
-        except UserError as error:
-            problems.append(str(error))
-            continue
+        items = [item for item in items if item.label is None or item.label in ids]
+        pixels, bad = cached_pixels([item.path for item in items], stored_side(settings.image_size, settings.augment))
+        items = [item for item in items if item.path not in bad]
         labels = np.array([UNLABELLED if item.label is None else ids[item.label] for item in items], dtype=np.int64)
-        domains[name] = Domain(pixels, labels, np.array([item.test for item in items]))
-    if problems:
-        raise UserError("\n".join(dict.fromkeys(problems)))
-    return Corpus(domains, classes, target, earlier)
+        domains[name] = Domain(pixels, labels, np.array([item.test for item in items], dtype=bool))
+        unreadable |= bad
+    if unreadable and not settings.skip_unreadable:
+        raise UserError(f"{name_unreadable(unreadable)}\nMend or remove them, or use --set skip-unreadable=true.")
+    if empty := [name for name, domain in domains.items() if not len(domain.labels)]:
+        raise UserError(f"The domain '{empty[0]}' has no readable image of any class of this run.")
+    return domains, unreadable
+
+
+def require_labels(listed: dict[str, list[Item]], target: str | None) -> None:
+    for name, items in listed.items():
+        if name != target and (path := next((item.path for item in items if item.label is None), None)):
+            raise UserError(
+                f"'{name}' has images that are not in class folders, or have no label in the manifest, such as {path}. "
+                "The layout is <domain>/<class>/<image>, and only the target of an adaptation run may go without."
+            )
 
 
 def _target(settings: Settings, names: list[str]) -> str:
@@ -77,32 +107,6 @@ def _target(settings: Settings, names: list[str]) -> str:
         if settings.dataset == "demo":
             return names[-1]
         raise UserError(f"Name the target domain with --target. Choose from: {', '.join(names)}.")
-    if settings.target not in names:
+    if (target := match_domain(settings.target, names)) is None:
         raise UserError(f"The target '{settings.target}' is not among the domains. {suggest(settings.target, names)}")
-    return settings.target
-
-
-def _classes(listed: dict[str, list[Item]], target: str | None, earlier: tuple[str, ...]) -> tuple[str, ...]:
-    """The target has no say in the list, since its labels must not influence the model."""
-    classes: set[str] = set()
-    for name, items in listed.items():
-        if name == target:
-            continue
-        if unlabelled := [item.path for item in items if item.label is None]:
-            raise UserError(
-                f"The images in {unlabelled[0].parent} are not in class folders. The layout is "
-                "<domain>/<class>/<image>, and only the target of an adaptation run may go without classes."
-            )
-        classes.update(item.label for item in items if item.label)
-    if earlier:
-        if unknown := classes - set(earlier):
-            raise UserError(f"The run in --init-from has no class '{min(unknown)}'. {suggest(min(unknown), earlier)}")
-        return earlier
-    if len(classes) < 2:
-        raise UserError(f"A classifier needs at least two classes, but there is only '{min(classes)}'.")
-    if target and (unknown := {item.label for item in listed[target] if item.label} - classes):
-        raise UserError(
-            f"The target '{target}' has a class folder '{min(unknown)}' that no source has. "
-            f"{suggest(min(unknown), classes)} Unlabelled images go directly into the target's folder."
-        )
-    return tuple(sorted(classes))
+    return target

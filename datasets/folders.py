@@ -1,72 +1,61 @@
-"""Listing the images in `<domain>/[train|test/]<class>/<image>` folders. No image is opened here."""
+"""Listing the images in `<domain>/[train|test/]<class>/<image>` folders."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from functools import partial
 from pathlib import Path
 
-from fedshift.common.errors import UserError, suggest
-from fedshift.datasets.archives import unpacked
+from fedshift.common.errors import UserError
+from fedshift.datasets.items import Item, Listing, entries, files_below, is_image
 
-EXTENSIONS = frozenset({".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 _SPLITS = {"train", "test"}
-
-
-@dataclass(frozen=True)
-class Item:
-    path: Path
-    label: str | None
-    test: bool
 
 
 def image_files(folder: Path) -> list[Path]:
     """Every image at any depth below a folder, in a fixed order."""
-
-    def walk(current: Path, above: frozenset[Path]) -> list[Path]:
-        if (real := current.resolve()) in above:  # a link back to a folder above it
-            return []
-        folders, images = _children(current)
-        return images + [image for child in folders for image in walk(child, above | {real})]
-
-    return walk(folder, frozenset())
+    return [Path(path) for path in files_below(folder) if is_image(path)]
 
 
-def list_domains(data: Path, wanted: Sequence[str] = (), optional: Sequence[str] = ()) -> dict[str, list[Item]]:
-    """The images of the `wanted` domains in that order, or of all domains in alphabetical order.
-
-    The `optional` domains come first, where they exist.
-    """
-    if not data.exists():
-        raise UserError(f"The data path {data} does not exist.")
-    found = _domain_folders(_unwrap(data if data.is_dir() else unpacked(data)))
-    if not found:
-        raise UserError(f"{data} has no domain folders. The layout is <domain>/<class>/<image>.")
-    by_folded_name = {name.casefold(): name for name in found}
-    domains = {}
-    folded = {name.casefold() for name in optional}
-    for name in [*optional, *(name for name in wanted or sorted(found) if name.casefold() not in folded)]:
-        actual = name if name in found else by_folded_name.get(name.casefold())
-        if actual is None and name in optional:
-            continue
-        if actual is None:
-            raise UserError(f"{data} has no domain '{name}'. {suggest(name, found)}")
-        domains[name] = [item for folder, test in found[actual] for item in _items(folder, test)]
-        if not domains[name] and name in optional:
-            del domains[name]
-        elif not domains[name]:
-            raise UserError(f"The domain '{name}' has no images. These are read: {' '.join(sorted(EXTENSIONS))}")
-    return domains
+def list_folders(root: Path) -> Listing:
+    """The train and test folders may stand below the domains or above them."""
+    found: dict[str, list[tuple[Path, bool | None]]] = {}
+    for part, test in _parts(root):
+        for domain in _children(part)[0]:
+            found.setdefault(domain.name, []).append((domain, None if part == root else test))
+    return {name: partial(_domain, places) for name, places in found.items()}
 
 
-def _children(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Subfolders and images, without the hidden litter that operating systems and editors leave."""
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise UserError(f"Cannot list {folder}: {error.strerror}") from error
-    visible = [(folder / e.name, e.is_dir()) for e in entries if not e.name.startswith((".", "__MACOSX"))]
-    folders = [path for path, is_folder in visible if is_folder]
-    return folders, [path for path, is_folder in visible if not is_folder and path.suffix.lower() in EXTENSIONS]
+def domain_items(folder: Path) -> list[Item]:
+    """The images of one domain's folder."""
+    if (folder / "train_images").is_dir():
+        return [item for split in ("test", "train") for item in _numbered(folder / f"{split}_images", split == "test")]
+    return [item for part, test in _parts(folder) for item in _items(part, test)]
+
+
+def unwrap(root: Path) -> Path:
+    """Step into a lone top folder, as archives have, unless that folder is itself a domain."""
+    folders = [folder for folder in _children(root)[0] if not _holds_only_lists(folder)]
+    if len(folders) == 1:
+        inner = [child for part, _ in _parts(folders[0]) for child in _children(part)[0]]
+        if any(_children(child)[0] for child in inner):
+            return unwrap(folders[0])
+    return root
+
+
+def _holds_only_lists(folder: Path) -> bool:
+    folders, files = entries(folder)
+    return not folders and bool(files) and all(file.endswith(".txt") for file in files)
+
+
+def _domain(places: list[tuple[Path, bool | None]]) -> list[Item]:
+    return [
+        item for folder, test in places for item in (domain_items(folder) if test is None else _items(folder, test))
+    ]
+
+
+def _children(folder: Path) -> tuple[list[Path], list[str]]:
+    """Subfolders and images."""
+    folders, files = entries(folder)
+    return [Path(path) for path in folders], [path for path in files if is_image(path)]
 
 
 def _parts(folder: Path) -> list[tuple[Path, bool]]:
@@ -74,7 +63,7 @@ def _parts(folder: Path) -> list[tuple[Path, bool]]:
     folders, images = _children(folder)
     if not any(child.name.lower() in _SPLITS for child in folders) or _is_class_named_like_a_split(folders):
         return [(folder, False)]
-    if stray := [path.name for path in folders + images if path.name.lower() not in _SPLITS]:
+    if stray := [path.name for path in (*folders, *map(Path, images)) if path.name.lower() not in _SPLITS]:
         raise UserError(f"{folder} holds '{stray[0]}' beside its train and test folders. Move it into one, or away.")
     return [(child, child.name.lower() == "test") for child in folders]
 
@@ -86,28 +75,21 @@ def _is_class_named_like_a_split(folders: list[Path]) -> bool:
     return len(splits) == 1 and len(names) > 1 and bool(_children(splits[0])[1])
 
 
-def _unwrap(root: Path) -> Path:
-    """Step into a lone top folder, as archives have, unless that folder is itself a domain."""
-    folders = _children(root)[0]
-    if len(folders) == 1:
-        inner = [child for part, _ in _parts(folders[0]) for child in _children(part)[0]]
-        if any(_children(child)[0] for child in inner):
-            return _unwrap(folders[0])
-    return root
-
-
-def _domain_folders(root: Path) -> dict[str, list[tuple[Path, bool]]]:
-    """The train and test folders may stand below the domains or above them."""
-    found: dict[str, list[tuple[Path, bool]]] = {}
-    for part, test in _parts(root):
-        for domain in _children(part)[0]:
-            found.setdefault(domain.name, []).extend(_parts(domain) if part == root else [(domain, test)])
-    return found
-
-
 def _items(folder: Path, test: bool) -> list[Item]:
     classes, loose = _children(folder)
-    labelled = [Item(path, child.name, test) for child in classes for path in image_files(child)]
+    if [child.name for child in classes] == ["images"] and not loose and not _children(classes[0])[1]:
+        return _items(classes[0], test)  # as in the Office datasets
+    labelled = [Item(path, child.name, test) for child in classes for path in files_below(child) if is_image(path)]
     if labelled and loose:
         raise UserError(f"{loose[0]} lies beside class folders, so its class is unknown. Move it into one, or away.")
     return labelled or [Item(path, None, test) for path in loose]
+
+
+def _numbered(folder: Path, test: bool) -> list[Item]:
+    """Dassl's copy of the digits: `<number>_<label>.jpg`."""
+    items = []
+    for path in _children(folder)[1] if folder.is_dir() else []:
+        if not (named := re.fullmatch(r"\d+_(\d+)", Path(path).stem)):
+            raise UserError(f"{path} has no label: the images in {folder.name} are named <number>_<label>.")
+        items.append(Item(path, named[1], test))
+    return items

@@ -43,6 +43,7 @@ def roster_of(corpus: Corpus, population: dict[str, Holdings]) -> Roster:
         members=tuple(sorted(members, key=lambda member: member.name)),
         fingerprint=corpus.fingerprint(),
         cut={name: domain.fingerprint() for name, domain in corpus.domains.items() if not domain.test.any()},
+        notes=corpus.notes,
     )
 
 

@@ -10,10 +10,12 @@ from typing import Annotated, Any
 import typer
 
 import fedshift
+from fedshift.commands import data as data_commands
 from fedshift.common.errors import UserError
-from fedshift.launch.exits import exit_status
+from fedshift.launch.exits import reports_errors
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(data_commands.app, name="data")
 
 
 def _show_version(wanted: bool) -> None:
@@ -35,11 +37,12 @@ def _text(metavar: str, help: str) -> Any:
 
 
 @app.command()
+@reports_errors
 def run(
     config: Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]", help="Settings; flags override it.")] = None,
     method: Annotated[str | None, _text("M", "See `fedshift methods`; or my_file.py:MyMethod.")] = None,
     dataset: Annotated[str | None, _text("NAME", "demo (the default), folder, or a catalogue name.")] = None,
-    data: Annotated[str | None, _text("PATH", "A folder or archive of <domain>/<class>/<image>.")] = None,
+    data: Annotated[str | None, _text("PATH", "<domain>/<class>/<image> folders, an archive, a CSV.")] = None,
     preset: Annotated[str | None, _text("P", "cpu (the default) or paper.")] = None,
     domains: Annotated[str | None, _text("a,b,c", "Which domains to use, in order.")] = None,
     target: Annotated[str | None, _text("DOMAIN", "The unlabelled domain of an adaptation run.")] = None,
@@ -51,32 +54,30 @@ def run(
     engine: Annotated[str | None, _text("ray|inline", "Flower's simulation (the default), or one process.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")] = False,
     init_from: Annotated[str | None, _text("RUN", "Teach new domains to this finished incremental run.")] = None,
-) -> None:
+) -> int | None:
     """Train a model in a simulated federation."""
     flags = {"method": method, "dataset": dataset, "data": data, "preset": preset, "domains": domains}
     given: dict[str, Any] = {**flags, "target": target, "seed": seed, "engine": engine, "init-from": init_from}
 
-    def start() -> int | None:
-        from fedshift.common.config.request import gather, parse_assignments
-        from fedshift.launch.supervisor import PRIVACY_SWITCHES, supervise
+    from fedshift.common.config.request import gather, parse_assignments
+    from fedshift.launch.supervisor import PRIVACY_SWITCHES, supervise
 
-        values = parse_assignments(assignments or []) | {key: v for key, v in given.items() if v is not None}
-        request = gather(config, values, out, resume)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
-                signal.signal(number, signal.default_int_handler)
-        if request.get("engine") != "inline":
-            return supervise(request)
-        os.environ.update(PRIVACY_SWITCHES)
-        from fedshift.launch.execute import execute, run_inline
+    values = parse_assignments(assignments or []) | {key: v for key, v in given.items() if v is not None}
+    request = gather(config, values, out, resume)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+            signal.signal(number, signal.default_int_handler)
+    if request.get("engine") != "inline":
+        return supervise(request)
+    os.environ.update(PRIVACY_SWITCHES)
+    from fedshift.launch.execute import execute, run_inline
 
-        execute(request, run_inline)
-        return None
-
-    raise typer.Exit(exit_status(start))
+    execute(request, run_inline)
+    return None
 
 
 @app.command()
+@reports_errors
 def predict(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
@@ -84,22 +85,19 @@ def predict(
 ) -> None:
     """Label images with a run's final model."""
 
-    def start() -> None:
-        from fedshift.launch.console import plain_console
-        from fedshift.predict import Predictor, as_csv, find_images
+    from fedshift.predict import Predictor, as_csv, find_images
+    from fedshift.terminal import plain_console
 
-        if csv is not None and (csv.is_dir() or not csv.absolute().parent.is_dir()):
-            raise UserError(f"Cannot write {csv}: --csv needs the name of a file in a folder that exists.")
-        images = find_images(paths)
-        with plain_console(stderr=True).status(f"Labelling {len(images)} images"):
-            predictions = Predictor(run).predict(images)
-        if csv is None:
-            print("\n".join(f"{p.path}\t{p.label}\t{p.confidence:.3f}" for p in predictions))
-        else:
-            csv.write_bytes(as_csv(predictions))
-            print(f"Wrote {len(predictions)} predictions to {csv}", file=sys.stderr)
-
-    raise typer.Exit(exit_status(start))
+    if csv is not None and (csv.is_dir() or not csv.absolute().parent.is_dir()):
+        raise UserError(f"Cannot write {csv}: --csv needs the name of a file in a folder that exists.")
+    images = find_images(paths)
+    with plain_console(stderr=True).status(f"Labelling {len(images)} images"):
+        predictions = Predictor(run).predict(images)
+    if csv is None:
+        print("\n".join(f"{p.path}\t{p.label}\t{p.confidence:.3f}" for p in predictions))
+    else:
+        csv.write_bytes(as_csv(predictions))
+        print(f"Wrote {len(predictions)} predictions to {csv}", file=sys.stderr)
 
 
 @app.command()
@@ -107,8 +105,8 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     """List the methods, and what each one sends out of a site."""
     from rich.table import Table
 
-    from fedshift.launch.console import plain_console
     from fedshift.strategies import find_method, method_references
+    from fedshift.terminal import plain_console
 
     listed: list[dict[str, Any]] = []
     for name in method_references():

@@ -56,6 +56,8 @@ class _Run:
             "store": str(folder.sites),
         }
         self.roster = self.federation.greet(ConfigRecord(dict(self.preamble)))
+        for note in self.roster.notes:
+            observer.warn(note)
         self.config = job.config.completed_by(self.roster)
         method, self.settings = self.config.method, self.config.settings
         self.schedule = SCHEDULES[method.scenario](self.settings, self.roster)

@@ -15,7 +15,8 @@ from fedshift.datasets import cache
 from fedshift.datasets.corpus import load_corpus
 from fedshift.datasets.decode import decode
 from fedshift.datasets.demo import demo_folder
-from fedshift.datasets.folders import image_files, list_domains
+from fedshift.datasets.folders import image_files
+from fedshift.datasets.sources import list_domains
 
 
 def corpus(data, method="finetune", **settings):
@@ -97,7 +98,7 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path):
 def test_images_are_decoded_once_and_again_when_they_change(own_digits, monkeypatch):
     before = corpus(own_digits).fingerprint()
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "decode_all", None)
+        patch.setattr(cache, "decode_each", None)
         assert corpus(own_digits).fingerprint() == before
     Image.new("RGB", (9, 9), "red").save(image_files(own_digits)[0])
     assert corpus(own_digits).domains["plain"].pixels.images[0, 0, 0].tolist() == [255, 0, 0]

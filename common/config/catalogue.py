@@ -1,4 +1,4 @@
-"""Datasets known by name: their domains in the papers' order, and the settings that go with them."""
+"""Datasets known by name: their domains in the papers' orders, and the settings that go with them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,16 +12,31 @@ class Entry:
     domains: tuple[str, ...] = ()
     # Keyed by "<scenario>" or "<scenario>/<preset>"; the second overrides the first.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    second_order: tuple[str, ...] = ()  # of arXiv:2405.13900v1, Table 4
+    aliases: Mapping[str, str] = field(default_factory=dict)  # what some copies call a domain -> our name
 
 
 _TINY = {"backbone": "resnet10", "backbone-width": 8, "image-size": 16, "augment": "none", "batch-size": 16}
+_DIGITS = {"augment": "crop", "mirror": False}
+_DOMAINNET = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
+_DOMAINNET_SECOND = ("infograph", "sketch", "quickdraw", "real", "painting", "clipart")
+_DOMAINNET_PAPER = {"incremental/paper": {"lr": 0.04, "image-size": 224}}
+# arXiv:2405.13900v1, Table 6
+_FEDDOMAINNET = {
+    "classes": (
+        "bee,bird,bracelet,bread,broccoli,butterfly,cup,eye,feather,fish,flower,goatee,golf_club,guitar,headphones,"
+        "helicopter,hot_air_balloon,hourglass,ice_cream,map,mushroom,penguin,sailboat,sea_turtle,shoe,snorkel,snowman,"
+        "spoon,stethoscope,strawberry,streetlight,submarine,sun,sword,teapot,tiger,toaster,tornado,tractor,train,tree,"
+        "triangle,trombone,watermelon,whale,windmill,yoga,zigzag"
+    )
+}
 
 CATALOGUE = {
     "folder": Entry(),
     "demo": Entry(
         domains=("plain", "slanted", "tinted", "grainy"),
         settings={
-            "incremental": {"augment": "crop"},
+            "incremental": _DIGITS,
             "incremental/cpu": {
                 **_TINY,
                 "token-width": 32,
@@ -31,7 +46,7 @@ CATALOGUE = {
                 "rounds": 5,
                 "local-epochs": 2,
             },
-            "adaptation": {"augment": "crop"},
+            "adaptation": _DIGITS,
             "adaptation/cpu": {
                 **_TINY,
                 "batch-size": 32,
@@ -45,8 +60,20 @@ CATALOGUE = {
             },
         },
     ),
+    "digits-five": Entry(
+        domains=("mnist", "mnist_m", "usps", "svhn", "syn"),
+        second_order=("svhn", "mnist", "syn", "usps", "mnist_m"),
+        aliases={"synth": "syn", "synthdigits": "syn", "syndigits": "syn", "synnumber": "syn"},
+        settings={
+            "incremental": _DIGITS,
+            "incremental/cpu": {"rounds": 5, "local-epochs": 1, "steps-per-epoch": 12},
+            "adaptation": _DIGITS,
+        },
+    ),
     "office-caltech10": Entry(
         domains=("amazon", "caltech", "webcam", "dslr"),
+        second_order=("caltech", "amazon", "dslr", "webcam"),
+        aliases={"caltech10": "caltech"},
         settings={
             "incremental": {"clients": 10, "clients-per-round": 5, "new-clients": 1},
             "incremental/paper": {"lr": 0.06, "image-size": 32},
@@ -54,7 +81,18 @@ CATALOGUE = {
     ),
     "pacs": Entry(
         domains=("photo", "cartoon", "sketch", "art_painting"),
+        second_order=("cartoon", "photo", "sketch", "art_painting"),
         settings={"incremental/paper": {"image-size": 224}},
+    ),
+    "office-home": Entry(
+        domains=("art", "clipart", "product", "real_world"),
+        settings={"incremental/paper": {"image-size": 224}},
+    ),
+    "domainnet": Entry(domains=_DOMAINNET, second_order=_DOMAINNET_SECOND, settings=_DOMAINNET_PAPER),
+    "feddomainnet": Entry(
+        domains=_DOMAINNET,
+        second_order=_DOMAINNET_SECOND,
+        settings={"incremental": _FEDDOMAINNET, "adaptation": _FEDDOMAINNET, **_DOMAINNET_PAPER},
     ),
 }
 

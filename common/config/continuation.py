@@ -29,7 +29,7 @@ def continuing(request: Request) -> Request:
         if (value := request.get(key)) is not None and key in earlier and not _same(value, earlier[key]):
             raise UserError(f"A run in --init-from keeps its {key}, which was {earlier[key]}, not {value}.")
 
-    stale = {"domains"}
+    stale = {"domains", "order"}
     if request.get("dataset") not in (None, earlier["dataset"]):
         stale.add("data")
     elif request.get("data") and not request.get("dataset"):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
+from fedshift.common.config.catalogue import entry
 from fedshift.common.config.continuation import continuing
 from fedshift.common.config.presets import preset_values
 from fedshift.common.config.request import Request
@@ -83,6 +84,10 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
     dataset = request.get("dataset") or ("folder" if request.get("data") else "demo")
     preset = request.get("preset") or "cpu"
     common = preset_values(method.scenario, preset, dataset, request.get("backbone"))
+    if str(request.get("order")) == "2":
+        if not entry(dataset).second_order:
+            raise UserError(f"The dataset '{dataset}' has no second order. Give yours with --domains.")
+        common["domains"] = entry(dataset).second_order
     common |= {"method": method.name, "dataset": dataset, "preset": preset}
     own: dict[str, Any] = {}
     layers = [dict(method.presets.get(key, {})) for key in (preset, f"{preset}/{dataset}")]
@@ -138,6 +143,8 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError("earlier-domains is read from the run in --init-from, and cannot be set by itself.")
     if len({name.casefold() for name in settings.domains}) < len(settings.domains):
         raise UserError(f"A domain is named twice in {', '.join(settings.domains)}.")
+    if len(set(settings.classes)) < len(settings.classes):
+        raise UserError(f"A class is named twice in {', '.join(settings.classes)}.")
     if settings.clients_per_round > settings.clients:
         raise UserError(f"clients-per-round={settings.clients_per_round} is more than clients={settings.clients}.")
     for sent in method.sends.values():

@@ -31,6 +31,9 @@ class Settings(BaseModel):
     data: str | None = None
     preset: Literal["cpu", "paper"]
     domains: tuple[str, ...] = ()
+    order: int = Field(1, ge=1, le=2)
+    classes: tuple[str, ...] = ()
+    skip_unreadable: bool = False
     target: str | None = None
     seed: int = Field(0, ge=0, lt=2**63)
 
@@ -86,15 +89,16 @@ class Settings(BaseModel):
     target_backbone_lr_scale: float = Field(0.1, ge=0)
     target_weight_decay: float = Field(1e-3, ge=0)
 
-    @field_validator("domains", mode="before")
+    @field_validator("domains", "classes", mode="before")
     @classmethod
-    def _split_domains(cls, value: Any) -> Any:
+    def _split_names(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
 
 
 ONLY_IN: dict[Scenario, frozenset[str]] = {
     "incremental": frozenset(
         {
+            "order",
             "init-from",
             "earlier-domains",
             "earlier-classes",

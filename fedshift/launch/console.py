@@ -5,18 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from fedshift.common.config.resolve import Config
 from fedshift.common.method import Server
 from fedshift.server_app.observer import Observer
-
-
-def plain_console(stderr: bool = False) -> Console:
-    """Names of domains and folders are the user's text, so nothing is read as markup."""
-    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+from fedshift.terminal import plain_console
 
 
 class ConsoleObserver(Observer):

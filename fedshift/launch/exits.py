@@ -2,8 +2,12 @@
 
 import sys
 from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec
 
 from fedshift.common.errors import RunError, UserError
+
+P = ParamSpec("P")
 
 
 def exit_status(action: Callable[[], int | None]) -> int:
@@ -16,3 +20,13 @@ def exit_status(action: Callable[[], int | None]) -> int:
     except KeyboardInterrupt:
         print("\nStopped. To continue a run, use: fedshift run --resume --out FOLDER", file=sys.stderr)
         return 130
+
+
+def reports_errors(command: Callable[P, int | None]) -> Callable[P, None]:
+    """Make a command end with its `exit_status`."""
+
+    @wraps(command)
+    def guarded(*arguments: P.args, **options: P.kwargs) -> None:
+        raise SystemExit(exit_status(lambda: command(*arguments, **options)))
+
+    return guarded

@@ -161,6 +161,7 @@ class FDAC(AdaptationMethod):
 
     name = "fdac"
     options = Options
+    presets = {f"{preset}/domainnet": {"lambda1": 0.2, "lambda2": 0.5} for preset in ("cpu", "paper")}
     client = FDACClient
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:

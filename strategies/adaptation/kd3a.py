@@ -106,6 +106,7 @@ class KD3A(AdaptationMethod):
 
     name = "kd3a"
     options = Options
+    presets = {f"{preset}/domainnet": {"gate-start": 0.8} for preset in ("cpu", "paper")}
     server = KD3AServer
     client = KD3AClient
     sends = {"consensus": Sent("one Shapley value per source, and the share of target images that passed the gate")}

@@ -41,6 +41,7 @@ class FedRidge(IncrementalMethod):
         "cpu": RANDOM,
         "paper": RANDOM | {"backbone-width": 512, "image-size": 128},
         **{f"{preset}/demo": DEMO for preset in ("cpu", "paper")},
+        **{f"{preset}/digits-five": {"image-size": 48} for preset in ("cpu", "paper")},
         "pretrained": PRETRAINED,
     }
 

@@ -1,0 +1,91 @@
+"""Matching the names of domains and classes, which datasets and sites spell in their own ways."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from fedshift.common.config.catalogue import CATALOGUE
+from fedshift.common.errors import UserError, suggest
+
+_ALIASES = {alias: name for entry in CATALOGUE.values() for alias, name in entry.aliases.items()}
+
+
+def spelling_key(name: str) -> str:
+    """Equal for spellings that differ only in case, Unicode form or the separators between words."""
+    folded = unicodedata.normalize("NFKC", name).casefold().strip()
+    return re.sub(r"(?<=[^\W\d_])[\s_-]+(?=[^\W_])|(?<=\d)[\s_-]+(?=[^\W\d_])", "", folded)
+
+
+def match_domain(name: str, known: Iterable[str]) -> str | None:
+    """The known domain that is spelt like `name`, or that some copies of a benchmark call so."""
+    known = list(known)
+    for key in (str, spelling_key, lambda text: spelling_key(_ALIASES.get(spelling_key(text), text))):
+        if same := [other for other in known if key(other) == key(name)]:
+            return same[0]
+    return None
+
+
+@dataclass(frozen=True)
+class Agreement:
+    classes: tuple[str, ...]
+    spellings: dict[str, str]  # every spelling that counts -> its class
+    notes: list[str]
+
+
+def agree(held: Mapping[str, Collection[str]], target: str | None = None, fixed: tuple[str, ...] = ()) -> Agreement:
+    """`held` has the class names of each domain or site. Unless `fixed` gives the list, all but the target make it.
+
+    The target has no say, since its labels must not influence the model. Names outside the list are left out of
+    `spellings`. Names that one holder keeps apart, such as 'a' and 'A', stay apart everywhere.
+    """
+    sources = {holder: names for holder, names in held.items() if holder != target}
+    voters = [fixed] if fixed else list(sources.values())
+    apart = {key for names in voters for key, count in Counter(map(spelling_key, names)).items() if count > 1}
+    votes = Counter(name for names in voters for name in names)
+
+    def key(name: str) -> str:
+        return f"exactly {name}" if spelling_key(name) in apart else spelling_key(name)
+
+    chosen = {key(name): name for name in sorted(votes, key=lambda name: (votes[name], name))}
+    spellings = {name: chosen[key(name)] for names in held.values() for name in names if key(name) in chosen}
+    notes = [
+        f"The class '{name}' is read as '{common}'." for name, common in sorted(spellings.items()) if name != common
+    ]
+    agreed = {holder: {spellings[name] for name in names if name in spellings} for holder, names in sources.items()}
+    return Agreement(fixed or tuple(sorted(chosen.values())), spellings, notes + _suspects(agreed))
+
+
+def _suspects(held: dict[str, set[str]]) -> list[str]:
+    """Look-alike names that never meet in one place may be one class. Only the user can tell."""
+    pairs = {
+        tuple(sorted([name, *close]))
+        for mine in held.values()
+        for other in held.values()
+        for name in mine - other
+        if (close := get_close_matches(name, other - mine, n=1, cutoff=0.8))
+    }
+    return [
+        f"'{first}' and '{second}' count as two classes. If they are one, rename either."
+        for first, second in sorted(pairs)
+        if not any({first, second} <= names for names in held.values())
+    ]
+
+
+def check_classes(
+    agreement: Agreement, held: Mapping[str, Collection[str]], target: str | None, picked: tuple[str, ...]
+) -> None:
+    """Refuse names outside the list, unless the user `picked` the classes, and classes that nobody has."""
+    for holder, names in held.items():
+        if not picked and (unknown := sorted(set(names) - agreement.spellings.keys())):
+            hint = suggest(unknown[0], agreement.classes)
+            if holder == target:
+                raise UserError(
+                    f"The target '{target}' has a class folder '{unknown[0]}' that no source has. {hint} "
+                    "Unlabelled images go directly into the target's folder."
+                )
+            raise UserError(f"The run in --init-from has no class '{unknown[0]}', which '{holder}' has. {hint}")
+    if len(agreement.classes) < 2:
+        raise UserError(f"A classifier needs at least two classes, but there is only '{''.join(agreement.classes)}'.")

@@ -1,0 +1,57 @@
+"""Files that hold many images each: their contents are written to the cache as image files, once."""
+
+import importlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from fedshift.common.errors import UserError
+from fedshift.common.files import cached_folder, files_key
+from fedshift.datasets.items import Item, in_folder_order
+
+_PER_FOLDER = 10_000
+
+
+class Record(NamedTuple):
+    content: bytes  # an encoded image
+    domain: str
+    label: str | None
+    test: bool
+
+
+def extracted(files: Sequence[Path], read: Callable[[Path], Iterator[Record]]) -> dict[str, list[Item]]:
+    """The items of these files by domain. Names in them never become paths, so they cannot point anywhere."""
+
+    def fill(folder: Path) -> None:
+        with (folder / "index.jsonl").open("w", encoding="utf-8") as index:
+            for number, record in enumerate(record for file in files for record in _checked(read, file)):
+                name = f"{number // _PER_FOLDER:04d}/{number:08d}"
+                if not number % _PER_FOLDER:
+                    (folder / name).parent.mkdir()
+                (folder / name).write_bytes(record.content)
+                index.write(json.dumps([name, *record[1:]]) + "\n")
+
+    folder = cached_folder("extracted-1", files_key(map(str, files)), fill)
+    domains: dict[str, list[Item]] = {}
+    with (folder / "index.jsonl").open(encoding="utf-8") as index:
+        for name, domain, label, test in map(json.loads, index):
+            domains.setdefault(domain, []).append(Item(f"{folder}/{name}", label, test))
+    return {domain: in_folder_order(items) for domain, items in domains.items()}
+
+
+def _checked(read: Callable[[Path], Iterator[Record]], file: Path) -> Iterator[Record]:
+    try:
+        yield from read(file)
+    except UserError:
+        raise
+    except Exception as error:  # Each format's library has errors of its own.
+        raise UserError(f"Cannot read {file}: {type(error).__name__}: {error}") from error
+
+
+def from_extra(module: str, file: Path) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f"Reading {file} needs {error.name}. Install it with: pip install 'fedshift[data]'") from error
