@@ -1,22 +1,26 @@
-"""The ClientApp: it answers the server's three kinds of message."""
+"""The ClientApp: it answers the server's messages."""
 
 import json
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import torch
 from flwr.app import ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedshift.client_app.site import Site
+from fedshift.client_app.node import Node
+from fedshift.client_app.real_site import RealSite, discreet, log_reply
+from fedshift.client_app.site import SimulatedSite, Site
 from fedshift.client_app.store import StateStore
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
+from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
 from fedshift.common.method import Method, Tensors, Turn, Update
+from fedshift.common.sites import Charter
 from fedshift.common.training.devices import describe_device
 from fedshift.common.training.seeds import seeded
 from fedshift.common.wire import REFUSAL, WEIGHTS, WITHHELD, all_finite, mismatch, pack, unpack_all
@@ -27,51 +31,76 @@ _CLIENT_RAISED = 2  # Flower's code for an exception in a ClientApp
 app = ClientApp()
 
 
+Handler = Callable[[Site, dict[str, Any], dict[str, Tensors]], RecordDict]
+
+
 @app.query()
 def query(message: Message, context: Context) -> Message:
-    return _answer(message, lambda site, order, received: _describe(site, context))
+    return _answer(message, context, lambda site, order, received: _describe(site, order, context))
+
+
+@app.query("deliver")
+def deliver(message: Message, context: Context) -> Message:
+    return _answer(message, context, _keep)
 
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    return _answer(message, _run_stage)
+    return _answer(message, context, _run_stage)
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    return _answer(message, _score)
+    return _answer(message, context, _score)
 
 
 @lru_cache(maxsize=1)
-def _site(launch: str, settings: str) -> Site:
+def _site(launch: str, settings: str, charter: str | None, node: Node | None) -> Site:
     """`launch` differs each time that a server starts, so a long-lived process looks at its files afresh."""
-    return Site(resolve(Request([json.loads(settings)]), find_method))
+    asked = json.loads(settings)
+    if node is not None:
+        config = resolve(Request([node.overrule(asked)]), find_method)
+        return RealSite(node, config, Charter.model_validate_json(charter) if charter else None)
+    if asked["engine"] == "deployment":
+        raise UserError("its node config names no site; start it with `fedshift deploy site`")
+    return SimulatedSite(resolve(Request([asked]), find_method))
 
 
-def _answer(message: Message, handle: Callable[[Site, dict[str, Any], dict[str, Tensors]], RecordDict]) -> Message:
+def _answer(message: Message, context: Context, handle: Handler) -> Message:
+    order: dict[str, Any] = dict(message.content.config_records.get("config") or {})
+    node = None
     try:
-        order: dict[str, Any] = dict(message.content.config_records["config"])
-        site = _site(order["launch"], order["settings"])
+        node = validate(Node, dict(context.node_config)) if "site" in context.node_config else None
+        site = _site(order["launch"], order["settings"], order.get("charter"), node)
         torch.set_num_threads(site.config.settings.threads)
-        return Message(handle(site, order, _on(site.device, unpack_all(message.content))), reply_to=message)
+        reply = Message(handle(site, order, _on(site.device, unpack_all(message.content))), reply_to=message)
     except UserError as error:
-        return Message(Error(_CLIENT_RAISED, f"{REFUSAL}{error}"), reply_to=message)
-    except Exception:
-        return Message(Error(_CLIENT_RAISED, traceback.format_exc()), reply_to=message)
+        reply = Message(Error(_CLIENT_RAISED, f"{REFUSAL}{error}"), reply_to=message)
+    except Exception as error:
+        reply = Message(Error(_CLIENT_RAISED, discreet(error) if node else traceback.format_exc()), reply_to=message)
+    if node is not None:
+        log_reply(node, order, reply)
+    return reply
 
 
 def _on(device: torch.device, records: dict[str, Tensors]) -> dict[str, Tensors]:
     return {name: {key: tensor.to(device) for key, tensor in record.items()} for name, record in records.items()}
 
 
-def _describe(site: Site, context: Context) -> RecordDict:
-    partition = context.node_config.get("partition-id", 0)
-    return RecordDict({"config": ConfigRecord({"roster": site.roster.model_dump_json(), "partition": partition})})
+def _describe(site: Site, order: dict[str, Any], context: Context) -> RecordDict:
+    described = site.describe() if order.get("describe", True) else {}
+    return RecordDict({"config": ConfigRecord(described | {"partition": context.node_config.get("partition-id", 0)})})
+
+
+def _keep(site: Site, order: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
+    assert isinstance(site, RealSite)
+    site.keep(received[WEIGHTS])
+    return RecordDict()
 
 
 def _run_stage(site: Site, order: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
     name, turn, settings = order["client"], Turn(order["task"], order["round"], order["stage"]), site.config.settings
-    store, step = StateStore(Path(order["store"]), name), (order["server-round"], order["stage-number"])
+    store, step = StateStore(site.store(order.get("store", "")), name), (order["server-round"], order["stage-number"])
     rows = site.population[name].train[turn.task]
     if order["audience"] == "arrivals":
         rows = {settings.domains[turn.task]: rows[settings.domains[turn.task]]}
@@ -89,7 +118,7 @@ def _run_stage(site: Site, order: dict[str, Any], received: dict[str, Tensors]) 
             device=site.device,
             model=model,
             data=site.images(rows, labelled=name != settings.target),
-            held=tuple(settings.domains.index(domain) for domain in rows),
+            held=tuple(sorted({settings.domains.index(site.name_in_run(domain)) for domain in rows})),
             received=received,
             state=_on(site.device, store.load(step)),
         )
@@ -118,11 +147,13 @@ def _refuse_undeclared(update: object, method: type[Method], template: Tensors) 
 
 def _score(site: Site, order: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
     """No method's client half runs here, which is how a target's labels stay out of its reach."""
-    model, counts = site.fresh_model(), MetricRecord()
+    model, counts = site.fresh_model(), Counter[str]()
     model.load_state_dict(received[WEIGHTS])
     for domain, rows in site.population[order["client"]].scored[order["task"]].items():
         with seeded(site.config.settings.seed, "score", order["client"]):
             predicted = site.images({domain: rows}, labelled=False).outputs(model).argmax(1).cpu().numpy()
-        counts[f"correct/{domain}"] = int((predicted == site.corpus.domains[domain].labels[rows]).sum())
-        counts[f"total/{domain}"] = len(rows)
-    return RecordDict({"metrics": counts})
+        counts[f"correct/{site.name_in_run(domain)}"] += int(
+            (predicted == site.corpus.domains[domain].labels[rows]).sum()
+        )
+        counts[f"total/{site.name_in_run(domain)}"] += len(rows)
+    return RecordDict({"metrics": MetricRecord(dict(counts))})

@@ -1,7 +1,10 @@
 """What a worker process prepares once per run: the images, the backbone and an untrained model."""
 
 import copy
+from abc import ABC, abstractmethod
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,20 +16,28 @@ from fedshift.common.method import Images, Setup
 from fedshift.common.models.backbone import Backbone
 from fedshift.common.training.devices import pick_device
 from fedshift.common.training.pixels import centre_crop, random_crop
-from fedshift.datasets.corpus import load_corpus
-from fedshift.datasets.population import Rows, populate, roster_of
+from fedshift.datasets.corpus import Corpus, load_corpus
+from fedshift.datasets.population import Holdings, Rows, populate, roster_of
 
 
-class Site:
-    """In simulation, one site can play any client."""
+class Site(ABC):
+    corpus: Corpus
+    population: dict[str, Holdings]  # the clients that it can play
 
     def __init__(self, config: Config) -> None:
-        self.device = pick_device(config.settings.device)
-        self.corpus = load_corpus(config.settings, config.method.scenario)
-        self.population = populate(self.corpus, config.settings)
-        self.roster = roster_of(self.corpus, self.population)
-        self.config = config.completed_by(self.roster)
+        self.config, self.device = config, pick_device(config.settings.device)
         self._frozen: dict[str, FrozenCache] = {}
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What the server learns about the data."""
+
+    @abstractmethod
+    def store(self, asked: str) -> Path:
+        """The folder for its clients' state, given the one that the server names."""
+
+    def name_in_run(self, domain: str) -> str:
+        return domain
 
     @cached_property
     def _network(self) -> tuple[Setup, Backbone, nn.Module]:
@@ -38,6 +49,10 @@ class Site:
     @property
     def setup(self) -> Setup:
         return self._network[0]
+
+    @property
+    def backbone(self) -> Backbone:
+        return self._network[1]
 
     def fresh_model(self) -> nn.Module:
         """A copy, so that nothing which one client does to its model can reach the next."""
@@ -60,18 +75,35 @@ class Site:
     @property
     def _caches_frozen(self) -> bool:
         settings = self.config.settings
-        return settings.cache_frozen and settings.augment == "none" and self._network[1].frozen is not None
+        return settings.cache_frozen and settings.augment == "none" and self.backbone.frozen is not None
 
     def _stored(self, domain: str, rows: np.ndarray) -> Tensor:
         pixels = self.corpus.domains[domain].pixels
         if not self._caches_frozen:
             return torch.from_numpy(pixels.images[rows])
         if domain not in self._frozen:
-            self._frozen[domain] = FrozenCache(pixels, self._network[1], self.device)
+            self._frozen[domain] = FrozenCache(pixels, self.backbone, self.device)
         return self._frozen[domain][rows]
 
     def _prepare(self, pixels: Tensor, augmented: bool) -> Tensor:
         settings = self.config.settings
         if augmented and settings.augment != "none":
             pixels = random_crop(pixels, settings.image_size, flip=settings.augment == "crop-flip")
-        return self._network[1].prepare(centre_crop(pixels, settings.image_size).to(self.device))
+        return self.backbone.prepare(centre_crop(pixels, settings.image_size).to(self.device))
+
+
+class SimulatedSite(Site):
+    """It holds all the data, and can play any client."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.corpus = load_corpus(config.settings, config.method.scenario)
+        self.population = populate(self.corpus, config.settings)
+        self.roster = roster_of(self.corpus, self.population)
+        self.config = config.completed_by(self.roster)
+
+    def describe(self) -> dict[str, Any]:
+        return {"roster": self.roster.model_dump_json()}
+
+    def store(self, asked: str) -> Path:
+        return Path(asked)

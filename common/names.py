@@ -22,7 +22,11 @@ def spelling_key(name: str) -> str:
 def match_domain(name: str, known: Iterable[str]) -> str | None:
     """The known domain that is spelt like `name`, or that some copies of a benchmark call so."""
     known = list(known)
-    for key in (str, spelling_key, lambda text: spelling_key(_ALIASES.get(spelling_key(text), text))):
+
+    def alias_key(text: str) -> str:
+        return spelling_key(_ALIASES.get(spelling_key(text), text))
+
+    for key in (str, spelling_key, alias_key):
         if same := [other for other in known if key(other) == key(name)]:
             return same[0]
     return None

@@ -29,12 +29,17 @@ def pack(tensors: Mapping[str, Tensor]) -> ArrayRecord:
     return ArrayRecord({**arrays, _LAYOUT: Array(np.frombuffer(json.dumps(layout).encode(), dtype=np.uint8))})
 
 
+def layout_of(record: ArrayRecord) -> list[tuple[str, str, list[int]]]:
+    """The name, dtype and shape of each tensor."""
+    return json.loads(record[_LAYOUT].numpy().tobytes())
+
+
 def unpack(record: ArrayRecord) -> Tensors:
     """The inverse of `pack`. Raises ValueError for anything that `pack` did not make."""
     try:
         flat = {dtype: torch.from_numpy(array.numpy()) for dtype, array in record.items() if dtype != _LAYOUT}
         tensors = {}
-        for name, dtype, shape in json.loads(record[_LAYOUT].numpy().tobytes()):
+        for name, dtype, shape in layout_of(record):
             size = math.prod(shape)
             tensors[name], flat[dtype] = flat[dtype][:size].reshape(shape), flat[dtype][size:]
     except (KeyError, TypeError, RuntimeError, EOFError) as error:

@@ -75,12 +75,15 @@ def load_corpus(settings: Settings, scenario: Scenario) -> Corpus:
 def decode_domains(
     listed: dict[str, list[Item]], ids: dict[str, int], settings: Settings
 ) -> tuple[dict[str, Domain], dict[str, str]]:
-    """The images that are unlabelled or of a class in `ids`, and the reasons for those that had to be skipped."""
-    domains, unreadable = {}, {}
+    """The images that are unlabelled or of a class in `ids`, and the reasons for those that had to be skipped.
+
+    Afterwards `listed` holds only the images that were kept, one for each row.
+    """
+    domains, unreadable = {}, dict[str, str]()
     for name, items in listed.items():
         items = [item for item in items if item.label is None or item.label in ids]
         pixels, bad = cached_pixels([item.path for item in items], stored_side(settings.image_size, settings.augment))
-        items = [item for item in items if item.path not in bad]
+        listed[name] = items = [item for item in items if item.path not in bad]
         labels = np.array([UNLABELLED if item.label is None else ids[item.label] for item in items], dtype=np.int64)
         domains[name] = Domain(pixels, labels, np.array([item.test for item in items], dtype=bool))
         unreadable |= bad

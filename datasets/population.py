@@ -8,6 +8,7 @@ import numpy as np
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.roster import Member, Roster
+from fedshift.common.sites import retained
 from fedshift.common.training.seeds import generator
 from fedshift.datasets.corpus import UNLABELLED, Corpus, Domain
 from fedshift.datasets.splits import MINIMUM_SHARD, apportion, hold_out, shard
@@ -82,9 +83,10 @@ def _incremental(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
         tests = np.split(rng.permutation(scored), apportion(len(scored), shares).cumsum()[:-1])
         for client, rows, test in zip(receivers, shards, tests, strict=True):
             holdings = population[client]
-            earlier = list(holdings.train[task].items())
-            kept = {"all": earlier, "previous": earlier[-1:], "none": []}[settings.retain]
-            holdings.train[task] = {**dict(kept), name: rows}
+            earlier = holdings.train[task]
+            holdings.train[task] = {kept: earlier[kept] for kept in retained(list(earlier), settings.retain)} | {
+                name: rows
+            }
             if len(test):
                 holdings.scored[task] = {**holdings.scored[task], name: np.sort(test)}
     return population
@@ -103,16 +105,22 @@ def split(name: str, domain: Domain, settings: Settings) -> tuple[np.ndarray, np
 
 
 def _adaptation(corpus: Corpus) -> dict[str, Holdings]:
-    """One client per domain. A target without a test folder is scored on the images that it adapts to."""
+    """One client per domain."""
     population = {}
     for name, domain in corpus.domains.items():
-        train, scored = np.flatnonzero(~domain.test), {}
+        train, scored = adaptation_rows(domain, name == corpus.target)
         if len(train) < MINIMUM_SHARD:
             raise UserError(f"The domain '{name}' has {len(train)} training images; it needs {MINIMUM_SHARD} or more.")
-        if name == corpus.target:
-            rows = np.flatnonzero(domain.test) if domain.test.any() else train
-            scored = {name: rows} if (domain.labels[rows] != UNLABELLED).all() else {}
-            # Paths are sorted by class folder. Order by content, so that not even the order reveals a label.
-            train = train[np.argsort(domain.pixels.digests[train], kind="stable")]
-        population[name] = Holdings([{name: train}], [scored])
+        population[name] = Holdings([{name: train}], [{name: scored} if len(scored) else {}])
     return population
+
+
+def adaptation_rows(domain: Domain, is_target: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on and to score. A target without a test folder is scored on the images that it adapts to."""
+    train = np.flatnonzero(~domain.test)
+    if not is_target:
+        return train, train[:0]
+    scored = np.flatnonzero(domain.test) if domain.test.any() else train
+    # Paths are sorted by class folder. Order by content, so that not even the order reveals a label.
+    train = train[np.argsort(domain.pixels.digests[train], kind="stable")]
+    return train, scored if (domain.labels[scored] != UNLABELLED).all() else scored[:0]

@@ -11,11 +11,14 @@ import typer
 
 import fedshift
 from fedshift.commands import data as data_commands
+from fedshift.commands import deploy, options
+from fedshift.commands.options import text
 from fedshift.common.errors import UserError
 from fedshift.launch.exits import reports_errors
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(data_commands.app, name="data")
+app.add_typer(deploy.app, name="deploy")
 
 
 def _show_version(wanted: bool) -> None:
@@ -32,38 +35,30 @@ def _root(
     sys.path.append(str(Path.cwd()))  # for --method my.module:MyMethod
 
 
-def _text(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help)
-
-
 @app.command()
 @reports_errors
 def run(
-    config: Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]", help="Settings; flags override it.")] = None,
-    method: Annotated[str | None, _text("M", "See `fedshift methods`; or my_file.py:MyMethod.")] = None,
-    dataset: Annotated[str | None, _text("NAME", "demo (the default), folder, or a catalogue name.")] = None,
-    data: Annotated[str | None, _text("PATH", "<domain>/<class>/<image> folders, an archive, a CSV.")] = None,
-    preset: Annotated[str | None, _text("P", "cpu (the default) or paper.")] = None,
-    domains: Annotated[str | None, _text("a,b,c", "Which domains to use, in order.")] = None,
-    target: Annotated[str | None, _text("DOMAIN", "The unlabelled domain of an adaptation run.")] = None,
-    seed: Annotated[int | None, _text("N", "Decides the clients, batches and weights; 0 by default.")] = None,
-    out: Annotated[Path | None, _text("DIR", "The run folder; by default a new one under runs/.")] = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated.")
-    ] = None,
-    engine: Annotated[str | None, _text("ray|inline", "Flower's simulation (the default), or one process.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")] = False,
-    init_from: Annotated[str | None, _text("RUN", "Teach new domains to this finished incremental run.")] = None,
+    config: options.ConfigFile = None,
+    method: options.Method = None,
+    dataset: Annotated[str | None, text("NAME", "demo (the default), folder, or a catalogue name.")] = None,
+    data: Annotated[str | None, text("PATH", "<domain>/<class>/<image> folders, an archive, a CSV.")] = None,
+    preset: options.Preset = None,
+    domains: options.Domains = None,
+    target: Annotated[str | None, text("DOMAIN", "The unlabelled domain of an adaptation run.")] = None,
+    seed: options.Seed = None,
+    out: options.Out = None,
+    assignments: options.Assignments = None,
+    engine: Annotated[str | None, text("ray|inline", "Flower's simulation (the default), or one process.")] = None,
+    resume: options.Resume = False,
+    init_from: options.InitFrom = None,
 ) -> int | None:
     """Train a model in a simulated federation."""
-    flags = {"method": method, "dataset": dataset, "data": data, "preset": preset, "domains": domains}
-    given: dict[str, Any] = {**flags, "target": target, "seed": seed, "engine": engine, "init-from": init_from}
-
-    from fedshift.common.config.request import gather, parse_assignments
     from fedshift.launch.supervisor import PRIVACY_SWITCHES, supervise
 
-    values = parse_assignments(assignments or []) | {key: v for key, v in given.items() if v is not None}
-    request = gather(config, values, out, resume)
+    flags = {"method": method, "dataset": dataset, "data": data, "preset": preset, "domains": domains, "seed": seed}
+    request = options.request_of(
+        config, assignments, out, resume, target=target, engine=engine, init_from=init_from, **flags
+    )
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
             signal.signal(number, signal.default_int_handler)
@@ -81,11 +76,12 @@ def run(
 def predict(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
-    csv: Annotated[Path | None, _text("FILE", "Write the columns path, label and confidence here.")] = None,
+    csv: Annotated[Path | None, text("FILE", "Write the columns path, label and confidence here.")] = None,
 ) -> None:
     """Label images with a run's final model."""
 
-    from fedshift.predict import Predictor, as_csv, find_images
+    from fedshift.common.record.predictions import as_csv
+    from fedshift.predict import Predictor, find_images
     from fedshift.terminal import plain_console
 
     if csv is not None and (csv.is_dir() or not csv.absolute().parent.is_dir()):

@@ -1,12 +1,8 @@
 """Labelling images with the model of a finished run. It needs only the run folder: no data, no model hub."""
 
-import csv
-import io
-import re
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +13,7 @@ from fedshift.common.config.resolve import resolve
 from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import Architecture
 from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.predictions import Prediction
 from fedshift.common.record.tensor_files import load_tensors
 from fedshift.common.training.devices import pick_device
 from fedshift.common.training.pixels import centre_crop, stored_side
@@ -24,12 +21,6 @@ from fedshift.common.wire import mismatch
 from fedshift.datasets.decode import decode_all
 from fedshift.datasets.folders import image_files
 from fedshift.strategies import find_method
-
-
-class Prediction(NamedTuple):
-    path: Path
-    label: str
-    confidence: float
 
 
 class Predictor:
@@ -73,18 +64,3 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
             raise UserError(f"There are no images in {path}.")
         found += images
     return found
-
-
-def as_csv(predictions: Sequence[Prediction]) -> bytes:
-    """A name that a spreadsheet would run as a formula gets a prefix. That of a path keeps it a valid path."""
-
-    def inert(text: str, prefix: str) -> str:
-        is_formula = text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(
-            r"-[\d.]+", text
-        )
-        return prefix + text if is_formula else text
-
-    writer = csv.writer(buffer := io.StringIO())
-    writer.writerow(Prediction._fields)
-    writer.writerows((inert(str(p.path), "./"), inert(p.label, "'"), f"{p.confidence:.6f}") for p in predictions)
-    return buffer.getvalue().encode(errors="surrogateescape")

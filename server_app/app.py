@@ -1,12 +1,13 @@
-"""The ServerApp that `flwr run` starts."""
+"""The ServerApp that `flwr run` and `fedshift deploy run` start."""
 
 from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedshift.common.config.request import from_run_config
+from fedshift.common.config.request import Request, from_run_config
 from fedshift.common.config.resolve import plan
+from fedshift.common.errors import RunError, UserError
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
@@ -16,8 +17,18 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    job = plan(from_run_config(context.run_config, Path(__file__).parent.parent), find_method)
-    observer = Observer()
-    results = serve(grid, job, observer)
+    observer, submitted = Observer(), context.run_config.get("request")
+    try:
+        folder = Path(__file__).parent.parent
+        request = Request.from_json(str(submitted)) if submitted else from_run_config(context.run_config, folder)
+        results = serve(grid, plan(request, find_method), observer)
+    except (UserError, RunError) as error:
+        if not submitted:
+            raise
+        # Flower has no channel for an outcome, and would print a traceback. `deploy run` reads this file.
+        Path(str(context.run_config["outcome"])).write_text(f"{2 if isinstance(error, UserError) else 1} {error}")
+        return
     figures = [key for key in ("avg", "last", "forgetting", "target_accuracy") if results.get(key) is not None]
     observer.say("  ".join(["Completed.", *(f"{key} {results[key]:.2f}" for key in figures)]))
+    if submitted:
+        Path(str(context.run_config["outcome"])).write_text("0")

@@ -9,6 +9,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.method import Server
 from fedshift.common.record.tensor_files import load_groups, save_groups
 from fedshift.common.wire import WEIGHTS, Tensors, mismatch
+from fedshift.server_app.exchange import Exchange
 
 _STATE = "state/"
 
@@ -27,6 +28,11 @@ class Progress(BaseModel):
     dropped_replies: int = 0
     withheld: dict[str, int] = {}  # "<task>/<client>" -> images
     devices: dict[str, str] = {}
+
+    def count(self, exchange: Exchange) -> None:
+        self.bytes_up += exchange.bytes_up
+        self.bytes_down += exchange.bytes_down
+        self.dropped_replies += len(exchange.dropped)
 
 
 def save_checkpoint(path: Path, server: Server, progress: Progress) -> None:

@@ -37,8 +37,9 @@ class Schedule(ABC):
         sizes = {m.name: (m.arrived if stage.to == "arrivals" else m.train)[turn.task] for m in self.roster.members}
         return sorted(audiences[stage.to], key=lambda name: (-sizes[name], name))
 
-    def scorers(self, task: int) -> list[str]:
-        return [member.name for member in self.roster.members if member.scored[task]]
+    def scorers(self, task: int) -> dict[str, int]:
+        """The clients that hold test images, and how many."""
+        return {member.name: member.scored[task] for member in self.roster.members if member.scored[task]}
 
     def _draw(self, names: list[str], count: int, turn: Turn) -> list[str]:
         order = generator(self.settings.seed, "sample", turn.task, turn.round).permutation(len(names))

@@ -31,6 +31,7 @@ _BUILT_IN = {
     "cpga": "adaptation.cpga:CPGA",
     "fade": "adaptation.fade:FADE",
     "fada": "adaptation.fada:FADA",
+    "fedridge-adapt": "adaptation.fedridge_adapt:FedRidgeAdapt",
 }
 
 

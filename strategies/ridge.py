@@ -21,7 +21,7 @@ PRETRAINED = {**_FROZEN, "image-size": 224, "expansion": 2048}
 
 # Features are multiples of 1/_GRID, so double precision adds up to 2**21 images with no rounding, in any order.
 _GRID = 2**16
-_LOGIT_SCALE = 10  # Regression outputs lie near 0 and 1; this spreads their softmax.
+LOGIT_SCALE = 10  # Regression outputs lie near 0 and 1; this spreads their softmax.
 
 
 class RidgeOptions(MethodOptions):
@@ -51,7 +51,7 @@ class RidgeNet(nn.Module):
         return (F.normalize(h, dim=1) * _GRID).round() / _GRID
 
     def forward(self, x: Tensor) -> Tensor:
-        return _LOGIT_SCALE * self.head(self.features(x).float())
+        return LOGIT_SCALE * self.head(self.features(x).float())
 
 
 @dataclass
@@ -67,9 +67,9 @@ class Statistics:
         shapes = (width, width), (width, classes), (classes,)
         return cls(*(torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes))
 
-    def add(self, features: Tensor, labels: Tensor) -> None:
-        members = F.one_hot(labels, len(self.counts)).double()
-        self.gram.addmm_(features.T, features)
+    def add(self, features: Tensor, labels: Tensor, weights: Tensor | None = None) -> None:
+        members = F.one_hot(labels, len(self.counts)).double() * (1 if weights is None else weights[:, None])
+        self.gram.addmm_(features.T, features if weights is None else features * weights[:, None])
         self.sums.addmm_(features.T, members)
         self.counts += members.sum(0)
 

@@ -7,7 +7,7 @@ import torch
 from helpers import Traffic, configure, hub_backbone, same
 
 from fedshift.client_app.frozen_cache import FrozenCache
-from fedshift.client_app.site import Site
+from fedshift.client_app.site import SimulatedSite
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
 from fedshift.common.models.backbone import build_backbone
@@ -88,7 +88,7 @@ def test_a_backbone_that_cannot_be_had_is_an_error(tmp_path, tiny_vit, monkeypat
 
 def test_cached_and_uncached_frozen_blocks_agree_and_each_image_is_computed_once(own_digits, tiny_vit, monkeypatch):
     def outputs(**more):
-        site = Site(
+        site = SimulatedSite(
             configure(
                 data=str(own_digits), image_size=16, clients=2, clients_per_round=2, device="cpu", **tiny_vit, **more
             )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 from sklearn.linear_model import Ridge
 
-from fedshift.client_app.site import Site
+from fedshift.client_app.site import SimulatedSite
 from fedshift.common.errors import RunError
 from fedshift.common.method import Update
 from fedshift.common.record.tensor_files import load_groups
@@ -79,7 +79,7 @@ def test_the_automatic_ridge_has_the_highest_evidence(noise):
 @pytest.mark.parametrize("retain", ["previous", "all"])
 def test_a_run_equals_joint_training_on_the_shards_that_were_not_withheld(run, digits, retain):
     settings = RANDOM | {"ridge": 0.1, "min-shard": 6, "retain": retain, "data": str(digits)}
-    finished, site = run("fedridge", settings), Site(configure(**short_settings("fedridge", settings)))
+    finished, site = run("fedridge", settings), SimulatedSite(configure(**short_settings("fedridge", settings)))
     shards = [
         {domain: rows[domain]}
         for holdings in site.population.values()

@@ -34,6 +34,10 @@ def continuing(request: Request) -> Request:
         stale.add("data")
     elif request.get("data") and not request.get("dataset"):
         stale.add("dataset")
+    if request.get("engine") == "deployment":
+        stale = stale - {"dataset"} | {"data"}
+    elif earlier["engine"] == "deployment":
+        stale |= {"engine", "sites"}
     method = request.get("method")
     if method and ":" not in method and ":" not in earlier["method"] and method != earlier["method"]:
         raise UserError(f"The run in --init-from used {earlier['method']}, so it cannot go on with {method}.")

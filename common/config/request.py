@@ -1,5 +1,6 @@
 """What the user asked for, before presets and validation. Nothing here imports torch."""
 
+import json
 import re
 import shlex
 import tomllib
@@ -22,6 +23,14 @@ class Request:
 
     def get(self, key: str) -> Any:
         return next((layer[key] for layer in reversed(self.layers) if key in layer), None)
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Request":
+        fields = json.loads(text)
+        return cls(fields["layers"], fields["out"] and Path(fields["out"]), fields["resume"])
 
 
 def gather(

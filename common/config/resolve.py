@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
 from torch import nn
 
 from fedshift.common.config.catalogue import entry
@@ -23,6 +22,7 @@ from fedshift.common.config.settings import (
     is_pretrained,
     keys_of,
 )
+from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, Setup
 from fedshift.common.models.backbone import Backbone, build_backbone
@@ -31,7 +31,6 @@ from fedshift.common.roster import Roster
 from fedshift.common.training.seeds import seeded
 
 FindMethod = Callable[[str | None], type[Method]]
-Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,10 @@ class Config:
         return replace(
             self, settings=self.settings.model_copy(update={"domains": roster.domains, "target": roster.target})
         )
+
+    def build_backbone(self) -> Backbone:
+        with seeded(self.settings.seed, "model"):
+            return build_backbone(self.settings)
 
     def build(self, classes: tuple[str, ...], saved: Architecture | None = None) -> tuple[Setup, Backbone, nn.Module]:
         """The untrained network, which is the same in every process."""
@@ -81,13 +84,16 @@ def plan(request: Request, find_method: FindMethod) -> Job:
 
 def resolve(request: Request, find_method: FindMethod) -> Config:
     method = find_method(request.get("method"))
-    dataset = request.get("dataset") or ("folder" if request.get("data") else "demo")
+    deployed = request.get("engine") == "deployment"
+    dataset = request.get("dataset") or ("folder" if request.get("data") or deployed else "demo")
     preset = request.get("preset") or "cpu"
     common = preset_values(method.scenario, preset, dataset, request.get("backbone"))
     if str(request.get("order")) == "2":
         if not entry(dataset).second_order:
             raise UserError(f"The dataset '{dataset}' has no second order. Give yours with --domains.")
         common["domains"] = entry(dataset).second_order
+    if deployed:
+        common |= {"round-timeout": 3600, "quorum": 0.5} | ({"domains": ()} if method.scenario == "adaptation" else {})
     common |= {"method": method.name, "dataset": dataset, "preset": preset}
     own: dict[str, Any] = {}
     layers = [dict(method.presets.get(key, {})) for key in (preset, f"{preset}/{dataset}")]
@@ -97,9 +103,9 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
         if layer.keys() >= common.keys() and layer["preset"] != preset:
             raise UserError(f"The {preset} preset would have no effect: the config file sets all that it sets.")
         _sort_keys(layer, method, common, own)
-    settings = _validate(Settings, common)
+    settings = validate(Settings, common)
     _check_together(settings, method)
-    return Config(method, settings, _validate(method.options, own))
+    return Config(method, settings, validate(method.options, own))
 
 
 def _sort_keys(layer: Mapping[str, Any], method: type[Method], common: dict[str, Any], own: dict[str, Any]) -> None:
@@ -122,22 +128,13 @@ def _sort_keys(layer: Mapping[str, Any], method: type[Method], common: dict[str,
         own[key] = value
 
 
-def _validate(model: type[Model], values: dict[str, Any]) -> Model:
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        reasons: dict[str, list[str]] = {}
-        for problem in error.errors():
-            key = str(problem["loc"][0]) if problem["loc"] else ""
-            subject = f"{key}={values[key]!r}" if key in values else key or "options"
-            reasons.setdefault(subject, []).append(problem["msg"].removeprefix("Value error, "))
-        raise UserError("\n".join(f"Bad {key}: {', or '.join(why)}." for key, why in reasons.items())) from None
-
-
 def _check_together(settings: Settings, method: type[Method]) -> None:
-    if settings.dataset == "demo" and settings.data:
+    if settings.engine == "deployment":
+        if settings.data:
+            raise UserError("In a deployment each site names its own images. Leave out --data.")
+    elif settings.dataset == "demo" and settings.data:
         raise UserError("The demo brings its own images. Leave out either --dataset demo or --data.")
-    if settings.dataset != "demo" and not settings.data:
+    elif settings.dataset != "demo" and not settings.data:
         raise UserError(f"The dataset '{settings.dataset}' needs --data, a folder or an archive of its images.")
     if bool(settings.init_from) != bool(settings.earlier_domains):
         raise UserError("earlier-domains is read from the run in --init-from, and cannot be set by itself.")
@@ -151,7 +148,7 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         if sent.per_image and not settings.allow_per_image:
             raise UserError(
                 f"{method.name} sends values that describe single images out of a site: {sent.description}. "
-                "To consent, use --set allow-per-image=true."
+                "To consent, use --set allow-per-image=true; a real site must also say so in its own configuration."
             )
 
 
@@ -162,6 +159,8 @@ def _refuse_changes(stored: Config, wanted: Config) -> None:
         return {key: value for key, value in table.items() if key not in OPERATIONAL} | own
 
     before, now = flat(stored), flat(wanted)
+    if (stored.settings.engine == "deployment") != (wanted.settings.engine == "deployment"):
+        raise UserError("A simulation resumes with `fedshift run`, and a deployed run with `fedshift deploy run`.")
     changed = [f"{key} was {before.get(key)}, not {value}" for key, value in now.items() if before.get(key) != value]
     if changed:
         raise UserError(f"A run resumes with the settings that it began with: {'; '.join(changed)}.")

@@ -12,6 +12,10 @@ def dashed(name: str) -> str:
     return name.replace("_", "-")
 
 
+def split_names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+
+
 class MethodOptions(BaseModel):
     """Base class of a method's own settings. Users spell the field `prompt_length` as `prompt-length`."""
 
@@ -43,11 +47,13 @@ class Settings(BaseModel):
     earlier_classes: tuple[str, ...] = ()
 
     # Where and how it runs
-    engine: Literal["ray", "inline"] = "ray"
+    engine: Literal["ray", "inline", "deployment"] = "ray"
+    sites: tuple[str, ...] = ()
     device: Literal["auto", "cpu", "cuda"] = "auto"
     workers: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     threads: int = Field(1, ge=1)
     round_timeout: float = Field(86_400, gt=0)
+    quorum: float = Field(0.0, ge=0, le=1)
     eval_every: int = Field(0, ge=0)
     allow_per_image: bool = False
     min_shard: int = Field(0, ge=0)
@@ -89,10 +95,7 @@ class Settings(BaseModel):
     target_backbone_lr_scale: float = Field(0.1, ge=0)
     target_weight_decay: float = Field(1e-3, ge=0)
 
-    @field_validator("domains", "classes", mode="before")
-    @classmethod
-    def _split_names(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+    _split_names = field_validator("domains", "classes", "sites", mode="before")(split_names)
 
 
 ONLY_IN: dict[Scenario, frozenset[str]] = {
@@ -120,6 +123,7 @@ ONLY_IN: dict[Scenario, frozenset[str]] = {
 # These may change when a run is resumed. The checkpoint itself vouches for the method and the images.
 OPERATIONAL = frozenset(
     {"method", "data", "engine", "device", "workers", "threads", "round-timeout", "eval-every", "allow-per-image"}
+    | {"quorum", "sites"}
 )
 
 SCRATCH_BACKBONE = "resnet10"

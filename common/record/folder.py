@@ -25,6 +25,7 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.safetensors"
         self.model = path / "model.safetensors"
         self.frozen = path / "frozen.safetensors"
+        self.enrolment = path / "sites.json"
         self.sites = path / "sites"
 
     def task_model(self, task: int) -> Path:

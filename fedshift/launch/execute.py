@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedshift.client_app.site import Site
+from fedshift.client_app.site import SimulatedSite
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, plan
 from fedshift.common.config.settings import is_pretrained
+from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import locate
 from fedshift.common.record.folder import RunFolder
 from fedshift.launch.console import ConsoleObserver
@@ -26,6 +27,8 @@ def run_inline(job: Job, observer: Observer) -> dict[str, Any]:
 
 def execute(request: Request, engine: Engine, on_start: Callable[[Path], object] = lambda folder: None) -> None:
     job = plan(request, find_method)
+    if job.config.settings.engine == "deployment":
+        raise UserError("These settings are for real sites. Use `fedshift deploy run`, or add --engine ray and --data.")
     if not job.resume:
         RunFolder(job.out).require_unused()
     with ConsoleObserver(on_start) as observer:
@@ -33,7 +36,7 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         if is_pretrained(job.config.settings.backbone):
             locate(job.config.settings.backbone)
         observer.say("Reading the images.")
-        job = replace(job, config=Site(job.config).config)
+        job = replace(job, config=SimulatedSite(job.config).config)
         observer.introduce(job.config)
         results = engine(job, observer)
     observer.conclude(results, job.out)

@@ -2,8 +2,10 @@
 
 import uuid
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
@@ -14,14 +16,18 @@ _RUN_ID = _SERVER_NODE = 1
 
 
 class InlineGrid(Grid):
-    """`intercept(message, reply)` sees every exchange, and returns the reply to deliver or None to lose it."""
+    """`intercept(message, reply)` sees every exchange, and returns the reply to deliver or None to lose it.
+
+    `nodes` are node ids, or a mapping from them to node configs.
+    """
 
     def __init__(
         self,
-        nodes: Iterable[int] = (2,),
+        nodes: Iterable[int] | dict[int, dict[str, Any]] = (2,),
         intercept: Callable[[Message, Message], Message | None] = lambda message, reply: reply,
     ) -> None:
-        self._nodes, self._intercept = list(nodes), intercept
+        self.nodes = nodes if isinstance(nodes, dict) else {node: {} for node in nodes}
+        self._intercept = intercept
         self._waiting: dict[str, Message] = {}
         self.set_run(Run.create_empty(_RUN_ID))
 
@@ -40,7 +46,10 @@ class InlineGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> Iterable[int]:
-        return self._nodes
+        return list(self.nodes)
+
+    def get_nodes(self) -> Iterable[NodeInfo]:
+        return [NodeInfo(node_id=node, name=config.get("site")) for node, config in self.nodes.items()]
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         pushed = {uuid.uuid4().hex: message for message in messages}
@@ -52,7 +61,8 @@ class InlineGrid(Grid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         replies = []
         for message in [self._waiting.pop(key) for key in message_ids if key in self._waiting]:
-            context = Context(self._run.run_id, message.metadata.dst_node_id, {}, RecordDict(), {})
+            node = message.metadata.dst_node_id
+            context = Context(self._run.run_id, node, self.nodes.get(node, {}), RecordDict(), {})
             if (reply := self._intercept(message, app(message, context))) is not None:
                 replies.append(reply)
         return replies

@@ -1,6 +1,5 @@
 """The process that the supervisor starts: Flower's simulation, on a Ray instance of its own."""
 
-import json
 import logging
 import math
 import os
@@ -87,6 +86,8 @@ def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]
 
     def engine() -> None:
         resources: Any = {"num_cpus": 1, "num_gpus": 1 / math.ceil(workers / gpus) if gpus else 0.0}
+        # Flower hands these to Ray as actor options. It would itself go on sending messages to a dead actor.
+        resources |= {"max_restarts": -1, "max_task_retries": 2}
         try:
             # Flower hands out one message per node and poll, so there is a node for each busy client.
             run_simulation(server_app, client_app, max(busy, workers), backend_config={"client_resources": resources})
@@ -114,8 +115,7 @@ def main(scratch: Path) -> NoReturn:
     try:
         from fedshift.launch.execute import execute
 
-        fields = json.loads((scratch / REQUEST_FILE).read_text())
-        request = Request(fields["layers"], fields["out"] and Path(fields["out"]), fields["resume"])
+        request = Request.from_json((scratch / REQUEST_FILE).read_text())
         status = exit_status(
             lambda: execute(
                 request,

@@ -3,7 +3,6 @@
 The command itself stays small and never imports torch, so it is always able to answer Ctrl-C.
 """
 
-import json
 import os
 import shutil
 import signal
@@ -30,7 +29,7 @@ PRIVACY_SWITCHES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 # glibc otherwise hands every large tensor back to the kernel, and faults its pages in again on the next step.
-_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 REQUEST_FILE = "request.json"
 OWNED_FILE = "owned-folder"  # The child names its run folder here, once the folder is its own.
@@ -41,14 +40,14 @@ def supervise(request: Request) -> int:
     # Ray puts sockets in here, and the path of a socket is limited to about 100 bytes.
     scratch = Path(tempfile.mkdtemp(prefix="fedshift-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp"))
     try:
-        (scratch / REQUEST_FILE).write_text(json.dumps(vars(request), default=str))
+        (scratch / REQUEST_FILE).write_text(request.to_json())
         return _run_child(scratch)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _run_child(scratch: Path) -> int:
-    environment = _ALLOCATOR | {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+    environment = ALLOCATOR | {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
     environment |= PRIVACY_SWITCHES | {"FLWR_HOME": str(scratch / "flwr")}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # The child and Ray's workers import what we would.
     command = [sys.executable, "-P", "-m", "fedshift.launch.simulation", str(scratch)]

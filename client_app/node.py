@@ -1,0 +1,65 @@
+"""A real site's own configuration, which no message from the server can change."""
+
+import sys
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, field_validator
+
+from fedshift.common.config.presets import cores
+from fedshift.common.config.settings import MethodOptions, split_names
+from fedshift.common.errors import UserError
+from fedshift.common.sites import Name, Role
+
+
+class Node(BaseModel):
+    """The keys of a SuperNode's node config, as docs/deployment.md describes them."""
+
+    model_config = MethodOptions.model_config
+
+    site: Name
+    data: Path
+    state: Path
+    role: Role = "any"
+    domains: tuple[str, ...] = ()
+    backbones: Path | None = None
+    min_shard: int = Field(0, ge=0)
+    allow_per_image: bool = False
+    skip_unreadable: bool = False
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: int = Field(default_factory=cores, ge=1)
+
+    _split_names = field_validator("domains", mode="before")(split_names)
+
+    def overrule(self, asked: dict[str, Any]) -> dict[str, Any]:
+        """The server's settings, with this site's own paths, limits and consent in place of the server's."""
+        if asked.get("engine") != "deployment":
+            raise UserError(
+                f"{self.site} is a real site, and takes no part in a simulation. Use `fedshift deploy run`."
+            )
+        if self.role == "target" and asked.get("target") not in (None, self.site):
+            raise UserError(f"{self.site} takes part only as the target.")
+        own = self.model_dump(by_alias=True, include={"allow_per_image", "skip_unreadable", "device", "threads"})
+        own["min-shard"] = max(asked["min-shard"], self.min_shard)
+        own |= {"method": _sent_method(asked["method"]), "backbone": self._backbone(asked["backbone"])}
+        return {key: value for key, value in asked.items() if key != "data"} | own
+
+    def _backbone(self, asked: str) -> str:
+        if not asked.startswith(("/", ".", "~")):
+            return asked
+        name = PurePosixPath(asked).name
+        if self.backbones is None or name in ("", "..") or not (self.backbones / name).is_dir():
+            raise UserError(f"The backbone is a local folder, so {self.site} needs a copy in its backbones/{name}.")
+        return str(self.backbones / name)
+
+
+def _sent_method(asked: str) -> str:
+    """A method's file can only be one that came in the app bundle, which Flower puts first on the import path."""
+    file, _, name = asked.rpartition(":")
+    if not file.endswith(".py"):
+        return asked
+    parts = [part for part in PurePosixPath(file).parts if part not in ("/", "..")]
+    for start in range(len(parts)):
+        if (candidate := Path(sys.path[0], *parts[start:])).is_file():
+            return f"{candidate}:{name}"
+    raise UserError(f"The method's file {parts[-1]} did not come with the run.")

@@ -1,0 +1,137 @@
+"""`fedshift deploy`: real sites on separate machines."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedshift.commands import options
+from fedshift.commands.options import text
+from fedshift.launch.exits import reports_errors
+
+app = typer.Typer(no_args_is_help=True, help="Run on real sites, on separate machines.", rich_markup_mode=None)
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The deployment's folder.")]
+Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="This machine's bundle.")]
+Site = Annotated[str, typer.Argument(metavar="SITE")]
+State = Annotated[Path, text("DIR", "Where this machine keeps its state.")]
+ServerBundle = Annotated[Path, typer.Option(metavar="DIR", envvar="FEDSHIFT_BUNDLE", help="The server's bundle.")]
+_COPY = "A running server follows its bundle. If it has a copy, copy server/ over again."
+
+
+@app.command()
+@reports_errors
+def init(
+    folder: Folder,
+    host: Annotated[
+        str, typer.Option("--host", metavar="HOST", help="The name or address at which sites reach the server.")
+    ],
+    sites: Annotated[str, text("a,b,c", "The sites' names.")],
+    port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The port that sites connect to.")] = 8443,
+) -> None:
+    """Write the certificates, a key per site, and one bundle per machine."""
+    from fedshift.common.config.settings import split_names
+    from fedshift.deploy.bundles import create
+
+    create(folder, host, port, split_names(sites))
+    print(f"Give {folder / 'server'} to the server, and each folder in {folder / 'sites'} to its own site only.")
+    print(f"No machine needs {folder / 'authority'}; keep it secret.")
+
+
+@app.command()
+@reports_errors
+def add(
+    folder: Folder,
+    site: Site,
+    public_key: Annotated[Path | None, text("FILE", "Register a key that the site made itself.")] = None,
+) -> None:
+    """Enrol another site, and write its bundle."""
+    from fedshift.deploy import bundles
+
+    print(f"Give {bundles.add(folder, site, public_key)} to {site}. {_COPY}")
+    if public_key:
+        print(f"{site} puts its private key there, as site.key.")
+
+
+@app.command()
+@reports_errors
+def revoke(folder: Folder, site: Site) -> None:
+    """Shut a site's key out for good."""
+    from fedshift.deploy import bundles
+
+    bundles.revoke(folder, site)
+    print(f"Revoked {site}. {_COPY}")
+
+
+@app.command()
+@reports_errors
+def server(bundle: Bundle, state: State) -> None:
+    """Run the server: Flower's SuperLink behind an nginx gateway."""
+    from fedshift.deploy.services import run_server
+
+    run_server(bundle.resolve(), state.resolve())
+
+
+@app.command()
+@reports_errors
+def site(bundle: Bundle, data: Annotated[Path, text("PATH", "This site's images.")], state: State) -> None:
+    """Run a site: Flower's SuperNode, on the site's own images."""
+    from fedshift.deploy.services import run_site
+
+    run_site(bundle.resolve(), data.resolve(), state.resolve())
+
+
+@app.command()
+@reports_errors
+def status(bundle: ServerBundle) -> None:
+    """On the server: list the sites, and whether each is online."""
+    from fedshift.deploy.control import control, registered
+
+    with control(bundle) as client:
+        for node in sorted(registered(client), key=lambda node: node.name):
+            print(f"{node.name}\t{'never connected' if node.status == 'registered' else node.status}")
+
+
+@app.command()
+@reports_errors
+def run(
+    bundle: ServerBundle,
+    config: options.ConfigFile = None,
+    method: options.Method = None,
+    dataset: Annotated[str | None, text("NAME", "A catalogue name, for its domain order and settings.")] = None,
+    preset: options.Preset = None,
+    sites: Annotated[str | None, text("a,b,c", "The sites that take part; by default all.")] = None,
+    domains: options.Domains = None,
+    target: Annotated[str | None, text("SITE", "The target of an adaptation run.")] = None,
+    seed: options.Seed = None,
+    out: options.Out = None,
+    assignments: options.Assignments = None,
+    resume: options.Resume = False,
+    init_from: options.InitFrom = None,
+) -> None:
+    """On the server: train a model on the sites."""
+    from fedshift.launch.supervisor import PRIVACY_SWITCHES
+
+    os.environ.update(PRIVACY_SWITCHES)
+    from fedshift.deploy.submit import submit
+
+    flags = {"method": method, "dataset": dataset, "preset": preset, "sites": sites, "domains": domains, "seed": seed}
+    submit(bundle, options.request_of(config, assignments, out, resume, target=target, init_from=init_from, **flags))
+
+
+@app.command(hidden=True)
+def health(state: Path) -> None:
+    """For a container's health check."""
+    from fedshift.deploy.services import is_healthy
+
+    raise typer.Exit(0 if is_healthy(state) else 1)
+
+
+@app.command(hidden=True)
+@reports_errors
+def demo(folder: Path, host: Annotated[str, typer.Option()]) -> None:
+    """Write the bundles and images of docker-compose.yml."""
+    from fedshift.deploy.demo import prepare_demo
+
+    prepare_demo(folder, host)

@@ -1,0 +1,35 @@
+"""The arguments that `fedshift run` and `fedshift deploy run` share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from fedshift.common.config.request import Request
+
+
+def text(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+ConfigFile = Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]", help="Settings; flags override it.")]
+Method = Annotated[str | None, text("M", "See `fedshift methods`; or my_file.py:MyMethod.")]
+Preset = Annotated[str | None, text("P", "cpu (the default) or paper.")]
+Domains = Annotated[str | None, text("a,b,c", "Which domains to use, in order.")]
+Seed = Annotated[int | None, text("N", "Decides the clients, batches and weights; 0 by default.")]
+Out = Annotated[Path | None, text("DIR", "The run folder; by default a new one under runs/.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated.")
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")]
+InitFrom = Annotated[str | None, text("RUN", "Teach new domains to this finished incremental run.")]
+
+
+def request_of(
+    config: Path | None, assignments: list[str] | None, out: Path | None, resume: bool, **flags: Any
+) -> "Request":
+    from fedshift.common.config.request import gather, parse_assignments
+
+    given = {key: value for key, value in flags.items() if value is not None}
+    return gather(config, parse_assignments(assignments or []) | given, out, resume)

@@ -1,0 +1,113 @@
+"""A deployment's folder: the authority, and one bundle per machine with only that machine's secrets."""
+
+import ipaddress
+import re
+import shutil
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from fedshift.common.errors import UserError, suggest
+from fedshift.common.sites import NAME_PATTERN
+from fedshift.deploy.keys import issue_certificates, new_site_key, read_public_key
+
+FORMAT_VERSION = 1
+PORT, CONTROL_PORT = 8443, 8000
+SERVER_FILE, SITE_FILE = "server.toml", "site.toml"
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def create(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
+    address = _address(host, port)
+    _check_names(sites, taken=[])
+    if folder.exists() and not (folder.is_dir() and not any(path.is_file() for path in folder.rglob("*"))):
+        raise UserError(f"{folder} is not an empty folder. To change its sites, use `fedshift deploy add` or `revoke`.")
+    authority, server = folder / "authority", folder / "server"
+    for part in (authority, server, server / "sites"):
+        part.mkdir(0o700, parents=True, exist_ok=True)
+    issue_certificates(authority, server, host)
+    settings = {"format-version": FORMAT_VERSION, "address": address, "port": port, "control-port": CONTROL_PORT}
+    (server / SERVER_FILE).write_text(tomli_w.dumps(settings))
+    _copy_template("server.yaml", server / "compose.yaml", port=port)
+    for name in sites:
+        add(folder, name)
+
+
+def add(folder: Path, name: str, public_key: Path | None = None) -> Path:
+    """Enrol a site, and return its bundle. With its own `public_key`, its private key never leaves it."""
+    server, bundle = folder / "server", folder / "sites" / name
+    address = read_bundle(server / SERVER_FILE)["address"]
+    _check_names([name], taken=list(enrolled(server)))
+    if bundle.exists() and any(path.is_file() for path in bundle.rglob("*")):
+        raise UserError(f"{bundle} exists already. Move it away first.")
+    if public_key:
+        known = [*enrolled(server).values(), *server.glob("revoked/*.pub")]
+        if read_public_key(public_key) in map(read_public_key, known):
+            raise UserError(f"The key in {public_key} is, or was, in use here. Each site needs a new key of its own.")
+    bundle.mkdir(0o700, parents=True, exist_ok=True)
+    shutil.copy(server / "ca.crt", bundle)
+    _copy_template("site.toml", bundle / SITE_FILE, version=FORMAT_VERSION, site=name, address=address)
+    _copy_template("site.yaml", bundle / "compose.yaml")
+    _copy_template("site.gpu.yaml", bundle / "compose.gpu.yaml")
+    key = public_key.read_bytes() if public_key else new_site_key(bundle / "site.key")
+    (server / "sites" / f"{name}.pub").write_bytes(key)
+    return bundle
+
+
+def revoke(folder: Path, name: str) -> None:
+    """`folder` is the deployment's, or the server's bundle on its own machine."""
+    server = folder if (folder / SERVER_FILE).exists() else folder / "server"
+    if name not in (keys := enrolled(server)):
+        raise UserError(f"There is no site '{name}'. {suggest(name, keys)}")
+    (revoked := server / "revoked").mkdir(exist_ok=True)
+    keys[name].rename(revoked / f"{name}.{len(list(revoked.iterdir())) + 1}.pub")
+
+
+def enrolled(server: Path) -> dict[str, Path]:
+    """Each site's public key. A revoked key stays out even if a copy of the bundle has brought it back."""
+    if not (server / "sites").is_dir():
+        raise UserError(f"{server} is not a server's bundle: it has no folder 'sites'.")
+    revoked = {path.read_bytes() for path in server.glob("revoked/*.pub")}
+    return {path.stem: path for path in sorted(server.glob("sites/[!.]*.pub")) if path.read_bytes() not in revoked}
+
+
+def read_bundle(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. `fedshift deploy init` writes it.") from error
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    if (version := values.pop("format-version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"{path} has format-version {version!r}; this fedshift reads {FORMAT_VERSION}. Upgrade it.")
+    return values
+
+
+def _copy_template(name: str, destination: Path, port: int = PORT, **values: object) -> None:
+    text = (_TEMPLATES / name).read_text().replace(str(PORT), str(port))
+    destination.write_text(text.format(**values) if values else text)
+
+
+def _address(host: str, port: int) -> str:
+    try:
+        return f"[{host}]:{port}" if ipaddress.ip_address(host).version == 6 else f"{host}:{port}"
+    except ValueError:
+        if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?", host):
+            raise UserError(f"--host must be a host name or an IP address, without a port, not {host!r}.") from None
+    return f"{host}:{port}"
+
+
+def _check_names(names: Sequence[str], taken: list[str]) -> None:
+    if not names:
+        raise UserError("Name at least one site, as in --sites a,b,c.")
+    for name in names:
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise UserError(
+                f"A site's name has letters, digits, '.', '_' and '-', and starts with neither sign: {name!r}."
+            )
+        if name.lower() in map(str.lower, taken):
+            raise UserError(f"There is already a site '{name}'.")
+        taken.append(name)

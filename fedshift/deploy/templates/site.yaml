@@ -1,0 +1,27 @@
+# One site. In this folder:
+#   FEDSHIFT_DATA=/path/to/images FEDSHIFT_USER=$(id -u):$(id -g) docker compose up -d
+# For a GPU, add: -f compose.yaml -f compose.gpu.yaml
+services:
+  site:
+    image: ${FEDSHIFT_IMAGE:-fedshift:local}
+    pull_policy: never
+    command: [fedshift, deploy, site, /bundle, --data, /data, --state, /state]
+    user: ${FEDSHIFT_USER:-1000:1000}
+    volumes:
+      - .:/bundle:ro
+      - ${FEDSHIFT_DATA:-./data}:/data:ro
+      - state:/state
+    healthcheck:
+      test: [CMD, fedshift, deploy, health, /state]
+      interval: 30s
+      start_period: 90s
+    restart: unless-stopped # After a crash, the SuperLink refuses the site for about a minute.
+    logging: { driver: local } # It rotates.
+    init: true
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+
+volumes:
+  state:

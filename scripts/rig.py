@@ -1,0 +1,188 @@
+"""A real deployment on this machine, made of the commands that the compose files contain.
+
+The tests and the deployment benchmarks share it. It needs docker-compose, to read those files, and nginx.
+"""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from fedshift.deploy import bundles
+
+FEDSHIFT = [sys.executable, "-m", "fedshift"]
+_SERVER_ADDRESS = "10.77.0.1"
+
+
+def compose_services(*files: Path, env: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """The services as docker-compose understands them. It fails if the files are not valid."""
+    command = ["docker-compose", *(word for file in files for word in ("-f", str(file))), "config", "--format", "json"]
+    return json.loads(subprocess.check_output(command, env={**os.environ, **(env or {})}))["services"]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for(condition: Callable[[], Any], seconds: float = 300) -> Any:
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s in vain")
+        time.sleep(0.2)
+    return result
+
+
+class Service:
+    """A compose service as a process: its volumes are folders, and its restart policy is a thread."""
+
+    def __init__(self, described: dict[str, Any], volumes: Path, prefix: Sequence[str] = ()) -> None:
+        self.mounts = {
+            mount["target"]: Path(mount["source"]) if mount["type"] == "bind" else volumes / mount["source"]
+            for mount in described["volumes"]
+        }
+        self.described, self.prefix, self.log = described, list(prefix), volumes.with_suffix(".log")
+        self.mounts["/state"].mkdir(parents=True, exist_ok=True)
+        self.stopped, self.starts, self._lock = False, 0, threading.Lock()
+
+    def command(self, words: Sequence[str]) -> list[str]:
+        assert words[0] == "fedshift"
+        return [*self.prefix, *FEDSHIFT, *(str(self.mounts.get(word, word)) for word in words[1:])]
+
+    def exec(self, *words: object, **more: Any) -> subprocess.Popen[str]:
+        """As `docker compose exec` would."""
+        given = {key: str(self.mounts.get(value, value)) for key, value in self.described.get("environment", {}).items()}
+        env = {key: value for key, value in os.environ.items() if key != "FEDSHIFT_CACHE"} | given
+        return subprocess.Popen(self.command(list(map(str, words))), env=env, cwd=self.mounts["/state"], text=True, **more)
+
+    def is_healthy(self) -> bool:
+        return self.exec(*self.described["healthcheck"]["test"][1:]).wait() == 0
+
+    def start(self) -> Self:
+        with self._lock, self.log.open("a") as log:
+            if not self.stopped:
+                self.process = self.exec(*self.described["command"], stdout=log, stderr=log)
+                self.starts += 1
+                threading.Thread(target=self._watch, args=[self.process], daemon=True).start()
+        return self
+
+    def _watch(self, process: subprocess.Popen[str]) -> None:
+        tree: set[psutil.Process] = set()
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                tree = {p for p in tree if p.is_running()} | set(psutil.Process(process.pid).children(recursive=True))
+            time.sleep(1)
+        _kill(list(tree))  # A container's processes end with its first.
+        if self.described.get("restart") == "unless-stopped":
+            time.sleep(min(2 * self.starts, 10))
+            self.start()
+
+    def processes(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if self.process.poll() is None:
+                return [top := psutil.Process(self.process.pid), *top.children(recursive=True)]
+        return []
+
+    def kill(self) -> None:
+        """A crash, after which the restart policy applies."""
+        _kill(self.processes())
+
+    def stop(self) -> None:
+        with self._lock:
+            self.stopped = True
+            self.kill()
+        self.process.wait()
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+class Rig(ExitStack):
+    """With `namespaces`, which needs root, each site has a network of its own and one link to the server."""
+
+    def __init__(self, folder: Path, data: Mapping[str, Path], namespaces: bool = False) -> None:
+        super().__init__()
+        self.folder, self.data, self.namespaces = folder, data, namespaces
+        self.deployment, self.port = folder / "deployment", free_port()
+        self.sites: dict[str, Service] = {}
+
+    def __enter__(self) -> Self:
+        if self.namespaces:
+            _ip("link", "add", "hub", "type", "bridge")
+            self.callback(_ip, "link", "del", "hub")
+            _ip("addr", "add", f"{_SERVER_ADDRESS}/24", "dev", "hub")
+            _ip("link", "set", "hub", "up")
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _start(self) -> None:
+        bundles.create(self.deployment, _SERVER_ADDRESS if self.namespaces else "localhost", self.port, list(self.data))
+        settings = self.deployment / "server" / bundles.SERVER_FILE
+        settings.write_text(settings.read_text().replace(f"= {bundles.CONTROL_PORT}\n", f"= {free_port()}\n"))
+        self.server = Service(compose_services(settings.with_name("compose.yaml"))["server"], self.folder / "server")
+        self.callback(self.server.start().stop)
+        wait_for(lambda: self.server.starts > 1 or "Sites can connect" in self.server.log.read_text())
+        if self.server.starts > 1:
+            raise RuntimeError(f"The server did not start:\n{self.server.log.read_text()}")
+        for name, data in self.data.items():
+            self.start_site(name, self.deployment / "sites" / name, data)
+
+    def start_site(self, name: str, bundle: Path, data: Path) -> Service:
+        with (bundle / bundles.SITE_FILE).open("a") as file:
+            file.write("threads = 1\n")
+        described = compose_services(bundle / "compose.yaml", env={"FEDSHIFT_DATA": str(data)})["site"]
+        self.sites[name] = Service(described, self.folder / name, self._network(name) if self.namespaces else ())
+        self.callback(self.sites[name].start().stop)
+        return self.sites[name]
+
+    def _network(self, name: str) -> list[str]:
+        holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
+        self.callback(lambda: (holder.kill(), holder.wait()))
+        wait_for(lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink())
+        inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
+        _ip("link", "add", f"to-{name}", "master", "hub", "type", "veth", "peer", "eth0", "netns", str(holder.pid))
+        self.link(name, up=True)
+        address = f"{_SERVER_ADDRESS[:-1]}{len(self.sites) + 2}/24"
+        for words in (("addr", "add", address, "dev", "eth0"), ("link", "set", "eth0", "up"), ("link", "set", "lo", "up")):
+            subprocess.run([*inside, "ip", *words], check=True)
+        return inside
+
+    def link(self, name: str, up: bool) -> None:
+        _ip("link", "set", f"to-{name}", "up" if up else "down")
+
+    def submit(self, *arguments: object) -> subprocess.Popen[str]:
+        return self.server.exec("fedshift", "deploy", "run", *arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+    def status(self) -> dict[str, str]:
+        printed = self.server.exec("fedshift", "deploy", "status", stdout=subprocess.PIPE).communicate()[0]
+        return dict(line.split("\t") for line in printed.splitlines())
+
+
+def copy_domains(source: Path, folder: Path, sites: Mapping[str, Sequence[str]]) -> dict[str, Path]:
+    """Give each site a folder with only its own domains."""
+    for site, domains in sites.items():
+        for domain in domains:
+            shutil.copytree(source / domain, folder / site / domain)
+    return {site: folder / site for site in sites}
+
+
+def _ip(*words: str) -> None:
+    subprocess.run(["ip", *words], check=True)

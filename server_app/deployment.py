@@ -1,0 +1,135 @@
+"""Real sites: one SuperNode each, known by the name under which the operator registered its key."""
+
+import json
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from flwr.app import Message, MessageType
+from pydantic import BaseModel, ValidationError
+
+from fedshift.common.errors import RunError, UserError
+from fedshift.common.files import write_atomically
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.roster import Roster
+from fedshift.common.sites import PROTOCOL, Charter, SiteReport
+from fedshift.common.wire import WEIGHTS, Tensors, pack
+from fedshift.server_app.agreement import roster_of_sites
+from fedshift.server_app.exchange import Exchange
+from fedshift.server_app.federation import NODE_WAIT, Federation
+
+_VERSION = 1
+
+
+class Enrolment(BaseModel):
+    """Kept in the run folder, so that a run resumes although a site is down."""
+
+    format_version: int = _VERSION
+    run: str
+    earlier_run: str | None
+    reports: dict[str, SiteReport]
+
+
+class Deployment(Federation):
+    poll, attempts, scores_need_all = 0.25, 3, False
+
+    def greet(self) -> Roster:
+        config, stored = self.job.config, RunFolder(self.job.out).enrolment
+        if self.job.resume and stored.exists():
+            self.enrolment = _read(stored)
+            self._await(list(self.enrolment.reports), len(self.enrolment.reports), min(self.timeout, NODE_WAIT))
+        else:
+            earlier = RunFolder(Path(config.settings.init_from or "")).enrolment
+            stem = re.sub(r"[^A-Za-z0-9]+", "-", self.job.out.name).strip("-")[:60] or "run"
+            self.enrolment = Enrolment(
+                run=f"{stem}-{secrets.token_hex(4)}",
+                earlier_run=_read(earlier).run if config.settings.init_from and earlier.exists() else None,
+                reports=self._reports(),
+            )
+        self.roster = roster_of_sites(self.enrolment.reports, config.settings, config.method.scenario)
+        images = {member.name: self.enrolment.reports[member.name].images for member in self.roster.members}
+        names = self.enrolment.model_dump(include={"run", "earlier_run"})
+        self.preamble["charter"] = Charter(**names, classes=self.roster.classes, images=images).model_dump_json()
+        self.preamble["settings"] = json.dumps(config.completed_by(self.roster).as_table())
+        return self.roster
+
+    def check_backbone(self, frozen: str) -> None:
+        if other := [name for name, report in self.enrolment.reports.items() if report.frozen != frozen]:
+            raise UserError(f"The backbone's weights at {', '.join(other)} differ from the server's.")
+
+    def begin(self, folder: RunFolder) -> None:
+        write_atomically(folder.enrolment, self.enrolment.model_dump_json(indent=2).encode())
+        self.observer.say(f"The sites know this run as {self.enrolment.run}.")
+
+    def assign(self, clients: Sequence[str], needed: int) -> dict[str, int]:
+        return self._await(clients, needed, self.timeout)
+
+    def deliver(self, weights: Tensors) -> Exchange:
+        names, target, arrays = [member.name for member in self.roster.members], self.roster.target, pack(weights)
+        result, waiting = Exchange(), names
+        for _ in range(self.attempts):
+            if target:
+                self.assign([target], 1)
+            messages = [self.query(name, node) for name, node in self.assign(waiting, 0).items()]
+            for message in messages:
+                message.content[WEIGHTS] = arrays
+                message.metadata.message_type = f"{MessageType.QUERY}.deliver"
+            result = result.then(self.exchange(messages))
+            waiting = [name for name in names if name not in result.replies]
+            result.dropped = dict.fromkeys(waiting, "it is offline") | result.dropped
+            if target not in waiting:
+                return result
+        raise RunError(f"The target did not receive its model. Use --resume to send it again.\n{result.explain()}")
+
+    def _reports(self) -> dict[str, SiteReport]:
+        if not (expected := self.job.config.settings.sites):
+            raise UserError("Name the sites that take part: --set sites=a,b,c.")
+        nodes = self._await(expected, len(expected), patience := min(self.timeout, NODE_WAIT))
+        if absent := [name for name in expected if name not in nodes]:
+            raise RunError(
+                f"{', '.join(absent)} did not connect within {patience:g} s. A run begins with all its sites; "
+                f"to do without, use --sites {','.join(nodes) or 'a,b'}."
+            )
+        answered = self.exchange((self.query(name, node) for name, node in nodes.items()), _report_fault)
+        if left_out := [name for name in expected if name not in answered.replies]:
+            kind = UserError if answered.refused else RunError
+            raise kind(f"{', '.join(left_out)} cannot take part.\n{answered.explain()}")
+        return {name: _report(reply) for name, reply in answered.replies.items()}
+
+    def _await(self, names: Sequence[str], needed: int, patience: float) -> dict[str, int]:
+        deadline, said = time.monotonic() + patience, False
+        while True:
+            online = {node.name: node.node_id for node in self.grid.get_nodes()}
+            reached = {name: online[name] for name in names if name in online}
+            if len(reached) >= min(needed, len(names)) or time.monotonic() > deadline:
+                return reached
+            if not said:
+                self.observer.say(f"Waiting up to {patience:g} s for {', '.join(n for n in names if n not in online)}.")
+            said = True
+            time.sleep(min(1.0, patience))
+
+
+def _report(reply: Message) -> SiteReport:
+    return SiteReport.model_validate_json(str(reply.content["config"]["report"]))
+
+
+def _report_fault(name: str, reply: Message) -> str | None:
+    try:
+        report = _report(reply)
+    except (KeyError, ValidationError):
+        return "its report cannot be read; it may run another version of fedshift"
+    if report.protocol != PROTOCOL:
+        return f"it speaks protocol {report.protocol} and the server {PROTOCOL}; install the same fedshift on both"
+    return None if report.name == name else f"its key is registered as {name}, but it calls itself {report.name}"
+
+
+def _read(path: Path) -> Enrolment:
+    try:
+        enrolment = Enrolment.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged, or from a newer fedshift: {error}") from error
+    if enrolment.format_version != _VERSION:
+        raise UserError(f"{path} has format version {enrolment.format_version}; this fedshift reads {_VERSION}.")
+    return enrolment

@@ -1,0 +1,73 @@
+"""One exchange of messages with named clients over a Flower Grid, in bounded time."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedshift.common.wire import REFUSAL, WITHHELD, size_of
+
+Fault = Callable[[str, Message], str | None]  # why a client's reply must not be used, if there is a reason
+
+
+@dataclass
+class Exchange:
+    replies: dict[str, Message] = field(default_factory=dict)  # in name order
+    dropped: dict[str, str] = field(default_factory=dict)  # client -> reason
+    refused: list[str] = field(default_factory=list)  # those of the dropped whose reason the user can mend
+    withheld: dict[str, int] = field(default_factory=dict)  # client -> images
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+    def then(self, retry: "Exchange") -> "Exchange":
+        """The outcome after those who were dropped have been asked again."""
+        replies = dict(sorted((self.replies | retry.replies).items()))
+        up, down = self.bytes_up + retry.bytes_up, self.bytes_down + retry.bytes_down
+        return Exchange(replies, retry.dropped, retry.refused, self.withheld | retry.withheld, up, down)
+
+    def explain(self) -> str:
+        """Why clients were left out, with each distinct reason once."""
+        by_reason: dict[str, list[str]] = {}
+        small = dict.fromkeys(self.withheld, "it has fewer images than min-shard")
+        for client, reason in (self.dropped | small).items():
+            by_reason.setdefault(reason, []).append(client)
+        return "\n".join(f"{', '.join(clients)}: {reason}" for reason, clients in by_reason.items())
+
+    def take(self, client: str, reply: Message, fault: Fault) -> None:
+        if reply.has_error():
+            reason = reply.error.reason or f"error {reply.error.code}"
+            self.refused += [client] * reason.startswith(REFUSAL)
+            printable = "".join(char for char in reason.removeprefix(REFUSAL) if char.isprintable() or char == "\n")
+            self.dropped[client] = printable.strip()
+            return
+        self.bytes_up += size_of(reply.content)
+        metrics = reply.content.metric_records.get("metrics")
+        if metrics is not None and isinstance(count := metrics.get(WITHHELD), int):
+            self.withheld[client] = count
+        elif problem := fault(client, reply):
+            self.dropped[client] = problem
+        else:
+            self.replies[client] = reply
+
+
+def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, timeout: float, poll: float) -> Exchange:
+    """Send, and wait for the replies. One that is late, is an error or has a `fault` is dropped."""
+    messages = list(messages)
+    result = Exchange(bytes_down=sum(size_of(message.content) for message in messages))
+    clients = [str(message.content["config"]["client"]) for message in messages]
+    # Match by message id: the error reply for a lost node does not come from that node.
+    sent = list(zip(grid.push_messages(messages) if messages else [], clients, strict=True))
+    result.dropped = {client: "the SuperLink took no message for it" for key, client in sent if not key}
+    pending, deadline = {key: client for key, client in sent if key}, time.monotonic() + timeout
+    while pending:
+        for reply in grid.pull_messages(list(pending)):  # Each is checked while the others are still training.
+            result.take(pending.pop(reply.metadata.reply_to_message_id), reply, fault)
+        if not pending or time.monotonic() > deadline:
+            break
+        time.sleep(poll)
+    result.dropped |= dict.fromkeys(pending.values(), f"no reply within round-timeout={timeout:g} s")
+    result.replies, result.dropped = dict(sorted(result.replies.items())), dict(sorted(result.dropped.items()))
+    result.withheld = dict(sorted(result.withheld.items()))
+    return result
