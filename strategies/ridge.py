@@ -17,7 +17,7 @@ SENDS = {"statistics": Sent("the sum of the features' outer products, and each c
 _FROZEN = {"trainable-blocks": 0, "augment": "none", "min-shard": 5}
 RANDOM = {**_FROZEN, "backbone": "random-conv", "backbone-width": 256, "image-size": 96}
 DEMO = {**RANDOM, "backbone-width": 64, "image-size": 48}
-PRETRAINED = {**_FROZEN, "image-size": 224, "expansion": 2048}
+PRETRAINED = {**_FROZEN, "image-size": 224}
 
 # Features are multiples of 1/_GRID, so double precision adds up to 2**21 images with no rounding, in any order.
 _GRID = 2**16

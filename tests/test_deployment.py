@@ -89,10 +89,11 @@ def test_a_site_can_neither_submit_a_run_nor_register_a_node(rig, tmp_path):
         f'[superlink.ours]\naddress = "localhost:{rig.port}"\nroot-certificates = "{bundle / "ca.crt"}"\n'
     )
     (tmp_path / "new.pub").write_bytes(new_site_key(tmp_path / "new"))
-    app = shutil.copytree(ROOT / "examples", tmp_path / "app")
+    (app := tmp_path / "app").mkdir()
+    (app / "empty.py").write_text("app = None\n")
     (app / "pyproject.toml").write_text(
         '[project]\nname = "app"\nversion = "1.0.0"\n[tool.flwr.app]\npublisher = "site"\n'
-        '[tool.flwr.app.components]\nserverapp = "fedprox:FedProx"\nclientapp = "fedprox:FedProx"\n'
+        '[tool.flwr.app.components]\nserverapp = "empty:app"\nclientapp = "empty:app"\n'
     )
     for words in (["run", app, "ours"], ["supernode", "register", tmp_path / "new.pub", "ours"]):
         env = os.environ | PRIVACY_SWITCHES | {"FLWR_HOME": str(tmp_path)}

@@ -75,7 +75,7 @@ def inline(digits, tmp_path_factory):
     return short_run("reffil", SETTINGS | {"data": str(digits)}, tmp_path_factory.mktemp("inline") / "run")
 
 
-def test_ray_is_private_survives_ctrl_c_and_a_kill_and_matches_inline(user, digits, inline, tmp_path):
+def test_ray_is_private_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inline(user, digits, inline, tmp_path):
     out = tmp_path / "run"
     user.env["RAY_ADDRESS"] = "127.0.0.1:1"  # The user's own cluster must be left alone.
     process = user.start(out, "--data", digits, *set_flags(short_settings("reffil", SETTINGS | {"workers": 2})))
@@ -90,6 +90,9 @@ def test_ray_is_private_survives_ctrl_c_and_a_kill_and_matches_inline(user, digi
             assert env["HOME"] == str(user.home)
     assert any("dashboard.py" in name for name in names.values())
 
+    next(child for child, name in names.items() if "ray::ClientAppActor" in name).kill()
+    reached = rounds_done(out)
+    eventually(lambda: rounds_done(out) >= reached + 2)  # The model at the end shows that no client was lost.
     process.send_signal(signal.SIGINT)
     assert "Traceback" not in process.communicate()[1]
     assert (process.returncode, Finished(out).results["status"]) == (130, "stopped")

@@ -8,11 +8,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import multivariate_normal
 from sklearn.linear_model import Ridge
+from sklearn.metrics.pairwise import cosine_similarity
+from sklearn.neighbors import kneighbors_graph
 
 from fedshift.client_app.site import SimulatedSite
 from fedshift.common.errors import RunError
 from fedshift.common.method import Update
 from fedshift.common.record.tensor_files import load_groups
+from fedshift.strategies.adaptation.fedridge_adapt import (
+    Options,
+    confident_weights,
+    neighbour_graph,
+    propagate,
+    self_train,
+)
 from fedshift.strategies.ridge import Statistics, measure, solve
 
 RANDOM = {"backbone": "random-conv", "min-shard": 0}
@@ -133,3 +142,44 @@ def test_random_features_ignore_mirroring_only_if_asked(mirror):
     backbone = configure(method="fedridge", mirror=mirror).build(("a", "b"))[1]
     pixels = torch.randint(256, (2, 48, 48, 3), dtype=torch.uint8)
     assert torch.allclose(backbone.prepare(pixels), backbone.prepare(pixels.flip(2)), atol=1e-6) == mirror
+
+
+def test_propagation_approaches_its_closed_form_on_the_graph_of_nearest_neighbours():
+    features, start = torch.randn(30, 5).double(), torch.rand(30, 3).double().softmax(1)
+    cosines = cosine_similarity(features - features.mean(0))
+    links = kneighbors_graph(features - features.mean(0), 4, metric="cosine").toarray() * cosines.clip(0) ** 3
+    links = links + links.T
+    expected = links / np.sqrt(np.outer(links.sum(1), links.sum(1)))
+    graph = neighbour_graph(features, 4)
+    np.testing.assert_allclose(graph.to_dense(), expected, atol=1e-5)
+    limit = np.linalg.solve(np.eye(30) - 0.5 * expected, start.numpy())
+    np.testing.assert_allclose(propagate(graph, start, 0.5), limit / limit.sum(1, keepdims=True), atol=1e-4)
+
+
+def test_each_predicted_class_weighs_the_same():
+    first = torch.tensor([0.9, 0.6, 0.8, 0.7, 0.2])
+    assert confident_weights(torch.stack([first, 1 - first], 1), 0.5).tolist() == [0.25, 0, 0.25, 0, 0.5]
+
+
+def test_self_training_undoes_a_shift_without_evening_out_a_rare_class():
+    centres, labels = 4 * torch.eye(3, 10).double(), torch.arange(300) % 3
+    sources = Statistics.empty(10, 3)
+    sources.add(centres[labels] + 0.4 * torch.randn(300, 10), labels)
+    truth = torch.tensor([0] * 140 + [1] * 140 + [2] * 20)
+    target = centres[truth] + 0.4 * torch.randn(300, 10) + 0.45 * (centres[0] - centres[1])
+
+    def accuracy(head):
+        return ((target.float() @ head["head.weight"].T + head["head.bias"]).argmax(1) == truth).float().mean()
+
+    start = solve(sources, "auto")
+    assert accuracy(start) < 0.95 and accuracy(self_train(sources, start, target, Options())) > 0.99
+
+
+def test_adaptation_sends_each_source_once_and_only_a_head_back(run):
+    finished = run("fedridge-adapt", RANDOM, intercept=(traffic := Traffic()))
+    sent = [(config["client"], list(up)) for config, _, up in traffic]
+    assert sent == [("plain", ["statistics"]), ("slanted", ["statistics"]), ("tinted", ["weights"])]
+    assert all("pooled_accuracy" in row for row in finished.metrics)
+    assert configure(method="fedridge-adapt").settings.backbone == "random-conv"
+    real = configure(method="fedridge-adapt", data="/any").settings
+    assert (real.backbone, real.image_size) == ("facebook/dinov2-small", 224)

@@ -106,7 +106,7 @@ def _check_names(names: Sequence[str], taken: list[str]) -> None:
     for name in names:
         if not re.fullmatch(NAME_PATTERN, name):
             raise UserError(
-                f"A site's name has letters, digits, '.', '_' and '-', and starts with neither sign: {name!r}."
+                f"A site's name has letters, digits, '.', '_' and '-', and starts with a letter or digit: {name!r}."
             )
         if name.lower() in map(str.lower, taken):
             raise UserError(f"There is already a site '{name}'.")

@@ -47,10 +47,14 @@ def neighbour_graph(features: Tensor, count: int) -> Tensor:
         weights.append(nearest.values.clamp(min=0).pow(3).flatten())
         ends.append(nearest.indices)
     targets = torch.cat(ends)
-    pairs = torch.stack([torch.arange(size, device=points.device).repeat_interleave(targets.shape[1]), targets.flatten()])
+    pairs = torch.stack(
+        [torch.arange(size, device=points.device).repeat_interleave(targets.shape[1]), targets.flatten()]
+    )
     pairs, values = torch.cat([pairs, pairs.flip(0)], dim=1), torch.cat(weights * 2).double()
     scale = values.new_zeros(size).index_add_(0, pairs[0], values).clamp(min=1e-12).rsqrt()
-    return torch.sparse_coo_tensor(pairs, values * scale[pairs].prod(0), (size, size), check_invariants=False).coalesce()
+    return torch.sparse_coo_tensor(
+        pairs, values * scale[pairs].prod(0), (size, size), check_invariants=False
+    ).coalesce()
 
 
 def propagate(graph: Tensor, probabilities: Tensor, smoothing: float) -> Tensor:
@@ -93,7 +97,9 @@ class AdaptingClient(UploadingClient):
     def adapt(self) -> Update:
         features = self.data.outputs(self.model, self.model.features)
         sources = Statistics.from_record(self.received["statistics"])
-        return Update(self.name, len(features), {"weights": self_train(sources, self.received["weights"], features, self.options)})
+        return Update(
+            self.name, len(features), {"weights": self_train(sources, self.received["weights"], features, self.options)}
+        )
 
 
 class AdaptingServer(SummingServer):

@@ -42,7 +42,7 @@ class FedRidge(IncrementalMethod):
         "paper": RANDOM | {"backbone-width": 512, "image-size": 128},
         **{f"{preset}/demo": DEMO for preset in ("cpu", "paper")},
         **{f"{preset}/digits-five": {"image-size": 48} for preset in ("cpu", "paper")},
-        "pretrained": PRETRAINED,
+        "pretrained": PRETRAINED | {"expansion": 2048},
     }
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:

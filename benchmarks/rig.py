@@ -62,9 +62,13 @@ class Service:
 
     def exec(self, *words: object, **more: Any) -> subprocess.Popen[str]:
         """As `docker compose exec` would."""
-        given = {key: str(self.mounts.get(value, value)) for key, value in self.described.get("environment", {}).items()}
+        given = {
+            key: str(self.mounts.get(value, value)) for key, value in self.described.get("environment", {}).items()
+        }
         env = {key: value for key, value in os.environ.items() if key != "FEDSHIFT_CACHE"} | given
-        return subprocess.Popen(self.command(list(map(str, words))), env=env, cwd=self.mounts["/state"], text=True, **more)
+        return subprocess.Popen(
+            self.command(list(map(str, words))), env=env, cwd=self.mounts["/state"], text=True, **more
+        )
 
     def is_healthy(self) -> bool:
         return self.exec(*self.described["healthcheck"]["test"][1:]).wait() == 0
@@ -161,7 +165,11 @@ class Rig(ExitStack):
         _ip("link", "add", f"to-{name}", "master", "hub", "type", "veth", "peer", "eth0", "netns", str(holder.pid))
         self.link(name, up=True)
         address = f"{_SERVER_ADDRESS[:-1]}{len(self.sites) + 2}/24"
-        for words in (("addr", "add", address, "dev", "eth0"), ("link", "set", "eth0", "up"), ("link", "set", "lo", "up")):
+        for words in (
+            ("addr", "add", address, "dev", "eth0"),
+            ("link", "set", "eth0", "up"),
+            ("link", "set", "lo", "up"),
+        ):
             subprocess.run([*inside, "ip", *words], check=True)
         return inside
 
@@ -169,7 +177,9 @@ class Rig(ExitStack):
         _ip("link", "set", f"to-{name}", "up" if up else "down")
 
     def submit(self, *arguments: object) -> subprocess.Popen[str]:
-        return self.server.exec("fedshift", "deploy", "run", *arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        return self.server.exec(
+            "fedshift", "deploy", "run", *arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
 
     def status(self) -> dict[str, str]:
         printed = self.server.exec("fedshift", "deploy", "status", stdout=subprocess.PIPE).communicate()[0]

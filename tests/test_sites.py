@@ -1,0 +1,238 @@
+"""The protocol between the server and real sites, played in this process."""
+
+import json
+import shutil
+import stat
+
+import pytest
+from flwr.app import Error, Message
+from helpers import ROOT, Finished, Traffic, configure, same, short_settings
+from rig import copy_domains
+from test_pitfalls import garbage
+from typer.testing import CliRunner
+
+from fedshift.cli import app
+from fedshift.common.config.request import gather
+from fedshift.common.config.resolve import Job, plan
+from fedshift.common.errors import RunError, UserError
+from fedshift.common.sites import trained_on
+from fedshift.datasets.folders import image_files
+from fedshift.deploy.bundles import enrolled
+from fedshift.launch.inline import InlineGrid
+from fedshift.predict import Predictor
+from fedshift.server_app.observer import Observer
+from fedshift.server_app.run import serve
+from fedshift.strategies import find_method
+
+ONE_EACH = {"plain": ["plain"], "slanted": ["slanted"], "tinted": ["tinted"]}
+TWO_AND_ONE = {"a": ["plain", "tinted"], "b": ["slanted"]}
+
+
+class Sites:
+    def __init__(self, digits, folder, holdings):
+        self.folder, self.data = folder, copy_domains(digits, folder / "data", holdings)
+        self.configs = {
+            name: {"site": name, "data": str(data), "state": str(folder / name), "threads": 1, "device": "cpu"}
+            for name, data in self.data.items()
+        }
+        self.grid = None
+
+    def run(self, method, settings=None, out="run", resume=False, **grid):
+        given = {"engine": "deployment", "sites": list(self.configs), "round-timeout": 0.01, **(settings or {})}
+        self.grid = InlineGrid(dict(enumerate(self.configs.values(), 2)), **grid)
+        serve(self.grid, Job(configure(**short_settings(method, given)), self.folder / out, resume), Observer())
+        return Finished(self.folder / out)
+
+    def sent(self, name):
+        return [json.loads(line) for line in (self.folder / name / "sent.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def sites(digits, tmp_path):
+    return lambda holdings: Sites(digits, tmp_path / "sites", holdings)
+
+
+def test_a_site_joins_at_its_first_domain_and_keeps_what_retain_says():
+    assert trained_on("abcde", "bce", "previous") == [[], ["b"], ["b", "c"], ["b", "c"], ["c", "e"]]
+    assert trained_on("abc", "ac", "none") == [["a"], ["a"], ["c"]]
+
+
+@pytest.mark.parametrize(
+    ("holdings", "simulated"),
+    [
+        ({"client-0000": ["plain"], "client-0001": ["slanted"], "client-0002": ["tinted"]}, {"transition": 0}),
+        ({"client-0000": ["plain", "slanted", "tinted"]}, {"transition": 1, "new-clients": 0}),
+    ],
+)
+def test_incremental_sites_match_simulated_clients_with_the_same_shards(sites, run, holdings, simulated):
+    """With a quota of one, both sample the same client."""
+    quota = {"clients": 1, "clients-per-round": 1, "augment": "crop"}
+    deployed, expected = sites(holdings).run("reffil", quota), run("reffil", quota | simulated)
+    assert same(expected.weights, deployed.weights) and deployed.results["steps"] == expected.results["steps"]
+
+
+def test_the_closed_form_head_is_the_simulations_however_sites_hold_the_domains(sites, run):
+    settings = {"backbone": "random-conv", "min-shard": 0}
+    federation = sites(TWO_AND_ONE)
+    assert same(run("fedridge", settings).weights, federation.run("fedridge", settings).weights)
+    uploads = [entry["records"] for entry in federation.sent("a") if entry["stage"] == "upload"]
+    assert [(record["kind"], record["shapes"]["sums"]) for (record,) in uploads] == [("statistics", [32, 4])] * 2
+    assert uploads[0][0]["bytes"] > 8 * 32 * 33 / 2
+
+
+def test_a_flat_folder_is_the_target_and_gets_its_predictions(sites, run):
+    federation = sites(ONE_EACH)
+    for path in image_files(target := federation.data["tinted"]):
+        path.rename(target / path.name)
+    shutil.rmtree(target / "tinted")
+    source = federation.data["plain"]
+    for folder in list((source / "plain").iterdir()):  # and a source may have its classes at the top
+        folder.rename(source / folder.name)
+    (source / "plain").rmdir()
+    finished = federation.run("fdac", {"target": None})
+    assert same(run("fdac").weights, finished.weights) and finished.results["target_accuracy"] is None
+    (kept,) = (federation.folder / "tinted").glob("runs/*")
+    assert len((kept / "predictions.csv").read_text().splitlines()) == 25 and Predictor(kept).classes == tuple("0123")
+    assert not list((federation.folder / "plain").rglob("predictions.csv"))
+
+
+def test_a_source_with_two_domains_is_one_source(sites):
+    finished = sites(TWO_AND_ONE).run("pl", {"target": "slanted"}, intercept=(traffic := Traffic()))
+    assert (finished.results["domains"], finished.results["target"]) == (["a", "b"], "b")
+    assert set(traffic.of(stage="adapt")[0][1]) == {"weights", "source/a"}
+
+
+def test_spellings_are_agreed_and_mismatches_explained(sites):
+    federation = sites(ONE_EACH)
+    for name, spelling in zip(ONE_EACH, ("back pack", "back pack", "BackPack"), strict=True):
+        (federation.data[name] / name / "0").rename(federation.data[name] / name / spelling)
+    assert federation.run("finetune", {"rounds": 1}).results["classes"] == ["1", "2", "3", "back pack"]
+    with pytest.raises(UserError, match="Did you mean 'plain'"):
+        federation.run("finetune", {"domains": "plane"}, out="other")
+    for folder in list((federation.data["slanted"] / "slanted").iterdir()):
+        folder.rename(folder.with_name(f"class {folder.name}"))
+    with pytest.raises(UserError, match="slanted shares no class with the other sites"):
+        federation.run("finetune", out="other")
+    assert not (federation.folder / "other").exists()
+
+
+def test_a_site_follows_its_own_config_and_not_the_server(sites, digits, tmp_path):
+    federation = sites(ONE_EACH)
+    with pytest.raises(UserError, match="takes no part in a simulation"):
+        federation.run("finetune", {"engine": "inline", "data": str(digits)})
+    with pytest.raises(UserError, match=r"(?s)plain, slanted, tinted cannot take part.*single images"):
+        federation.run("fada", {"allow-per-image": True})
+    with pytest.raises(UserError, match="did not come with the run"):
+        federation.run(shutil.copy(ROOT / "examples/fedprox.py", tmp_path / "elsewhere.py").as_posix() + ":FedProx")
+    federation.configs["plain"]["role"] = "source"
+    with pytest.raises(UserError, match="only as a source"):
+        federation.run("pl", {"target": "plain"})
+    federation.configs["slanted"]["min-shard"], federation.configs["tinted"]["role"] = 20, "target"
+    results = federation.run("fedridge", {"min-shard": 0}).results
+    assert (results["withheld_images"], results["domains"]) == (19, ["plain", "slanted"])
+    assert not any(entry.get("records") for entry in federation.sent("slanted"))
+
+
+def test_file_names_stay_at_the_site(sites, capsys):
+    federation = sites(ONE_EACH)
+    (federation.data["plain"] / "plain/0/patient-123.png").touch()
+    with pytest.raises(UserError, match="plain: its images cannot be read") as raised:
+        federation.run("finetune")
+    assert "patient-123" not in str(raised.value) and "patient-123" in capsys.readouterr().err
+
+
+def test_a_site_cannot_take_the_name_of_another(sites, monkeypatch):
+    federation, listed = sites(TWO_AND_ONE), InlineGrid.get_nodes
+
+    def swapped(grid):
+        first, second = listed(grid)
+        first.name, second.name = second.name, first.name
+        return [first, second]
+
+    monkeypatch.setattr(InlineGrid, "get_nodes", swapped)
+    with pytest.raises(RunError, match="registered as a, but it calls itself b"):
+        federation.run("finetune")
+
+
+def inflated(message, reply):
+    if message.metadata.message_type != "evaluate":
+        return garbage(message, reply)
+    reply.content["metrics"]["correct/slanted"] = 1000
+    return reply
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda *_: None, inflated, lambda message, reply: Message(Error(5, "gone\x1b[2J"), reply_to=message)]
+)
+def test_a_slow_garbled_or_dead_site_is_named_and_left_out_down_to_the_quorum(sites, fault):
+    def intercept(message, reply):
+        hit = message.content["config"]["client"] == "slanted" and message.content["config"].get("task") == 2
+        return fault(message, reply) if hit else reply
+
+    federation = sites(ONE_EACH)
+    finished = federation.run("finetune", intercept=intercept)
+    assert list(finished.metrics[-1]["stages"][0]["dropped"]) == ["slanted"] and "\\u001b" not in str(finished.metrics)
+    last = finished.results["steps"][-1]
+    assert (list(last["unscored_sites"]), list(last["per_domain"])) == (["slanted"], ["plain", "tinted"])
+    with pytest.raises(RunError, match=r"(?s)too few usable replies.*slanted"):
+        federation.run("finetune", {"quorum": 1}, out="strict", intercept=intercept)
+
+
+def test_a_site_that_returns_has_its_state_and_one_with_other_images_is_refused(sites, run):
+    federation = sites(ONE_EACH)
+
+    def lose_the_target(message, reply):
+        config = message.content["config"]
+        if (config.get("round"), config.get("stage")) != (2, "adapt"):
+            return reply
+        del federation.grid.nodes[message.metadata.dst_node_id]
+
+    with pytest.raises(RunError, match="tinted: it is offline"):
+        federation.run("fdac", intercept=lose_the_target)
+    (extra := federation.data["tinted"] / "tinted/0/new.png").write_bytes(
+        image_files(federation.data["plain"])[0].read_bytes()
+    )
+    with pytest.raises(RunError, match="have changed since"):
+        federation.run("fdac", resume=True)
+    extra.unlink()
+    federation.configs = dict(reversed(federation.configs.items()))  # Each is now another node.
+    assert same(run("fdac").weights, federation.run("fdac", resume=True).weights)
+
+
+def test_a_new_site_continues_a_finished_run(sites, run):
+    federation, settings = sites(ONE_EACH), {"backbone": "random-conv", "min-shard": 0}
+    first = federation.run("fedridge", settings | {"sites": "plain,slanted"})
+    values = {"init-from": str(first.folder), "engine": "deployment", "sites": "plain,slanted,tinted"}
+    results = serve(
+        federation.grid, plan(gather(None, values, first.folder.with_name("on"), False), find_method), Observer()
+    )
+    expected = run("fedridge", settings)
+    assert same(expected.weights, Finished(first.folder.with_name("on")).weights)
+    assert results["steps"] == expected.results["steps"]
+
+
+def deploy(*words):
+    return CliRunner().invoke(app, ["deploy", *map(str, words)])
+
+
+def test_each_bundle_has_only_its_own_secret(tmp_path):
+    assert deploy("init", tmp_path, "--host", "fl.example.org", "--sites", "a, b").exit_code == 0
+    secret = [path for path in tmp_path.rglob("*") if path.is_file() and b"PRIVATE KEY" in path.read_bytes()]
+    expected = ["authority/ca.key", "server/server.key", "sites/a/site.key", "sites/b/site.key"]
+    assert sorted(str(path.relative_to(tmp_path)) for path in secret) == expected
+    assert len({path.read_bytes() for path in secret}) == 4
+    assert {stat.S_IMODE(path.stat().st_mode) for path in secret} == {0o600}
+    assert "not an empty folder" in deploy("init", tmp_path, "--host", "h", "--sites", "c").output
+
+    key = shutil.copy(tmp_path / "server/sites/b.pub", tmp_path / "b.pub")
+    assert deploy("revoke", tmp_path, "b").exit_code == 0
+    shutil.copy(key, tmp_path / "server/sites")  # as an old copy of the bundle would
+    assert list(enrolled(tmp_path / "server")) == ["a"]
+    assert "in use here" in deploy("add", tmp_path, "c", "--public-key", key).output
+    assert deploy("add", tmp_path, "c").exit_code == 0 and list(enrolled(tmp_path / "server")) == ["a", "c"]
+
+
+@pytest.mark.parametrize(("host", "names"), [("h", "a,A"), ("h", "../a"), ("h", ","), ("h:8443", "a"), ('h"', "a")])
+def test_bad_names_write_nothing(tmp_path, host, names):
+    assert deploy("init", tmp_path / "new", "--host", host, "--sites", names).exit_code == 2
+    assert not (tmp_path / "new").exists()
