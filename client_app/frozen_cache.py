@@ -45,7 +45,7 @@ class FrozenCache:
             for place in missing:
                 file.seek(int(rows[place]) * self._record)
                 file.write(values[place].tobytes() + b"\1")
-        return torch.from_numpy(values).to(self._device).float()
+        return torch.from_numpy(values)
 
     def _compute(self, rows: np.ndarray) -> np.ndarray:
         pixels = torch.from_numpy(self._pixels.images[rows]).to(self._device)

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedshift.client_app.feeds import Feeds
 from fedshift.client_app.frozen_cache import FrozenCache
 from fedshift.common.config.resolve import Config
-from fedshift.common.method import Images, Setup
+from fedshift.common.method import Images, Setup, Trunk
 from fedshift.common.models.backbone import Backbone
 from fedshift.common.training.devices import pick_device
 from fedshift.common.training.pixels import centre_crop, random_crop
@@ -26,6 +27,7 @@ class Site(ABC):
 
     def __init__(self, config: Config) -> None:
         self.config, self.device = config, pick_device(config.settings.device)
+        self.feeds = Feeds.on(self.device)
         self._frozen: dict[str, FrozenCache] = {}
 
     @abstractmethod
@@ -56,21 +58,30 @@ class Site(ABC):
 
     def fresh_model(self) -> nn.Module:
         """A copy, so that nothing which one client does to its model can reach the next."""
-        return copy.deepcopy(self._network[2])
+        model = copy.deepcopy(self._network[2])
+        if self.config.settings.compile:  # Block by block, since methods call into the middle of a trunk.
+            for block in (b for trunk in model.modules() if isinstance(trunk, Trunk) for b in trunk.blocks):
+                block.compile()
+        return model
 
     def images(self, rows: Rows, labelled: bool) -> Images:
         names, flat = list(rows), np.concatenate(list(rows.values()))
         owners = np.repeat(np.arange(len(names)), [len(part) for part in rows.values()])
 
-        def load(index: Tensor, augmented: bool) -> Tensor:
+        def read(index: Tensor) -> Tensor:
+            if len(names) == 1:
+                return self._stored(names[0], flat[index.numpy()])
             chosen, owner = flat[index.numpy()], owners[index.numpy()]
             stored = torch.cat([self._stored(names[part], chosen[owner == part]) for part in np.unique(owner)])
-            if len(names) > 1:  # back from domain order to the order that was asked for
-                stored = stored[np.argsort(np.argsort(owner, kind="stable"))]
-            return stored if self._caches_frozen else self._prepare(stored, augmented)
+            return stored[np.argsort(np.argsort(owner, kind="stable"))]  # back to the order that was asked for
+
+        feed = self.feeds.feed(tuple((name, part.tobytes()) for name, part in rows.items()), read, len(flat))
+
+        def load(index: Tensor, augmented: bool) -> Tensor:
+            return feed(index).float() if self._caches_frozen else self._prepare(feed(index), augmented)
 
         labels = np.concatenate([self.corpus.domains[name].labels[part] for name, part in rows.items()])
-        return Images(load, len(flat), torch.from_numpy(labels) if labelled else None)
+        return Images(load, len(flat), torch.from_numpy(labels) if labelled else None, feed.ahead)
 
     @property
     def _caches_frozen(self) -> bool:
@@ -89,7 +100,7 @@ class Site(ABC):
         settings = self.config.settings
         if augmented and settings.augment != "none":
             pixels = random_crop(pixels, settings.image_size, flip=settings.augment == "crop-flip")
-        return self.backbone.prepare(centre_crop(pixels, settings.image_size).to(self.device))
+        return self.backbone.prepare(centre_crop(pixels, settings.image_size))
 
 
 class SimulatedSite(Site):

@@ -22,7 +22,7 @@ def pack(tensors: Mapping[str, Tensor]) -> ArrayRecord:
     groups: dict[str, list[np.ndarray]] = {}
     layout = []
     for name, tensor in tensors.items():
-        array = tensor.detach().cpu().numpy()
+        array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()
         groups.setdefault(array.dtype.name, []).append(array.ravel())
         layout.append((name, array.dtype.name, array.shape))
     arrays = {dtype: Array(np.concatenate(parts)) for dtype, parts in groups.items()}

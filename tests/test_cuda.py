@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fedshift.common.method import Client
 from fedshift.datasets.folders import image_files
 from fedshift.predict import Predictor
 from fedshift.strategies import method_references
@@ -26,3 +27,19 @@ def test_gpu_memory_levels_off(run):
 
     run("reffil", {"device": "cuda", "domains": "plain", "rounds": 20}, intercept=note)
     assert max(used[len(used) // 2 :]) <= 1.1 * max(used[: len(used) // 2])
+
+
+@pytest.mark.parametrize("method", ["finetune", "reffil"])
+def test_a_training_step_never_waits_for_the_card(run, monkeypatch, method):
+    fit = Client.fit
+
+    def strict(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            fit(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    run(method, {"device": "cuda", "augment": "crop-flip"})  # cuDNN times its kernels here, which does wait.
+    monkeypatch.setattr(Client, "fit", strict)
+    assert run(method, {"device": "cuda", "augment": "crop-flip"}).results["dropped_replies"] == 0

@@ -2,10 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
-import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import ROOT, Finished, command, copy_checkout, fedshift, same, set_flags, short_run, short_settings
+from rig import free_port
 
 from fedshift.launch.supervisor import PRIVACY_SWITCHES
 
@@ -127,9 +129,7 @@ def test_a_failing_method_gives_status_1_and_its_reason(user, digits, tmp_path):
 
 def test_flwr_run_matches_inline(user, digits, inline, tmp_path):
     """RefFiL, then an outside adaptation method with two threads, which travels in the app bundle."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    env = user.env | PRIVACY_SWITCHES | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port)}
+    env = user.env | PRIVACY_SWITCHES | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port())}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
     (user.home / "ray_bootstrap_config.yaml").write_text("{}")
     app = copy_checkout(tmp_path / "fedshift")
@@ -154,3 +154,24 @@ def test_flwr_run_matches_inline(user, digits, inline, tmp_path):
     finished = flwr_run(tmp_path / "outside", short_settings("pl", {"method": outside, "threads": 2}))
     assert same(expected.weights, finished.weights)
     assert json.loads((finished.folder / "results.json").read_text())["method"] == "min-entropy"
+
+
+def test_a_cluster_of_two_ray_nodes_matches_inline_and_is_left_running(user, digits, inline, tmp_path):
+    port, scratch = free_port(), tempfile.mkdtemp(prefix="ray-", dir="/tmp")
+    (user.home / "ray_bootstrap_config.yaml").write_text("{}")
+    ray = [Path(sys.executable).with_name("ray"), "start", "--num-cpus=1", "--node-ip-address=127.0.0.1"]
+    head = ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={scratch}"]
+    try:
+        for words in (head, [f"--address=127.0.0.1:{port}"]):
+            subprocess.run([*ray, *words], env=user.env | PRIVACY_SWITCHES, check=True, timeout=200)
+        flags = set_flags(short_settings("reffil", SETTINGS | {"ray-address": f"127.0.0.1:{port}"}))
+        process = user.start(tmp_path / "run", "--data", digits, *flags)
+        actors = [child for child in user.processes() if "ray::ClientAppActor" in " ".join(child.cmdline())]
+        raylets = {actor.parent() for actor in actors}
+        errors = process.communicate(timeout=400)[1]
+        assert process.returncode == 0, errors
+        assert [raylet.name() for raylet in raylets] == ["raylet"] * 2 and all(r.is_running() for r in raylets)
+        assert same(inline.weights, Finished(tmp_path / "run").weights)
+        eventually(lambda: not any(actor.is_running() for actor in actors), 60)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -92,6 +92,8 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
         if not entry(dataset).second_order:
             raise UserError(f"The dataset '{dataset}' has no second order. Give yours with --domains.")
         common["domains"] = entry(dataset).second_order
+    if method.mixed_precision:
+        common["precision"] = "auto"
     if deployed:
         common |= {"round-timeout": 3600, "quorum": 0.5} | ({"domains": ()} if method.scenario == "adaptation" else {})
     common |= {"method": method.name, "dataset": dataset, "preset": preset}

@@ -51,6 +51,9 @@ class Settings(BaseModel):
     sites: tuple[str, ...] = ()
     device: Literal["auto", "cpu", "cuda"] = "auto"
     workers: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    ray_address: str | None = None
+    precision: Literal["auto", "fp32", "bf16"] = "fp32"
+    compile: bool = False
     threads: int = Field(1, ge=1)
     round_timeout: float = Field(86_400, gt=0)
     quorum: float = Field(0.0, ge=0, le=1)
@@ -123,7 +126,7 @@ ONLY_IN: dict[Scenario, frozenset[str]] = {
 # These may change when a run is resumed. The checkpoint itself vouches for the method and the images.
 OPERATIONAL = frozenset(
     {"method", "data", "engine", "device", "workers", "threads", "round-timeout", "eval-every", "allow-per-image"}
-    | {"quorum", "sites"}
+    | {"quorum", "sites", "ray-address", "precision", "compile"}
 )
 
 SCRATCH_BACKBONE = "resnet10"

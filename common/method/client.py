@@ -12,6 +12,7 @@ from torch.optim import SGD, Optimizer
 from fedshift.common.method.context import Setup, Turn, Update
 from fedshift.common.method.weights import frozen_copy
 from fedshift.common.models.trunk import Trunk
+from fedshift.common.training.devices import mixed_precision
 from fedshift.common.training.images import Batch, Images
 from fedshift.common.wire import WEIGHTS, Tensors
 
@@ -77,9 +78,11 @@ class Client:
         """Take one step on `loss` per batch. To act between steps, pass a generator that wraps the batches."""
         optimizer = optimizer or self.optimizer()
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        autocast = mixed_precision(self.device, self.settings.precision)
         self.model.train()
         for batch in self.batches() if batches is None else batches:
-            value = loss(batch)
+            with autocast:
+                value = loss(batch)
             optimizer.zero_grad()
             value.backward()
             if self.settings.clip_norm:

@@ -27,6 +27,8 @@ class Method:
     # Common or own settings, keyed by "<preset>", "<preset>/<dataset>" or "pretrained", which applies with such a
     # backbone. Each overrides those before it, and the user's choices override them all.
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    # Whether its losses are known to work under autocast. If so, `precision` is "auto" by default.
+    mixed_precision: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__dict__.get("name", cls.__name__.lower())  # A variant never runs under its parent's name.

@@ -1,12 +1,13 @@
 """A client's images, as a method sees them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from fedshift.common.errors import UserError
+from fedshift.common.training.devices import to_device
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,31 @@ class Batch:
 
 
 class Images:
-    """Images with or without labels. `load(index, augmented)` returns the model's input for them."""
+    """Images with or without labels. `load(index, augmented)` returns the model's input for them.
 
-    def __init__(self, load: Callable[[Tensor, bool], Tensor], count: int, labels: Tensor | None) -> None:
-        self._load, self._count, self.labels = load, count, labels
+    `ahead(index)` is told which images will be loaded next.
+    """
+
+    def __init__(
+        self,
+        load: Callable[[Tensor, bool], Tensor],
+        count: int,
+        labels: Tensor | None,
+        ahead: Callable[[Tensor], None] = lambda index: None,
+    ) -> None:
+        self._load, self._count, self.labels, self._ahead = load, count, labels, ahead
 
     def __len__(self) -> int:
         return self._count
 
     def subset(self, index: Tensor) -> "Images":
         labels = None if self.labels is None else self.labels[index]
-        return Images(lambda inner, augmented: self._load(index[inner], augmented), len(index), labels)
+        return Images(
+            lambda inner, augmented: self._load(index[inner], augmented),
+            len(index),
+            labels,
+            lambda inner: self._ahead(index[inner]),
+        )
 
     def sample(self, count: int) -> "Images":
         """At most `count` of the images, drawn at random."""
@@ -48,13 +63,13 @@ class Images:
         steps = len(self) // batch_size + (len(self) % batch_size > 1)
         steps = min(steps, steps_per_epoch or steps)
         for epoch in range(epochs):
-            for step, index in enumerate(torch.randperm(len(self)).split(batch_size)[:steps]):
-                yield self._batch(index, True, epoch, (epoch * steps + step) / (epochs * steps))
+            for step, (index, following) in enumerate(_with_next(torch.randperm(len(self)).split(batch_size)[:steps])):
+                yield self._batch(index, following, True, epoch, (epoch * steps + step) / (epochs * steps))
 
     def in_order(self, batch_size: int = 64) -> Iterator[Batch]:
         """Every image once, not augmented."""
-        for start in range(0, len(self), batch_size):
-            yield self._batch(torch.arange(start, min(start + batch_size, len(self))), False)
+        for index, following in _with_next(torch.arange(len(self)).split(batch_size) if len(self) else ()):
+            yield self._batch(index, following, False)
 
     @torch.no_grad()
     def outputs(self, model: nn.Module, function: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -67,6 +82,16 @@ class Images:
             for module, mode in modes:
                 module.training = mode
 
-    def _batch(self, index: Tensor, augmented: bool, epoch: int = 0, progress: float = 0.0) -> Batch:
+    def _batch(
+        self, index: Tensor, following: Tensor | None, augmented: bool, epoch: int = 0, progress: float = 0.0
+    ) -> Batch:
         x = self._load(index, augmented)
-        return Batch(x, index, None if self.labels is None else self.labels[index].to(x.device), epoch, progress)
+        if following is not None:
+            self._ahead(following)
+        return Batch(
+            x, index, None if self.labels is None else to_device(self.labels[index], x.device), epoch, progress
+        )
+
+
+def _with_next(batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor | None]]:
+    return zip(batches, [*batches[1:], None], strict=False)

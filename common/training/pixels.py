@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedshift.common.config.settings import Augment
+from fedshift.common.training.devices import to_device
 
 SMALL = 64  # Images up to this side are padded before a random crop; larger ones are stored with a margin.
 
@@ -26,10 +27,11 @@ def random_crop(pixels: Tensor, size: int, flip: bool) -> Tensor:
     rows, columns = torch.randint(side - size + 1, (2, count, 1)) + torch.arange(size)
     if flip:
         columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
-    return pixels[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]]
+    rows, columns = to_device(torch.stack([rows, columns]), pixels.device)
+    return pixels[torch.arange(count, device=pixels.device)[:, None, None], rows[:, :, None], columns[:, None, :]]
 
 
 def normalise(pixels: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
     """Return (batch, 3, height, width) floats, which keep the channels-last layout that convolutions like."""
-    shift, scale = torch.tensor([mean, std], device=pixels.device) * 255
+    shift, scale = to_device(torch.tensor([mean, std]) * 255, pixels.device)
     return ((pixels.contiguous() - shift) / scale).permute(0, 3, 1, 2)

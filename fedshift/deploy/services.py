@@ -85,7 +85,7 @@ def run_site(bundle: Path, data: Path, state: Path) -> NoReturn:
     node = validate(Node, settings | paths)
     if not os.access(bundle / "site.key", os.R_OK):
         raise UserError(f"Cannot read {bundle / 'site.key'}. In a container, set FEDSHIFT_USER to its owner.")
-    os.environ.update(_prepare(state))
+    os.environ.update({"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.3"} | _prepare(state))  # before each message's process
     held = {name: len(items) for name, items in list_site(node.site, data, node.domains).items()}
     print(f"{node.site} holds {', '.join(f'{name} ({count} images)' for name, count in held.items())}.", flush=True)
 
@@ -116,7 +116,7 @@ def _prepare(state: Path) -> dict[str, str]:
         (state / _PORTS_FILE).write_text("")
     except OSError as error:
         raise UserError(f"Cannot write to {state}: {error.strerror}.") from error
-    defaults = ALLOCATOR | {"FEDSHIFT_CACHE": str(state / "cache"), "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25"}
+    defaults = ALLOCATOR | {"FEDSHIFT_CACHE": str(state / "cache")}
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     return defaults | dict(os.environ) | PRIVACY_SWITCHES | {"FLWR_HOME": str(state / "flwr"), "PATH": path}
 

@@ -1,7 +1,6 @@
-"""The process that the supervisor starts: Flower's simulation, on a Ray instance of its own."""
+"""The process that the supervisor starts: Flower's simulation, on Ray."""
 
 import logging
-import math
 import os
 import sys
 import threading
@@ -10,48 +9,13 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import psutil
-
-from fedshift.common.config.presets import cores
 from fedshift.common.config.request import Request
-from fedshift.common.config.settings import Settings
 from fedshift.launch.exits import exit_status
 from fedshift.launch.supervisor import OWNED_FILE, REQUEST_FILE
 
 if TYPE_CHECKING:
     from fedshift.common.config.resolve import Job
     from fedshift.server_app.observer import Observer
-
-_WORKER_MEMORY = 2 * 2**30
-
-
-def count_workers(settings: Settings, busy: int, gpus: int) -> int:
-    """One worker per GPU, or as many as the cores and the memory hold; never more than the `busy` clients."""
-    if settings.workers != "auto":
-        return settings.workers
-    fitting = min(cores() // settings.threads, psutil.virtual_memory().available // _WORKER_MEMORY)
-    return max(1, min(gpus or fitting, busy))
-
-
-def _start_ray(scratch: Path, workers: int, gpus: int) -> None:
-    import ray
-
-    # Ray asks cloud metadata servers about the machine unless this file is in its home folder. So its daemons
-    # get a home of their own, while the workers keep the user's, where the caches are.
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    home, os.environ["HOME"] = str(Path.home()), str(scratch)
-    try:
-        ray.init(
-            address="local",
-            num_cpus=workers,
-            num_gpus=gpus,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": home}},
-            _temp_dir=str(scratch),
-        )
-    finally:
-        os.environ["HOME"] = home
 
 
 def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]:
@@ -61,17 +25,21 @@ def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]
     from flwr.simulation import run_simulation
 
     from fedshift.client_app.app import app as client_app
+    from fedshift.launch import cluster
     from fedshift.server_app.run import serve
 
     settings = job.config.settings
     busy = settings.clients_per_round if job.config.method.scenario == "incremental" else len(settings.domains) - 1
-    gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
-    workers = count_workers(settings, busy, gpus)
-    observer.say(f"Starting Flower on Ray: {workers} worker(s) with {settings.threads} thread(s), {gpus} GPU(s).")
     torch.set_num_threads(1)  # The cores belong to the workers.
     logging.getLogger("flwr").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="ray")
-    _start_ray(scratch, workers, gpus)
+    if settings.ray_address:
+        pool = cluster.join(settings, busy)
+    else:
+        cards = range(0 if settings.device == "cpu" else torch.cuda.device_count())
+        pool = cluster.local_pool(settings, busy, [torch.cuda.get_device_properties(n).total_memory for n in cards])
+        cluster.start_private(scratch, pool)
+    observer.say(f"Flower on Ray: {pool.workers} worker(s) with {settings.threads} thread(s), {pool.gpus} GPU(s).")
 
     server_app, ended = ServerApp(), threading.Event()
     outcomes: list[dict[str, Any] | Exception] = []
@@ -85,12 +53,14 @@ def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]
         ended.set()
 
     def engine() -> None:
-        resources: Any = {"num_cpus": 1, "num_gpus": 1 / math.ceil(workers / gpus) if gpus else 0.0}
+        resources: Any = {"num_cpus": pool.cpus_each, "num_gpus": pool.gpus_each}
         # Flower hands these to Ray as actor options. It would itself go on sending messages to a dead actor.
         resources |= {"max_restarts": -1, "max_task_retries": 2}
         try:
             # Flower hands out one message per node and poll, so there is a node for each busy client.
-            run_simulation(server_app, client_app, max(busy, workers), backend_config={"client_resources": resources})
+            run_simulation(
+                server_app, client_app, max(busy, pool.workers), backend_config={"client_resources": resources}
+            )
         except Exception as error:
             outcomes.append(error)
         ended.set()

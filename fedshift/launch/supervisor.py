@@ -41,14 +41,16 @@ def supervise(request: Request) -> int:
     scratch = Path(tempfile.mkdtemp(prefix="fedshift-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp"))
     try:
         (scratch / REQUEST_FILE).write_text(request.to_json())
-        return _run_child(scratch)
+        return _run_child(scratch, str(request.get("ray-address") or ""))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _run_child(scratch: Path) -> int:
+def _run_child(scratch: Path, ray_address: str) -> int:
     environment = ALLOCATOR | {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
     environment |= PRIVACY_SWITCHES | {"FLWR_HOME": str(scratch / "flwr")}
+    if ray_address and not ray_address.startswith(("127.", "localhost")):
+        del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # Other machines must reach this one.
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # The child and Ray's workers import what we would.
     command = [sys.executable, "-P", "-m", "fedshift.launch.simulation", str(scratch)]
     # The child ends its session when its standard input closes, which covers this process being killed.

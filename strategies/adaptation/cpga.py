@@ -97,7 +97,7 @@ class CPGAClient(SourceFreeClient):
 
         predictions = similarity.mean(1).softmax(1)
         self.memory[index] = 0.9 * self.memory[index] + 0.1 * predictions.detach()
-        self.bank[index] = features.detach()
+        self.bank[index] = features.detach().float()
         return (
             alignment
             + self.options.memory_weight * memory_loss(predictions, self.memory[index])

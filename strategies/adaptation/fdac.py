@@ -160,6 +160,7 @@ class FDAC(AdaptationMethod):
     """Knowledge vote, latent domain augmentation and prototype matching."""
 
     name = "fdac"
+    mixed_precision = True
     options = Options
     presets = {f"{preset}/domainnet": {"lambda1": 0.2, "lambda2": 0.5} for preset in ("cpu", "paper")}
     client = FDACClient

@@ -105,6 +105,7 @@ class KD3A(AdaptationMethod):
     """Knowledge vote, with sources weighted by consensus focus."""
 
     name = "kd3a"
+    mixed_precision = True
     options = Options
     presets = {f"{preset}/domainnet": {"gate-start": 0.8} for preset in ("cpu", "paper")}
     server = KD3AServer

@@ -17,4 +17,5 @@ class PseudoLabel(AdaptationMethod):
     """The target trains on the class with the highest mean source logit."""
 
     name = "pl"
+    mixed_precision = True
     client = PseudoLabelClient

@@ -15,4 +15,5 @@ class SourceOnly(AdaptationMethod):
     """Federated averaging of the sources, with no adaptation."""
 
     name = "source-only"
+    mixed_precision = True
     server = SourceOnlyServer

@@ -32,7 +32,8 @@ class Mix(NamedTuple):
     @classmethod
     def draw(cls, x: Tensor, concentration: float, per_image: bool) -> "Mix":
         share = torch.distributions.Beta(concentration, concentration).sample((len(x) if per_image else 1,))
-        return cls(share.expand(len(x)).to(x.device), torch.randperm(len(x)).to(x.device))
+        drawn = share.expand(len(x)).contiguous(), torch.randperm(len(x))
+        return cls(*(tensor.to(x.device, non_blocking=True) for tensor in drawn))
 
     def __call__(self, values: Tensor) -> Tensor:
         share = self.share.view(-1, *[1] * (values.ndim - 1))

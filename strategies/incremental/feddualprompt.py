@@ -62,6 +62,7 @@ class FedDualPrompt(IncrementalMethod):
     """A general attention prefix, and an expert one per task."""
 
     name = "feddualprompt"
+    mixed_precision = True
     options = Options
     server = DualPromptServer
     client = DualPromptClient

@@ -89,6 +89,7 @@ class FedEWC(IncrementalMethod):
     """A Fisher-weighted penalty on moving away from the previous task's weights."""
 
     name = "fedewc"
+    mixed_precision = True
     options = Options
     server = EWCServer
     client = EWCClient

@@ -68,6 +68,7 @@ class FedL2P(IncrementalMethod):
     """Prompts chosen from a pool by learned keys."""
 
     name = "fedl2p"
+    mixed_precision = True
     options = Options
     client = L2PClient
 

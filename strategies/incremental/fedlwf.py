@@ -52,6 +52,7 @@ class FedLwF(IncrementalMethod):
     """Distillation from the previous task's model."""
 
     name = "fedlwf"
+    mixed_precision = True
     options = Options
     server = LwFServer
     client = LwFClient

@@ -10,3 +10,4 @@ class Finetune(IncrementalMethod):
     """Federated averaging, with nothing against forgetting."""
 
     name = "finetune"
+    mixed_precision = True

@@ -166,6 +166,7 @@ class RefFiL(IncrementalMethod):
     """Generated prompts, clustered across clients and shared."""
 
     name = "reffil"
+    mixed_precision = True
     options = Options
     server = RefFiLServer
     client = RefFiLClient

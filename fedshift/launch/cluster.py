@@ -1,0 +1,84 @@
+"""The Ray cluster that a simulation runs on: a private one on this machine, or the user's own."""
+
+import logging
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import ray
+
+from fedshift.common.config.presets import cores
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import RunError
+from fedshift.launch.supervisor import ALLOCATOR, PRIVACY_SWITCHES
+
+_WORKER_MEMORY = 2 * 2**30
+_WORKER_GPU_MEMORY = 16 * 2**30
+_MOST_PER_GPU = 4
+
+
+@dataclass(frozen=True)
+class Pool:
+    workers: int
+    gpus: int
+    cpus_each: float = 1  # as Ray counts them
+
+    @property
+    def gpus_each(self) -> float:
+        """Rounded down, since Ray counts in ten-thousandths."""
+        return math.floor(1e4 / math.ceil(self.workers / self.gpus)) / 1e4 if self.gpus else 0.0
+
+
+def local_pool(settings: Settings, busy: int, gpu_memory: list[int]) -> Pool:
+    """As many workers as the cores, the memory and the cards hold; never more than the `busy` clients.
+
+    Small models leave a card idle between kernels, so several clients share a large one.
+    """
+    fitting = min(cores() // settings.threads, psutil.virtual_memory().available // _WORKER_MEMORY)
+    if gpu_memory:
+        per_card = min(max(min(gpu_memory) // _WORKER_GPU_MEMORY, 1), _MOST_PER_GPU)
+        fitting = min(max(fitting, len(gpu_memory)), per_card * len(gpu_memory))
+    return Pool(max(1, min(fitting, busy)) if settings.workers == "auto" else settings.workers, len(gpu_memory))
+
+
+def start_private(scratch: Path, pool: Pool) -> None:
+    # Ray asks cloud metadata servers about the machine unless this file is in its home folder. So its daemons
+    # get a home of their own, while the workers keep the user's, where the caches are.
+    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+    home, os.environ["HOME"] = str(Path.home()), str(scratch)
+    try:
+        ray.init(
+            address="local",
+            num_cpus=pool.workers,
+            num_gpus=pool.gpus,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            runtime_env={"env_vars": {"HOME": home}},
+            _temp_dir=str(scratch),
+        )
+    finally:
+        os.environ["HOME"] = home
+
+
+def join(settings: Settings, busy: int) -> Pool:
+    """Flower fills every node with workers, so each claims as many CPUs as keep their number within the wanted."""
+    switches = {key: value for key, value in PRIVACY_SWITCHES.items() if not key.startswith("RAY_")}
+    try:
+        ray.init(
+            address=settings.ray_address, logging_level=logging.ERROR, runtime_env={"env_vars": ALLOCATOR | switches}
+        )
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise RunError(f"Cannot join the Ray cluster at {settings.ray_address}: {error}") from error
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    gpus = 0 if settings.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
+    cpus = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not gpus]
+    if max(cpus) < settings.threads:
+        raise RunError(f"No node of the Ray cluster has the {settings.threads} CPUs that `threads` asks for.")
+    wanted = min(busy, gpus or busy) if settings.workers == "auto" else settings.workers
+    each = settings.threads
+    while each < max(cpus) and sum(count // (each + 1) for count in cpus) >= wanted:
+        each += 1
+    workers = sum(count // each for count in cpus)
+    return Pool(min(workers, max(wanted, gpus)) if gpus else workers, gpus, each)
