@@ -13,3 +13,8 @@ try:
     __version__ = _metadata.version("fedshift")
 except _metadata.PackageNotFoundError:
     __version__ = "unknown"
+
+from fedshift.api import Run, load, run  # noqa: E402
+from fedshift.common.errors import RunError, UserError  # noqa: E402
+
+__all__ = ["Run", "RunError", "UserError", "load", "run"]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,10 +10,10 @@ import typer
 
 import fedshift
 from fedshift.commands import data as data_commands
-from fedshift.commands import deploy, options
+from fedshift.commands import deploy, experiments, options
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
-from fedshift.launch.exits import reports_errors
+from fedshift.launch.exits import interrupt_on_signals, reports_errors
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(data_commands.app, name="data")
@@ -59,9 +58,7 @@ def run(
     request = options.request_of(
         config, assignments, out, resume, target=target, engine=engine, init_from=init_from, **flags
     )
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
-            signal.signal(number, signal.default_int_handler)
+    interrupt_on_signals()
     if request.get("engine") != "inline":
         return supervise(request)
     os.environ.update(PRIVACY_SWITCHES)
@@ -129,6 +126,10 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     for row in listed:
         table.add_row(row["name"], row["scenario"], ", ".join(row["sends"]), row["description"])
     plain_console().print(table)
+
+
+for _command in (experiments.sweep, experiments.report, experiments.export):
+    app.command()(_command)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from fedshift.common.method import Turn
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import mark_ended, read_results, write_results
 from fedshift.common.record.tensor_files import save_tensors
+from fedshift.server_app.board import Board, require_tensorboard
 from fedshift.server_app.checkpoint import Progress, inherit_checkpoint, restore_checkpoint, save_checkpoint
 from fedshift.server_app.deployment import Deployment
 from fedshift.server_app.federation import Simulation
@@ -26,6 +27,8 @@ def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
     folder = RunFolder(job.out)
     if not job.resume:
         folder.require_unused()
+    if job.config.settings.tensorboard:
+        require_tensorboard()
     run = _Run(grid, job, folder, observer)
     with folder.claimed(job.resume):
         run.open()
@@ -38,6 +41,9 @@ def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
                 else:
                     mark_ended(job.out, "stopped", "interrupted")
             raise
+        finally:
+            if run.board:
+                run.board.close()
     return read_results(job.out)
 
 
@@ -82,6 +88,7 @@ class _Run:
         save_checkpoint(folder.checkpoint, self.server, self.progress)
         folder.keep_metrics(self.progress.rounds)
         self._write_results("running")
+        self.board = Board(folder.path / "tensorboard", self.progress.rounds) if self.settings.tensorboard else None
         self.observer.summarise(self.server)
         self.observer.started(folder.path, self.progress.rounds, self.total)
 
@@ -99,6 +106,8 @@ class _Run:
             self.folder.append_metrics(row)
             save_checkpoint(self.folder.checkpoint, self.server, self.progress)
             self._write_results("running")
+            if self.board:
+                self.board.add(row)
             self.observer.round_ended(row)
         self._save_model(None)
         if delivery := self.federation.deliver(self.server.weights):

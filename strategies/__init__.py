@@ -45,7 +45,9 @@ def method_references() -> dict[str, str]:
 def find_method(reference: str | None) -> type[Method]:
     """Load a method given as a name, as `my.module:MyMethod` or as `my_file.py:MyMethod`."""
     reference = reference or _DEFAULT
-    if ":" not in reference:
+    if reference in _BUILT_IN:  # Looking through the installed packages is slow.
+        reference = f"{__name__}.{_BUILT_IN[reference]}"
+    elif ":" not in reference:
         if reference.endswith(".py"):
             raise UserError(f"Name the class too, as in {reference}:MyMethod.")
         if reference not in (known := method_references()):

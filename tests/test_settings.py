@@ -124,7 +124,8 @@ def test_flower_run_config_is_unset_by_default_and_reaches_every_setting():
 
 def test_every_setting_is_documented():
     pages = "".join(
-        (ROOT / "docs" / name).read_text() for name in ("settings.md", "methods.md", "reffil.md", "fdac.md", "fedridge.md")
+        (ROOT / "docs" / name).read_text()
+        for name in ("settings.md", "methods.md", "reffil.md", "fdac.md", "fedridge.md")
     )
     keys = keys_of(Settings).union(*(keys_of(find_method(name).options) for name in method_references()))
     assert [key for key in sorted(keys) if f"`{key}`" not in pages and f"`{key}=" not in pages] == []

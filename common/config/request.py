@@ -47,7 +47,7 @@ def gather(
         if not (out / CONFIG_FILE).is_file():
             raise UserError(f"There is no run to resume in {out}: it has no {CONFIG_FILE}.")
         layers.insert(0, read_config(out / CONFIG_FILE))
-    return Request([*layers, _normalise(values, Path.cwd(), app_folder)], out, resume)
+    return Request([*layers, normalise(values, Path.cwd(), app_folder)], out, resume)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid TOML: {error}") from error
     if (version := values.pop("format-version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise UserError(f"{path} has format-version {version!r}; this fedshift reads {CONFIG_VERSION}. Upgrade it.")
-    return _normalise(values, path.parent)
+    return normalise(values, path.parent)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def from_run_config(run_config: Mapping[str, Any], app_folder: Path) -> Request:
     return gather(config and Path(config), values, out and Path(out), resume in (True, "true"), app_folder)
 
 
-def _normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = None) -> dict[str, Any]:
+def normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = None) -> dict[str, Any]:
     """Spell keys with dashes and make paths absolute, so that they mean the same in every process."""
     layer = {key.replace("_", "-"): value for key, value in values.items()}
     for key in ("method", "dataset", "data", "preset", "backbone", "init-from"):

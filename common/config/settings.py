@@ -58,6 +58,7 @@ class Settings(BaseModel):
     round_timeout: float = Field(86_400, gt=0)
     quorum: float = Field(0.0, ge=0, le=1)
     eval_every: int = Field(0, ge=0)
+    tensorboard: bool = False
     allow_per_image: bool = False
     min_shard: int = Field(0, ge=0)
 
@@ -126,7 +127,7 @@ ONLY_IN: dict[Scenario, frozenset[str]] = {
 # These may change when a run is resumed. The checkpoint itself vouches for the method and the images.
 OPERATIONAL = frozenset(
     {"method", "data", "engine", "device", "workers", "threads", "round-timeout", "eval-every", "allow-per-image"}
-    | {"quorum", "sites", "ray-address", "precision", "compile"}
+    | {"quorum", "sites", "ray-address", "precision", "compile", "tensorboard"}
 )
 
 SCRATCH_BACKBONE = "resnet10"

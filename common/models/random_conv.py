@@ -48,7 +48,7 @@ class RandomConv(nn.Module):
             x = F.interpolate(x, _SMALLEST, mode="bilinear")
         views = torch.cat([x, x.flip(3)]) if self.mirror else x
         scales = [self._respond(views, self.filters[0]), self._respond(F.avg_pool2d(views, 2), self.filters[1])]
-        pooled = [F.normalize(responses.unflatten(0, (-1, len(x))).sum(0), dim=1) for responses in scales]
+        pooled = [F.normalize(responses.unflatten(0, (1 + self.mirror, -1)).sum(0), dim=1) for responses in scales]
         return torch.cat(pooled, dim=1)[:, :, None, None]
 
     def _respond(self, x: Tensor, filters: Tensor) -> Tensor:

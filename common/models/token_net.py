@@ -50,7 +50,7 @@ class TokenNet(nn.Module):
     def embed(self, x: Tensor) -> Tensor:
         """Eq. 12: the class token and the patch tokens, as (batch, n + 1, width)."""
         patches = F.linear(self.trunk.tokens(x), self.tokeniser)
-        return torch.cat([self.class_token.expand(len(x), -1, -1), patches], dim=1) + self.positions
+        return torch.cat([self.class_token.expand(x.shape[0], -1, -1), patches], dim=1) + self.positions
 
     def classify(
         self, tokens: Tensor, prompts: Tensor | None = None, *, rows: slice = slice(1), prefix: Tensor | None = None
@@ -60,7 +60,7 @@ class TokenNet(nn.Module):
         `prompts` are (batch, length, width), or (length, width) to give every image the same ones.
         """
         if prompts is not None:
-            tokens = torch.cat([tokens[:, :1], prompts.expand(len(tokens), -1, -1), tokens[:, 1:]], dim=1)
+            tokens = torch.cat([tokens[:, :1], prompts.expand(tokens.shape[0], -1, -1), tokens[:, 1:]], dim=1)
         return self.classifier(self.block(tokens, rows, prefix).mean(1))
 
     def forward(self, x: Tensor) -> Tensor:

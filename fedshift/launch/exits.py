@@ -1,5 +1,6 @@
 """Exit statuses, and errors as one message instead of a traceback."""
 
+import signal
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -30,3 +31,10 @@ def reports_errors(command: Callable[P, int | None]) -> Callable[P, None]:
         raise SystemExit(exit_status(lambda: command(*arguments, **options)))
 
     return guarded
+
+
+def interrupt_on_signals() -> None:
+    """Treat a request to end like Ctrl-C, so that a run is marked as stopped."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
+            signal.signal(number, signal.default_int_handler)

@@ -33,13 +33,13 @@ class Network(TokenNet):
     def prompted(self, x: Tensor, task: int | None) -> tuple[Tensor, Tensor]:
         """The logits and the mean cosine to the key. With no `task`, each image takes the nearest seen key."""
         tokens = self.embed(x)
-        chosen, match = torch.zeros(len(x), dtype=torch.long, device=x.device), tokens.new_zeros(())
+        chosen, match = torch.zeros(x.shape[0], dtype=torch.long, device=x.device), tokens.new_zeros(())
         if self.keys is not None:
             unseen = torch.arange(len(self.keys), device=x.device) > self.experts.newest
             similarity = key_similarity(tokens, self.keys)
             chosen = similarity.masked_fill(unseen, -torch.inf).argmax(1) if task is None else chosen + task
             match = similarity.gather(1, chosen[:, None]).mean()
-        prefix = torch.cat([self.general.expand(len(x), -1, -1), self.experts.rows.index_select(0, chosen)], dim=1)
+        prefix = torch.cat([self.general.expand(x.shape[0], -1, -1), self.experts.rows.index_select(0, chosen)], dim=1)
         return self.classify(tokens, prefix=prefix), match
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,0 +1,87 @@
+"""`fedshift sweep`, `report` and `export`."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedshift.commands import options
+from fedshift.commands.options import text
+from fedshift.common.errors import UserError
+from fedshift.launch.exits import interrupt_on_signals, reports_errors
+
+
+class Format(StrEnum):
+    terminal = "terminal"
+    markdown = "markdown"
+    csv = "csv"
+    latex = "latex"
+
+
+@reports_errors
+def sweep(
+    file: Annotated[Path, typer.Argument(metavar="SWEEP.toml")],
+    out: Annotated[Path, text("DIR", "The folder for the runs and their logs.")],
+    data: Annotated[str | None, text("PATH", "The images, in place of the file's own path.")] = None,
+    assignments: options.Assignments = None,
+    jobs: Annotated[int, typer.Option(metavar="N", min=1, help="Runs at once; best with engine=inline.")] = 1,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the file, and list its runs.")] = False,
+) -> int:
+    """Make many runs. Run it again to skip the finished ones and resume the rest."""
+    from fedshift.sweep import read_sweep, run_sweep, state_of
+
+    overrides = options.request_of(None, assignments, None, False, data=data).layers[-1]
+    cells, out = read_sweep(file.expanduser().absolute(), overrides), out.expanduser().absolute()
+    if dry_run:
+        print("\n".join(f"{state_of(cell, out / cell.name):<9}{cell.name}" for cell in cells))
+        return 0
+    interrupt_on_signals()
+    try:
+        failed = run_sweep(cells, out, jobs, lambda line: print(line, flush=True))
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command to go on.", file=sys.stderr)
+        return 130
+    print(f"{len(cells) - len(failed)} of {len(cells)} runs are finished. See them with `fedshift report`.")
+    return 1 if failed else 0
+
+
+@reports_errors
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders that hold them.")],
+    form: Annotated[Format, typer.Option("--format", help="How to print the tables.")] = Format.terminal,
+    html: Annotated[Path | None, text("FILE", "Also write a page with figures.")] = None,
+    inspect: Annotated[int, typer.Option(metavar="N", min=0, help="Rows per table that get t-SNE, best first.")] = 2,
+) -> None:
+    """Print tables of mean ± standard deviation over seeds."""
+    from fedshift.report import tables
+    from fedshift.report.groups import collect
+
+    if html and (html.is_dir() or not html.absolute().parent.is_dir()):
+        raise UserError(f"Cannot write {html}: --html needs the name of a file in a folder that exists.")
+    benchmarks, notes = collect(folders)
+    print(*(f"Warning: {note}\n" for note in notes), sep="", end="", file=sys.stderr)
+    made = list(map(tables.table_of, benchmarks))
+    if form == Format.csv:
+        print(tables.as_csv(made), end="")
+    else:
+        show = {"terminal": tables.as_text, "markdown": tables.as_markdown, "latex": tables.as_latex}[form]
+        print("\n".join(map(show, made)), end="")
+    if html:
+        from fedshift.common.files import write_atomically
+        from fedshift.report.page import as_page
+
+        write_atomically(html, as_page(benchmarks, notes, inspect).encode(errors="replace"))
+        print(f"Wrote {html}", file=sys.stderr)
+
+
+@reports_errors
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
+    onnx: Annotated[Path, text("FILE", "Where to write the model.")],
+) -> None:
+    """Write a run's final model as ONNX."""
+    from fedshift.export import export_onnx
+
+    print(f"Wrote {onnx}. Under onnxruntime, its probabilities differ by at most {export_onnx(run, onnx):.1g}.")

@@ -1,0 +1,79 @@
+"""A finished run's model as one ONNX file, checked against onnxruntime before it is written."""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedshift.common.errors import RunError, UserError
+from fedshift.common.files import write_atomically
+from fedshift.common.training.pixels import stored_side
+from fedshift.predict import Predictor
+
+FORMAT_VERSION = 1
+_TOLERANCE = 1e-3
+
+
+class _Whole(nn.Module):
+    """From (batch, 3, size, size) RGB values between 0 and 1 to probabilities."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.frozen, self.model = predictor.backbone.frozen or nn.Identity(), predictor.model
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(getattr(predictor.backbone.architecture, name))[:, None, None])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(self.frozen((images - self.mean) / self.std)).softmax(1)
+
+
+def export_onnx(run: Path, path: Path) -> float:
+    """Return the largest difference between onnxruntime's probabilities and fedshift's, on random images."""
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise UserError(f"Exporting needs {error.name}. Install it with: pip install 'fedshift[onnx]'") from error
+    if path.is_dir() or not path.absolute().parent.is_dir():
+        raise UserError(f"Cannot write {path}: --onnx needs the name of a file in a folder that exists.")
+    predictor = Predictor(run)
+    whole, size = _Whole(predictor).cpu().eval(), predictor.settings.image_size
+    pixels = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    images = (pixels / 255).permute(0, 3, 1, 2).contiguous()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                whole,
+                (images[:2],),
+                input_names=["images"],
+                output_names=["probabilities"],
+                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+                dynamo=True,
+                verbose=False,
+            )
+        assert program is not None
+        described = {"format_version": FORMAT_VERSION, "classes": predictor.classes, "crop": size}
+        described["resize"] = stored_side(size, predictor.settings.augment)
+        program.model.metadata_props["fedshift"] = json.dumps(described)
+        for node in program.model.graph.all_nodes():  # Their stack traces name this machine's paths.
+            node.metadata_props.clear()
+        content = program.model_proto.SerializeToString()
+        onnxruntime.disable_telemetry_events()
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        (found,) = session.run(None, {"images": images.numpy()})
+    except Exception as error:  # A method's network may do anything.
+        raise RunError(f"This model cannot be exported: {str(error)[:1500]}") from error
+    with torch.no_grad():
+        expected = predictor.model(predictor.backbone.prepare(pixels)).softmax(1).numpy()
+    if not (difference := float(np.abs(found - expected).max())) <= _TOLERANCE:
+        raise RunError(f"onnxruntime's probabilities differ from fedshift's by {difference:.2g}; nothing was written.")
+    write_atomically(path, content)
+    return difference

@@ -1,0 +1,25 @@
+"""`fedshift run` in a process of its own, for callers that must outlive it: a sweep, or a notebook."""
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+
+def start_run(
+    settings: Mapping[str, Any], out: Path, resume: bool, scratch: Path, **streams: Any
+) -> subprocess.Popen[str]:
+    """Paths in `settings` must be absolute. `scratch` must last until the run has read them."""
+    (config := scratch / "settings.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
+    command = [sys.executable, "-P", "-m", "fedshift", "run", str(config), "--out", str(out), *["--resume"] * resume]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, text=True, **streams)
+
+
+def stop_run(process: subprocess.Popen[str]) -> None:
+    """The run marks its folder as stopped, and ends all that it started."""
+    if process.poll() is None:
+        process.terminate()
+    process.wait()

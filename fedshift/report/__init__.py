@@ -1,0 +1,1 @@
+"""Tables and an HTML page from run folders."""

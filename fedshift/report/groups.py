@@ -1,0 +1,137 @@
+"""Finding runs, and sorting them so that only those which differ in seed alone are ever averaged."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fedshift.api import Run
+from fedshift.common.config.settings import OPERATIONAL, RANDOM_BACKBONE, Settings, common_keys, dashed
+from fedshift.common.errors import UserError
+from fedshift.common.record.results import RESULTS_FILE
+
+# Older config files lack the settings that came later, and ran as those settings' defaults do.
+_DEFAULTS = {dashed(name): info.default for name, info in Settings.model_fields.items() if not info.is_required()}
+_IGNORED = OPERATIONAL - {"precision"} | {"seed", "target", "domains", "order", "dataset", "cache-frozen"}
+
+
+class Record:
+    """A finished run, read once. No code that it names is imported."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.results, self.config = run, run.results, run.config
+        self.seed, self.target = self.results["seed"], self.results.get("target")
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that can change the result, apart from the seed and the benchmark."""
+        values: dict[str, Any] = {
+            key: self.config.get(key, _DEFAULTS.get(key)) for key in common_keys(self.results["scenario"]) - _IGNORED
+        }
+        if not any(device.startswith("cuda") for device in self.results["devices"].values()):
+            values["precision"] = values["precision"].replace("auto", "fp32")
+        if values["backbone"] != RANDOM_BACKBONE:
+            del values["mirror"]
+        if self.config.get("engine") == "deployment":
+            values["deployed on"] = sorted(self.results["devices"])
+        if ":" in self.config["method"]:
+            values["code"] = self.config["method"]
+        values["backbone"] = values["backbone"].removeprefix("facebook/")
+        return json.loads(json.dumps(values, sort_keys=True))
+
+    @property
+    def benchmark(self) -> tuple[str, str, tuple[str, ...], str]:
+        results = self.results
+        name = self.config.get("data", "sites") if results["dataset"] == "folder" else results["dataset"]
+        domains = results["domains"] if results["scenario"] == "incremental" else sorted(results["domains"])
+        return results["scenario"], name, tuple(domains), results.get("scored_on", "target")
+
+
+@dataclass
+class Group:
+    """Runs of one method with the same settings."""
+
+    records: list[Record]
+    differences: str = ""  # what sets it apart from the other groups of its benchmark
+
+    @property
+    def first(self) -> Record:
+        return self.records[0]
+
+    @property
+    def label(self) -> str:
+        return self.first.results["method"] + (f" ({self.differences})" if self.differences else "")
+
+
+@dataclass
+class Benchmark:
+    scenario: str
+    dataset: str
+    domains: tuple[str, ...]
+    scored_on: str
+    groups: list[Group] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return (
+            f"{self.dataset}, {self.scenario}: {(' > ' if self.scenario == 'incremental' else ', ').join(self.domains)}"
+        )
+
+
+def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
+    """The benchmarks of the runs at any depth below `folders`, and why any run was left out."""
+    sorted_runs: dict[Any, dict[str, dict[Any, Record]]] = {}
+    notes = []
+    for path in _run_folders(folders):
+        try:
+            run = Run(path)
+            if (status := run.results["status"]) != "completed":
+                notes.append(f"{path} is left out: its status is {status}.")
+                continue
+            record = Record(run)
+            key = json.dumps([record.results["method"], record.settings, record.config.get("options")], sort_keys=True)
+            alike = sorted_runs.setdefault(record.benchmark, {}).setdefault(key, {})
+        except (UserError, KeyError) as error:
+            notes.append(f"{path} is left out: {error}")
+            continue
+        if (twin := alike.setdefault((record.seed, record.target), record)) is not record:
+            notes.append(f"{path} is left out: it repeats {twin.run.folder}.")
+    if not sorted_runs:
+        raise UserError("\n".join([f"There is no finished run in {', '.join(map(str, folders))}.", *notes]))
+    benchmarks = []
+    for described, groups in sorted(sorted_runs.items()):
+        benchmark = Benchmark(*described)
+        benchmark.groups = [Group([runs[key] for key in sorted(runs)]) for _, runs in sorted(groups.items())]
+        _tell_apart(benchmark.groups)
+        benchmarks.append(benchmark)
+    return benchmarks, notes
+
+
+def _run_folders(folders: Sequence[Path]) -> list[Path]:
+    found: dict[Path, Path] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder.")
+        for path in sorted(Path(place) for place, _, files in os.walk(folder) if RESULTS_FILE in files):
+            found.setdefault(path.resolve(), path)
+    return list(found.values())
+
+
+def _tell_apart(groups: list[Group]) -> None:
+    """Name the common settings that depart from the benchmark's usual ones, and the options that vary in a method."""
+
+    def unusual(own: dict[str, Any], others: list[dict[str, Any]]) -> dict[str, Any]:
+        usual = {key: Counter(str(other.get(key)) for other in others).most_common(1)[0][0] for key in own}
+        return {key: value for key, value in own.items() if str(value) != usual[key]}
+
+    for group in groups:
+        method, options = group.first.results["method"], group.first.config.get("options", {})
+        kin = [other.first.config.get("options", {}) for other in groups if other.first.results["method"] == method]
+        shown = {key: value for key, value in options.items() if any(other.get(key) != value for other in kin)}
+        shown |= unusual(group.first.settings, [other.first.settings for other in groups])
+        words = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in shown.items())
+        group.differences = ", ".join(words)

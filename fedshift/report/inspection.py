@@ -1,0 +1,104 @@
+"""What only the images can show of a run: its confusion matrix, and t-SNE of its features after each task."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from sklearn.manifold import TSNE
+from torch import Tensor, nn
+
+from fedshift.client_app.site import SimulatedSite
+from fedshift.common.config.request import Request
+from fedshift.common.config.resolve import resolve
+from fedshift.common.errors import UserError
+from fedshift.common.method import Images, Trunk
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.tensor_files import load_groups, load_tensors
+from fedshift.datasets.population import Rows
+from fedshift.report.groups import Record
+from fedshift.strategies import find_method
+
+_POINTS = 600
+
+
+@dataclass
+class Embedding:
+    after: str
+    points: np.ndarray
+    labels: np.ndarray
+    domains: np.ndarray
+
+
+@dataclass
+class Inspection:
+    classes: tuple[str, ...]
+    confusion: np.ndarray  # true class by predicted class, for the final model
+    embeddings: list[Embedding]
+
+
+def inspect(record: Record) -> Inspection:
+    """Raises a UserError with the reason if the run's own images are not at hand."""
+    folder = RunFolder(record.run.folder)
+    if record.config.get("engine") == "deployment":
+        raise UserError("its images are at the sites")
+    if ":" in record.config["method"]:
+        raise UserError("its method is outside code, which a report does not run")
+    if not (folder.model.exists() and folder.checkpoint.exists()):
+        raise UserError("its folder holds no model")
+    site = SimulatedSite(resolve(Request([record.config, {"device": "auto", "compile": False}]), find_method))
+    if site.roster.fingerprint != load_groups(folder.checkpoint)[1]["progress"]["images"]:
+        raise UserError("its images have changed since it ran")
+    settings, classes = site.config.settings, site.corpus.classes
+    models = {0: (str(settings.target), folder.model)}
+    if settings.target is None:
+        tasks = list(enumerate(settings.domains))[len(settings.earlier_domains) :]
+        models = {task: (domain, folder.task_model(task)) for task, domain in tasks}
+
+    embeddings, model = [], site.fresh_model()
+    for task, (domain, path) in models.items():
+        if not (rows := _scored(site, task, record)):
+            raise UserError("its target has no labels")
+        model.load_state_dict(load_tensors(path)[0])
+        images = site.images(rows, labelled=True)
+        assert images.labels is not None
+        chosen = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:_POINTS]
+        domains = np.repeat(list(rows), [len(part) for part in rows.values()])[chosen.numpy()]
+        if len(chosen) > 3:
+            embed = TSNE(perplexity=min(30, (len(chosen) - 1) / 3), init="pca", random_state=0).fit_transform
+            points = embed(_features(model, images.subset(chosen), len(classes)))
+            embeddings.append(Embedding(domain, points, images.labels[chosen].numpy(), domains))
+    confusion = np.zeros((len(classes),) * 2, dtype=int)
+    np.add.at(confusion, (np.asarray(images.labels), images.outputs(model).argmax(1).cpu().numpy()), 1)
+    return Inspection(classes, confusion, embeddings)
+
+
+def _scored(site: SimulatedSite, task: int, record: Record) -> Rows:
+    parts: dict[str, list[np.ndarray]] = {}
+    for holdings in site.population.values():
+        for domain, rows in holdings.scored[task].items():
+            if "steps" not in record.results or domain in record.results["steps"][task]["per_domain"]:
+                parts.setdefault(domain, []).append(rows)
+    return {domain: np.sort(np.concatenate(rows)) for domain, rows in parts.items()}
+
+
+def _features(model: nn.Module, images: Images, classes: int) -> np.ndarray:
+    """The input of the last linear classifier that the model calls; failing that, its trunk's output or its logits."""
+    seen: list[Tensor] = []
+    hooks = [
+        m.register_forward_hook(lambda m, inputs, output: seen.append(output))
+        for m in model.modules()
+        if isinstance(m, Trunk)
+    ]
+    heads = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == classes]
+    hooks += [head.register_forward_pre_hook(lambda m, inputs: seen.append(inputs[0])) for head in heads]
+
+    def last(x: Tensor) -> Tensor:
+        seen.clear()
+        logits = model(x)
+        return next((tensor for tensor in reversed(seen) if tensor.ndim == 2 and len(tensor) == len(x)), logits)
+
+    try:
+        return images.outputs(model, last).float().cpu().numpy()
+    finally:
+        for hook in hooks:
+            hook.remove()

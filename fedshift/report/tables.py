@@ -1,0 +1,138 @@
+"""A benchmark's table of mean ± standard deviation, and its printed forms."""
+
+import csv
+import html
+import io
+import re
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from rich.cells import cell_len, set_cell_size
+
+from fedshift.common.record.predictions import inert
+from fedshift.report.groups import Benchmark, Group
+
+_DESCRIBING = ("Method", "Backbone", "Preset", "Seeds", "Departures")
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+_LATEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "–": "--", "[": "{[}"} | {char: f"\\{char}" for char in "&%$#_{}"}
+
+
+@dataclass
+class Table:
+    title: str
+    caption: str
+    figures: list[str]  # the names of the columns of figures
+    rows: list[tuple[list[str], list[list[float]]]]  # the describing cells, and each figure's value by seed
+
+    def cells(self) -> list[list[str]]:
+        """The header and the rows as text, with the long last describing column at the end, if it is used."""
+        lines = [[*_DESCRIBING[:-1], *self.figures, _DESCRIBING[-1]]]
+        for described, values in self.rows:
+            seeds = described[3].count(",") + 1
+            lines.append([*described[:-1], *(_spread(each, seeds) for each in values), described[-1]])
+        return lines if any(line[-1] for line in lines[1:]) else [line[:-1] for line in lines]
+
+
+def _spread(values: list[float], seeds: int) -> str:
+    if not values:
+        return "–"
+    text = f"{fmean(values):.2f}" + (f" ± {stdev(values):.2f}" if len(values) > 1 else "")
+    return text if len(values) == seeds else f"{text} (n={len(values)})"
+
+
+def table_of(benchmark: Benchmark) -> Table:
+    if benchmark.scenario == "incremental":
+        figures = ["Avg", "Last", "Forgetting"]
+        rule = f"Pooled {benchmark.scored_on} accuracy (%) after each task's last round"
+        values = [[_known(group, key.lower()) for key in figures] for group in benchmark.groups]
+    else:
+        present = {record.target for group in benchmark.groups for record in group.records}
+        targets = [name for name in benchmark.domains if name in present]
+        figures, rule = targets + ["Mean"] * (len(targets) > 1), "Target accuracy (%) after the last round"
+        values = [_by_target(group, targets)[: len(figures)] for group in benchmark.groups]
+    caption = f"{rule}; no checkpoint is picked. Mean ± sample standard deviation over seeds."
+    if short := [g.label for g in benchmark.groups if any(map(_is_partial, (r.results for r in g.records)))]:
+        caption += f" Some test images could not be scored for: {'; '.join(short)}."
+    return Table(benchmark.title, caption, figures, list(zip(map(_describe, benchmark.groups), values, strict=True)))
+
+
+def _is_partial(results: dict) -> bool:
+    steps = enumerate(results.get("steps", []), 1)
+    return any("unscored_sites" in step or len(step["per_domain"]) < number for number, step in steps)
+
+
+def _describe(group: Group) -> list[str]:
+    settings, seeds = group.first.settings, sorted({record.seed for record in group.records})
+    others = re.sub(r"(^|, )(backbone|preset)=[^,]*", "", group.differences).removeprefix(", ")
+    return [group.first.results["method"], settings["backbone"], settings["preset"], ", ".join(map(str, seeds)), others]
+
+
+def _known(group: Group, key: str) -> list[float]:
+    return [record.results[key] for record in group.records if record.results[key] is not None]
+
+
+def _by_target(group: Group, targets: list[str]) -> list[list[float]]:
+    """The mean over targets is taken only for the seeds that have them all."""
+    scores = {(r.seed, r.target): score for r in group.records if (score := r.results["target_accuracy"]) is not None}
+    seeds = sorted({seed for seed, _ in scores})
+    columns = [[scores[seed, target] for seed in seeds if (seed, target) in scores] for target in targets]
+    whole = [seed for seed in seeds if all((seed, target) in scores for target in targets)]
+    return [*columns, [fmean(scores[seed, target] for target in targets) for seed in whole]]
+
+
+def as_text(table: Table) -> str:
+    """No cell is cut or wrapped, however narrow the terminal."""
+    lines = [["".join(filter(str.isprintable, cell)) for cell in line] for line in table.cells()]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    rows = ["  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines]
+    return "\n".join([table.title, *rows, table.caption, ""])
+
+
+def as_markdown(table: Table) -> str:
+    def plain(text: str) -> str:
+        return re.sub(r"([\\`*\[\]<|&]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(text.split()))
+
+    header, *rows = [f"| {' | '.join(map(plain, line))} |" for line in table.cells()]
+    rule = "|---" * len(table.cells()[0]) + "|"
+    return "\n".join([f"**{plain(table.title)}**", "", header, rule, *rows, "", plain(table.caption), ""])
+
+
+def as_latex(table: Table) -> str:
+    """It needs the package booktabs."""
+
+    def plain(text: str) -> str:
+        return "".join(_LATEX.get(char, char) for char in " ".join(text.split()))
+
+    header, *rows = [" & ".join(map(plain, line)) + r" \\" for line in table.cells()]
+    columns = "llll" + "r" * len(table.figures) + "p{4cm}" * (len(table.cells()[0]) > 4 + len(table.figures))
+    top = [r"\begin{table}", r"\centering", rf"\caption{{{plain(table.title)}. {plain(table.caption)}}}"]
+    body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+    return "\n".join([*top, *body, r"\end{tabular}", r"\end{table}", ""])
+
+
+def as_html(table: Table) -> str:
+    header, *rows = table.cells()
+    numeric = range(4, 4 + len(table.figures))
+
+    def line(cells: list[str], tag: str) -> str:
+        return "".join(
+            f"<{tag}{' class=n' * (n in numeric)}>{html.escape(cell)}</{tag}>" for n, cell in enumerate(cells)
+        )
+
+    body = "".join(f"<tr>{line(row, 'td')}</tr>" for row in rows)
+    return (
+        f"<div class=wide><table><tr>{line(header, 'th')}</tr>{body}</table></div><p>{html.escape(table.caption)}</p>"
+    )
+
+
+def as_csv(tables: list[Table]) -> str:
+    """One row for each figure, so that all the tables fit one file."""
+    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
+    writer.writerow(["benchmark", *map(str.lower, _DESCRIBING), "figure", "mean", "std", "n", "selection"])
+    for table in tables:
+        for described, columns in table.rows:
+            for figure, values in zip(table.figures, columns, strict=True):
+                if values:
+                    numbers = f"{fmean(values):.4f}", f"{stdev(values):.4f}" if len(values) > 1 else "", len(values)
+                    writer.writerow([*map(inert, (table.title, *described, figure)), *numbers, table.caption])
+    return buffer.getvalue()

@@ -1,0 +1,132 @@
+"""Many runs from one TOML file. docs/experiments.md describes it."""
+
+import hashlib
+import itertools
+import re
+import subprocess
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedshift.common.config.request import CONFIG_FILE, Request, gather, normalise, read_config
+from fedshift.common.config.resolve import plan
+from fedshift.common.errors import UserError
+from fedshift.common.record.results import RESULTS_FILE, read_results
+from fedshift.launch.child import start_run, stop_run
+from fedshift.strategies import find_method
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    settings: dict[str, Any]
+
+
+def read_sweep(path: Path, overrides: dict[str, Any]) -> list[Cell]:
+    """Every run of the file, with its settings checked. A name depends only on the run's own varied settings."""
+    shared = read_config(path)
+    grid, cases = shared.pop("grid", {}), shared.pop("cases", [{}])
+    if not (isinstance(cases, list) and all(isinstance(case, dict) for case in cases)):
+        raise UserError(f"In {path}, write each case under a heading [[cases]].")
+    cells: dict[str, Cell] = {}
+    for case in cases:
+        tables = grid, case.pop("grid", {})
+        if not all(isinstance(table, dict) for table in tables):
+            raise UserError(f"In {path}, 'grid' must be a table of lists.")
+        axes = {key: values for key, values in tables[0].items() if key not in case} | tables[1]
+        if bad := [key for key, values in axes.items() if not (isinstance(values, list) and values)]:
+            raise UserError(f"In {path}, the grid's '{bad[0]}' must be a list of the values to try.")
+        for values in itertools.product(*axes.values()):
+            varied = case | dict(zip(axes, values, strict=True))
+            if clash := overrides.keys() & normalise(varied, path.parent).keys():
+                raise UserError(f"{path} varies '{min(clash)}', so it cannot be set for every run.")
+            cell = Cell(_name(varied), shared | normalise(varied, path.parent) | overrides)
+            if cells.setdefault(cell.name, cell) != cell:
+                raise UserError(f"In {path}, two different runs would both be named {cell.name}.")
+            try:
+                plan(Request([cell.settings]), find_method)
+            except UserError as error:
+                raise UserError(f"In {path}, the run {cell.name}: {error}") from None
+    return list(cells.values())
+
+
+def _name(varied: dict[str, Any]) -> str:
+    words = []
+    for key in sorted(varied, key=lambda key: (key != "dataset", key != "method", key == "seed", key)):
+        value = varied[key]
+        text = (
+            str(value).lower()
+            if isinstance(value, bool)
+            else ",".join(map(str, value))
+            if isinstance(value, list)
+            else str(value)
+        )
+        if not re.fullmatch(r"[\w][\w.,+-]{0,40}", text):
+            digest = hashlib.sha256(text.encode()).hexdigest()[:6]
+            text = f"{re.sub(r'[^A-Za-z0-9]+', '-', text)[-20:].strip('-')}-{digest}"
+        words.append(text if key in ("dataset", "method") else f"{key}={text}")
+    return "_".join(words) or "run"
+
+
+def state_of(cell: Cell, folder: Path) -> str:
+    """`new`, `broken` or `finished`. It raises if the folder holds a run with other settings."""
+    if not (folder / CONFIG_FILE).exists():
+        return "new"
+    stored = gather(None, {}, folder, True).layers[0]
+    fresh = plan(Request([cell.settings]), find_method).config.as_table()
+    plan(Request([stored, fresh], folder, True), find_method)
+    return (
+        "finished" if (folder / RESULTS_FILE).exists() and read_results(folder)["status"] == "completed" else "broken"
+    )
+
+
+def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None]) -> list[str]:
+    """Return the names of the runs that failed. Each run has a log beside its folder."""
+    out.mkdir(parents=True, exist_ok=True)
+    waiting, failed, ended = deque(cells), [], itertools.count(1)
+    running: dict[str, subprocess.Popen[str]] = {}
+
+    def report(name: str, outcome: str) -> None:
+        say(f"[{next(ended)}/{len(cells)}] {name}: {outcome}")
+
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(out / ".sweep.lock", timeout=0))
+        except Timeout:
+            raise UserError(f"Another sweep is using {out}.") from None
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedshift-")))
+        while waiting or running:
+            if waiting and len(running) < jobs:
+                cell = waiting.popleft()
+                try:
+                    state = state_of(cell, out / cell.name)
+                except UserError as error:
+                    failed.append(cell.name)
+                    report(cell.name, f"left as it is. {error}")
+                    continue
+                if state == "finished":
+                    report(cell.name, "finished before")
+                    continue
+                (scratch / cell.name).mkdir()
+                with (out / f"{cell.name}.log").open("a") as log:
+                    arguments = cell.settings, out / cell.name, state == "broken", scratch / cell.name
+                    running[cell.name] = start_run(*arguments, stdout=log, stderr=log)
+                stack.callback(stop_run, running[cell.name])
+                continue
+            time.sleep(0.1)
+            for name in [name for name, process in running.items() if process.poll() is not None]:
+                if running.pop(name).returncode:
+                    failed.append(name)
+                    report(name, f"failed; see {out / name}.log")
+                else:
+                    results = read_results(out / name)
+                    figures = [key for key in ("avg", "last", "target_accuracy") if results.get(key) is not None]
+                    report(name, "  ".join(f"{key} {results[key]:.2f}" for key in figures) or "finished")
+    return failed
