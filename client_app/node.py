@@ -37,12 +37,15 @@ class Node(BaseModel):
             raise UserError(
                 f"{self.site} is a real site, and takes no part in a simulation. Use `fedshift deploy run`."
             )
-        if self.role == "target" and asked.get("target") not in (None, self.site):
-            raise UserError(f"{self.site} takes part only as the target.")
         own = self.model_dump(by_alias=True, include={"allow_per_image", "skip_unreadable", "device", "threads"})
         own["min-shard"] = max(asked["min-shard"], self.min_shard)
         own |= {"method": _sent_method(asked["method"]), "backbone": self._backbone(asked["backbone"])}
         return {key: value for key, value in asked.items() if key != "data"} | own
+
+    def check_role(self, target: str | None) -> None:
+        """Once the server has chosen the run's target, if it has one."""
+        if self.role != "any" and (self.role == "target") != (target == self.site):
+            raise UserError(f"{self.site} takes part only as a {self.role}.")
 
     def _backbone(self, asked: str) -> str:
         if not asked.startswith(("/", ".", "~")):

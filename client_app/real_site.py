@@ -44,6 +44,7 @@ class RealSite(Site):
             if self.data.skipped:
                 print(f"Warning: {name_unreadable(self.data.skipped)}", file=sys.stderr)
             return
+        node.check_role(config.settings.target)
         if charter.images.get(node.site) != self.data.fingerprint():
             raise UserError("its images or labels have changed since this run began")
         self.corpus, holdings = self.data.join(charter.classes)

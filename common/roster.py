@@ -18,4 +18,5 @@ class Roster(BaseModel, frozen=True):
     fingerprint: str
     # Of each domain whose test images are cut from its own: a later run can score it only while it is unchanged.
     cut: dict[str, str]
-    notes: tuple[str, ...]  # what the user should know about how the data was read
+    earlier: str = ""  # the fingerprint that a run on the earlier domains alone would have
+    notes: tuple[str, ...] = ()  # what the user should know about how the data was read

@@ -54,7 +54,7 @@ class Corpus:
 
 def load_corpus(settings: Settings, scenario: Scenario) -> Corpus:
     data, earlier = Path(settings.data) if settings.data else demo_folder(), settings.earlier_domains
-    listed = list_domains(data, settings.domains, earlier)
+    listed = list_domains(data, settings.domains, earlier, settings.split_lists)
     if listed.keys() <= set(earlier):
         raise UserError(f"There is no new domain to learn: the run in --init-from has learnt {', '.join(earlier)}.")
     target = _target(settings, list(listed)) if scenario == "adaptation" else None

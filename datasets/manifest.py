@@ -10,6 +10,7 @@ from pathlib import Path
 from charset_normalizer import from_bytes
 
 from fedshift.common.errors import UserError
+from fedshift.common.names import spelling_key
 from fedshift.datasets.items import Item, Listing, files_below, in_folder_order, is_image
 
 _REQUIRED = ("path", "label", "domain")
@@ -19,6 +20,7 @@ _HEADER_WITHIN = 20  # lines; a title may stand above it
 def list_manifest(manifest: Path) -> Listing:
     domains: dict[str, list[Item]] = {}
     lines: dict[str, int] = {}
+    spellings: dict[str, str] = {}  # A domain keeps the first of its spellings.
     for line, row in _rows(manifest):
         where, split = f"{manifest}, line {line}", row.get("split", "").lower()
         if empty := [column for column in ("path", "domain") if not row[column]]:
@@ -27,11 +29,12 @@ def list_manifest(manifest: Path) -> Listing:
             raise UserError(f"{where}: the {hidden[0]} {row[hidden[0]]!r} holds a control character. Remove it.")
         if split not in ("", "train", "test"):
             raise UserError(f"{where}: the split is '{row['split']}'. It must be train, test or empty.")
+        domain = spellings.setdefault(spelling_key(row["domain"]), row["domain"])
         path = _locate(manifest.parent, row["path"])
         for file in [file for file in files_below(path) if is_image(file)] if Path(path).is_dir() else [path]:
             if lines.setdefault(file, line) != line:
                 raise UserError(f"{where}: {row['path']} is already listed on line {lines[file]}.")
-            domains.setdefault(row["domain"], []).append(Item(file, row["label"] or None, split == "test"))
+            domains.setdefault(domain, []).append(Item(file, row["label"] or None, split == "test"))
     if not domains:
         raise UserError(f"{manifest} lists no images.")
     return {name: in_folder_order(items).copy for name, items in domains.items()}

@@ -11,34 +11,35 @@ from fedshift.common.errors import UserError
 from fedshift.datasets.containers import Record, extracted, from_extra
 from fedshift.datasets.items import Item, Listing
 
+_SPLIT = re.compile(r"(?<![a-z])(train|test|extra|validation|val|dev)(?![a-z])")
+_WITHIN_A_REPOSITORY = ("data", "default", "cropped_digits", "train", "test", "extra", "validation")
 
-def list_parquet(root: Path, files: list[Path]) -> Listing:
-    """The files of one hub repository lie in one folder below `root`, or in `root` itself."""
-    repositories: dict[str, list[Path]] = {}
+
+def list_parquet(files: list[Path]) -> Listing:
+    """Files of splits other than train and test are not read. Without a domain column, the folder names the domain."""
+    repositories: dict[Path, list[Path]] = {}
     for file in files:
-        top = file.relative_to(root).parts[:-1][:1]
-        if _split(file) not in ("extra", "validation"):
-            repositories.setdefault(top[0] if top and top[0] != "data" else root.name, []).append(file)
+        if _split(file) in ("train", "test"):
+            folder = next(parent for parent in file.absolute().parents if parent.name not in _WITHIN_A_REPOSITORY)
+            repositories.setdefault(folder, []).append(file)
     listing: Listing = {}
-    for name, group in repositories.items():
-        contents = cache(partial(extracted, group, partial(_records, name)))
-        for domain in {domain for file in group for domain in _domains(name, file)}:
-            if domain in listing:
-                raise UserError(f"{root} holds Parquet files for the domain '{domain}' in two folders.")
-            listing[domain] = partial(_of, contents, domain)
+    for folder, group in repositories.items():
+        contents = cache(partial(extracted, group, _records))
+        for domain in {domain for file in group for domain in _domains(file)}:
+            if (domain or folder.name) in listing:
+                raise UserError(f"There are Parquet files for the domain '{domain or folder.name}' in two folders.")
+            listing[domain or folder.name] = partial(_of, contents, domain)
     return listing
 
 
 def _of(contents: Any, domain: str) -> list[Item]:
-    return contents()[domain]
+    return contents().get(domain, [])
 
 
 def _split(file: Path) -> str:
-    """Files are named `<split>-00000-of-00001.parquet`, or lie in a folder that is named after the split."""
-    named = (
-        re.match(r"(train|test|extra|validation)(?![a-z])", name.lower()) for name in (file.name, file.parent.name)
-    )
-    return next((found[1] for found in named if found), "train")
+    """The split is a word in the file's name, or the name of its folder."""
+    found = _SPLIT.search(file.name.lower()) or _SPLIT.fullmatch(file.parent.name.lower())
+    return found[1] if found else "train"
 
 
 def _open(file: Path) -> Any:
@@ -58,14 +59,14 @@ def _text(table: Any, column: str, values: list[Any]) -> list[str | None]:
     return [None if value in (None, -1) else names[value] if names else str(value) for value in values]
 
 
-def _domains(default: str, file: Path) -> list[str]:
+def _domains(file: Path) -> list[str]:
     table = _open(file)
     if "domain" not in table.schema_arrow.names:
-        return [default]
-    return [name or default for name in _text(table, "domain", table.read(["domain"])["domain"].unique().to_pylist())]
+        return [""]
+    return [name or "" for name in _text(table, "domain", table.read(["domain"])["domain"].unique().to_pylist())]
 
 
-def _records(default: str, file: Path) -> Iterator[Record]:
+def _records(file: Path) -> Iterator[Record]:
     table = _open(file)
     columns = [name for name in ("image", "domain", "label") if name in table.schema_arrow.names]
     for batch in table.iter_batches(256, columns=columns):
@@ -73,4 +74,4 @@ def _records(default: str, file: Path) -> Iterator[Record]:
         domains, labels = (_text(table, name, values.get(name, [None] * len(batch))) for name in ("domain", "label"))
         for image, domain, label in zip(values["image"], domains, labels, strict=True):
             content = image["bytes"] if isinstance(image, dict) else image
-            yield Record(content or b"", domain or default, label, _split(file) == "test")
+            yield Record(content or b"", domain or "", label, _split(file) == "test")

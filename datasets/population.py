@@ -1,7 +1,7 @@
 """The simulated clients of both scenarios: which images each one holds in each task."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -44,6 +44,7 @@ def roster_of(corpus: Corpus, population: dict[str, Holdings]) -> Roster:
         members=tuple(sorted(members, key=lambda member: member.name)),
         fingerprint=corpus.fingerprint(),
         cut={name: domain.fingerprint() for name, domain in corpus.domains.items() if not domain.test.any()},
+        earlier=replace(corpus, domains={n: d for n, d in corpus.domains.items() if n in corpus.earlier}).fingerprint(),
         notes=corpus.notes,
     )
 

@@ -19,7 +19,7 @@ from fedshift.datasets.sources import list_domains
 class SiteData:
     def __init__(self, name: str, data: Path, picked: tuple[str, ...], settings: Settings, scenario: Scenario) -> None:
         self.name, self.settings, self.scenario = name, settings, scenario
-        listed = list_site(name, data, picked)
+        listed = list_site(name, data, picked, settings.split_lists)
         held = {domain: {item.label for item in items if item.label} for domain, items in listed.items()}
         agreement = agree(held, fixed=settings.classes)
         ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
@@ -72,11 +72,11 @@ class SiteData:
         return Corpus(domains, classes, None), Holdings(train, [{n: rows[n][1] for n in names} for names in seen])
 
 
-def list_site(name: str, data: Path, picked: tuple[str, ...]) -> dict[str, list[Item]]:
+def list_site(name: str, data: Path, picked: tuple[str, ...], split_lists: bool = True) -> dict[str, list[Item]]:
     """A folder of classes, or of unlabelled images, is one domain with the site's name."""
     if data.is_dir() and not picked and not entries(data)[0] and (flat := domain_items(data)):
         return {name: flat}
-    listed = list_domains(data, picked)
+    listed = list_domains(data, picked, split_lists=split_lists)
     if (
         data.is_dir()
         and not picked

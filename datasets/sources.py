@@ -17,12 +17,14 @@ from fedshift.datasets.split_lists import Folders, list_split_lists
 _MANY = 2000  # A folder with more entries than this holds images, and is not searched for other files.
 
 
-def list_domains(data: Path, wanted: Sequence[str] = (), optional: Sequence[str] = ()) -> dict[str, list[Item]]:
+def list_domains(
+    data: Path, wanted: Sequence[str] = (), optional: Sequence[str] = (), split_lists: bool = True
+) -> dict[str, list[Item]]:
     """The images of the `wanted` domains in that order, or of all domains in alphabetical order.
 
     The `optional` domains come first, where they exist.
     """
-    found = find_domains(data)
+    found = _find(data, wanted, split_lists)
     names = {name: match_domain(name, found) for name in optional}
     for name in wanted or sorted(found):
         if (actual := match_domain(name, found)) is None and not match_domain(name, optional):
@@ -35,42 +37,52 @@ def list_domains(data: Path, wanted: Sequence[str] = (), optional: Sequence[str]
     return {name: items for name, items in domains.items() if items}
 
 
-def find_domains(data: Path) -> Listing:
+def _find(data: Path, wanted: Sequence[str], split_lists: bool) -> Listing:
     if not data.exists():
         raise UserError(f"The data path {data} does not exist.")
     if data.is_dir():
-        found = _in_folder(data)
+        found = _in_folder(data, wanted, split_lists)
     elif data.suffix.lower() in (".csv", ".tsv", ".txt"):
         found = list_manifest(data)
     elif data.suffix.lower() == ".parquet":
-        found = list_parquet(data.parent, [data])
+        found = list_parquet([data])
     else:
-        found = list_digit_files([data]) or _in_folder(unpacked(data))
+        found = list_digit_files([data]) or _in_folder(unpacked(data), wanted, split_lists)
     if not found:
         raise UserError(f"{data} has no domain folders. The layout is <domain>/<class>/<image>.")
     return found
 
 
-def _in_folder(top: Path) -> Listing:
-    files = _files_near(top)
-    packed = list_digit_files(files) | list_parquet(top, [file for file in files if file.suffix == ".parquet"])
+def _in_folder(top: Path, wanted: Sequence[str], split_lists: bool) -> Listing:
     root = unwrap(top)
+    files = list(dict.fromkeys(file for folder in dict.fromkeys([top, root]) for file in _files_near(folder)))
     archives = {_stem(file): file for file in files if file.parent == root and file.name.lower().endswith(SUFFIXES)}
     found = list_folders(root)
     folders: Folders = {spelling_key(name): partial(_unpacked_domain, file) for name, file in archives.items()}
-    folders |= {spelling_key(name): partial(Path, root / name) for name in found}
-    described = packed | list_split_lists([file for file in files if file.suffix.lower() == ".txt"], folders)
-
-    # A folder that only holds such files, or lists, is no domain of its own.
+    folders |= {spelling_key(name): partial(Path, root / name) for name in found if (root / name).is_dir()}
+    # A folder that holds only lists or files of many images is no domain of its own.
     holders = {file.relative_to(root).parts[0] for file in files if root in file.parents[1:] and _is_side_file(file)}
-    found = {name: read for name, read in found.items() if name not in holders or _has_images(root / name)}
-    if not (found or described):
-        if len(archives) == 1:
-            return _in_folder(unpacked(*archives.values()))
-        found = {name: partial(_archived_items, file) for name, file in archives.items()}
-    if not (found or described) and any(file.suffix == ".pkl" for file in files):
+    found = {name: read for name, read in found.items() if name not in holders or read()}
+
+    described = list_digit_files(files)
+    try:
+        described |= list_parquet([file for file in files if file.suffix == ".parquet"])
+    except UserError:  # Beside folders of images, a table may be about anything.
+        if not found:
+            raise
+    described = {name: read for name, read in described.items() if not match_domain(name, found)}
+    described |= list_split_lists(files, folders, (top, root)) if split_lists else {}
+    consumed = [name for domain in described for name in (domain, f"{domain}_train", f"{domain}_test")]
+    found = {name: read for name, read in found.items() if not match_domain(name, consumed)} | described
+
+    if not found and len(archives) == 1:
+        return _in_folder(unpacked(*archives.values()), wanted, split_lists)
+    # Beside other domains, an archive may be a backup. It is a domain only if it is asked for.
+    packed = [name for name in archives if not found or (match_domain(name, wanted) and not match_domain(name, found))]
+    found |= {name: partial(_archived_items, archives[name]) for name in packed}
+    if not found and any(file.suffix == ".pkl" for file in files):
         raise UserError(f"{top} holds pickles, which can run code and are never read. Use another copy of the data.")
-    return {name: read for name, read in found.items() if not match_domain(name, described)} | described
+    return found
 
 
 def _files_near(folder: Path, depth: int = 3) -> list[Path]:
@@ -84,10 +96,6 @@ def _files_near(folder: Path, depth: int = 3) -> list[Path]:
 
 def _is_side_file(file: Path) -> bool:
     return file.suffix.lower() in (".txt", ".parquet", ".mat", ".h5", ".bz2", ".pkl")
-
-
-def _has_images(folder: Path) -> bool:
-    return bool(domain_items(folder))
 
 
 def _stem(archive: Path) -> str:

@@ -1,4 +1,4 @@
-"""Reading the lists that come with benchmarks: `<domain>[_train|_test].txt`, with `<path> <number>` on each line."""
+"""Reading the lists that come with benchmarks: `<domain>_train.txt` and `_test.txt`, with `<path> <number>` lines."""
 
 import re
 from collections.abc import Callable
@@ -7,22 +7,29 @@ from pathlib import Path
 
 from fedshift.common.errors import UserError
 from fedshift.common.names import spelling_key
-from fedshift.datasets.items import Item, Listing, entries, in_folder_order, is_image
+from fedshift.datasets.items import Item, Listing, in_folder_order, is_image
 
-_NAME = re.compile(r"(?P<domain>.+?)(?:_(?P<split>train|test|crossval)(?P<kind>_kfold|_labels)?)?\.txt", re.IGNORECASE)
+# Not PACS's `_kfold` lists: their test part is the whole domain, and neither paper uses their folds.
+_NAME = re.compile(r"(?P<domain>.+)_train(?P<end>(_labels)?\.txt)")
 _LINE = re.compile(r"(?P<path>.+?)\s+(?P<number>\d+)")
+_LIST_FOLDERS = ("txt", "splits", "image_list")  # Lists in others, such as `splits_mini`, describe subsets.
 
 Folders = dict[str, Callable[[], Path]]  # a domain's spelling key -> the folder of its images
 
 
-def list_split_lists(files: list[Path], folders: Folders) -> Listing:
-    """The domains that these files give a split or labels to. Any other list says nothing that folders do not."""
-    found: dict[str, dict[str, Path]] = {}
-    for file in files:
-        # PACS's `test_kfold` is the whole domain, training images included, and neither paper uses its folds.
-        if (name := _NAME.fullmatch(file.name)) and name["split"] and name["kind"] != "_kfold" and _is_list(file):
-            found.setdefault(name["domain"], {}).setdefault(name["split"].lower(), file)
-    return {domain: partial(_read, domain, lists, folders) for domain, lists in found.items()}
+def list_split_lists(files: list[Path], folders: Folders, roots: tuple[Path, ...]) -> Listing:
+    """The domains that have both lists, and images for them to describe."""
+    listing: Listing = {}
+    for train in files:
+        if not (name := _NAME.fullmatch(train.name)):
+            continue
+        domain, place = name["domain"], train.parent
+        test, key = place / f"{domain}_test{name['end']}", spelling_key(domain)
+        placed = place in roots or place.name in _LIST_FOLDERS or spelling_key(place.name) == key
+        folder = partial(Path, place) if (place / f"{domain}_train").is_dir() else folders.get(key)
+        if placed and folder and test.is_file() and _is_list(train):
+            listing.setdefault(domain, partial(_read, domain, {"train": train, "test": test}, folder))
+    return listing
 
 
 def _is_list(file: Path) -> bool:
@@ -31,22 +38,28 @@ def _is_list(file: Path) -> bool:
     return bool(first and is_image(first["path"]))
 
 
-def _read(domain: str, lists: dict[str, Path], folders: Folders) -> list[Item]:
-    if "train" not in lists:
-        raise UserError(f"{min(lists.values())} has no list of training images beside it. Add that, or remove this.")
-    folder = folders.get(spelling_key(domain), lambda: lists["train"].parent)()
-    items: list[Item] = []
+def _read(domain: str, lists: dict[str, Path], locate: Callable[[], Path]) -> list[Item]:
+    """A class is named after its folder. Only an image that is in none takes the list's number."""
+    folder, key, items = locate(), spelling_key(domain), []
     for split, file in lists.items():
+        flat = f"{domain}_{split}"
+        top = folder / flat if (folder / flat).is_dir() else folder
+        rows = []
         lines = enumerate(file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines(), 1)
-        flat = next((Path(f) for f in entries(folder)[0] if Path(f).name == f"{domain}_{split}"), folder)
         for number, line in ((number, line.strip()) for number, line in lines if line.strip()):
             if not (fields := _LINE.fullmatch(line)):
                 raise UserError(f"{file}, line {number}: expected '<path> <label number>', not {line[:80]!r}.")
             *above, name = fields["path"].replace("\\", "/").removeprefix("./").split("/")
-            if len(above) >= 2:  # <domain>/<class>/<file>
-                items.append(Item(f"{folder}/{above[-1]}/{name}", above[-1], split != "train"))
-            else:
-                items.append(Item("/".join([str(flat), *above, name]), fields["number"], split != "train"))
+            start = next((n + 1 for n, part in enumerate(above) if part == flat or spelling_key(part) == key), 0)
+            rows.append((above[start:], name, fields["number"]))
+        by_folder = not {tuple(inner) for inner, _, _ in rows} <= {(), (split,), ("images",)}  # Trains are a class too.
+        for inner, name, label in rows:
+            items.append(
+                Item("/".join([str(top), *inner, name]), inner[-1] if by_folder and inner else label, split == "test")
+            )
     if both := {item.path for item in items if item.test} & {item.path for item in items if not item.test}:
-        raise UserError(f"{min(both)} is listed for both training and testing, in {lists['train'].parent}.")
+        raise UserError(
+            f"{min(both)} is listed for both training and testing, in {lists['train'].parent}. "
+            "To read the folders alone, use --set split-lists=false."
+        )
     return in_folder_order(items)

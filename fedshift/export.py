@@ -47,7 +47,8 @@ def export_onnx(run: Path, path: Path) -> float:
     whole, size = _Whole(predictor).cpu().eval(), predictor.settings.image_size
     pixels = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     images = (pixels / 255).permute(0, 3, 1, 2).contiguous()
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(

@@ -54,7 +54,7 @@ def restore_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
     return progress
 
 
-def inherit_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
+def inherit_checkpoint(path: Path, server: Server, fresh: Progress, earlier_images: str) -> Progress:
     """Start from the last checkpoint of another run. Its scores go on; costs start again."""
     earlier, weights, state = _load(path)
     if earlier.method != fresh.method:
@@ -65,7 +65,8 @@ def inherit_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
     server.inherit(weights, state)
     if problem := mismatch(server.weights, template):
         raise UserError(f"These settings give another network than the run in --init-from has: {problem}.")
-    new = {name: value for name, value in fresh.cut.items() if name not in server.settings.earlier_domains}
+    unchanged = earlier.images == earlier_images  # The first release kept only this fingerprint, and no `cut`.
+    new = {name: value for name, value in fresh.cut.items() if unchanged or name not in server.settings.earlier_domains}
     carried = {"scores": earlier.scores, "withheld": earlier.withheld, "cut": earlier.cut | new}
     return fresh.model_copy(update={"earlier_rounds": earlier.earlier_rounds + earlier.rounds, **carried})
 

@@ -39,7 +39,7 @@ class Deployment(Federation):
         config, stored = self.job.config, RunFolder(self.job.out).enrolment
         if self.job.resume and stored.exists():
             self.enrolment = _read(stored)
-            self._await(list(self.enrolment.reports), len(self.enrolment.reports), min(self.timeout, NODE_WAIT))
+            self.allow_restart(list(self.enrolment.reports))
         else:
             earlier = RunFolder(Path(config.settings.init_from or "")).enrolment
             stem = re.sub(r"[^A-Za-z0-9]+", "-", self.job.out.name).strip("-")[:60] or "run"
@@ -65,6 +65,9 @@ class Deployment(Federation):
 
     def assign(self, clients: Sequence[str], needed: int) -> dict[str, int]:
         return self._await(clients, needed, self.timeout)
+
+    def allow_restart(self, clients: Sequence[str]) -> None:
+        self._await(clients, len(clients), min(self.timeout, NODE_WAIT))
 
     def deliver(self, weights: Tensors) -> Exchange:
         names, target, arrays = [member.name for member in self.roster.members], self.roster.target, pack(weights)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -42,12 +43,16 @@ class Exchange:
             printable = "".join(char for char in reason.removeprefix(REFUSAL) if char.isprintable() or char == "\n")
             self.dropped[client] = printable.strip()
             return
-        self.bytes_up += size_of(reply.content)
-        metrics = reply.content.metric_records.get("metrics")
-        if metrics is not None and isinstance(count := metrics.get(WITHHELD), int):
-            self.withheld[client] = count
-        elif problem := fault(client, reply):
+        try:
+            self.bytes_up += size_of(reply.content)
+            problem = fault(client, reply)
+        except Exception as error:  # Whatever a reply makes a check raise is that client's fault, not the run's.
+            problem = f"its reply cannot be read: {error!a:.200}"
+        metrics: Any = reply.content.metric_records.get("metrics") or {}
+        if problem:
             self.dropped[client] = problem
+        elif WITHHELD in metrics:
+            self.withheld[client] = metrics[WITHHELD]
         else:
             self.replies[client] = reply
 
@@ -62,9 +67,10 @@ def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, timeout: flo
     result.dropped = {client: "the SuperLink took no message for it" for key, client in sent if not key}
     pending, deadline = {key: client for key, client in sent if key}, time.monotonic() + timeout
     while pending:
+        expired = time.monotonic() > deadline  # A stalled upload can hold up a pull, so one more always follows.
         for reply in grid.pull_messages(list(pending)):  # Each is checked while the others are still training.
             result.take(pending.pop(reply.metadata.reply_to_message_id), reply, fault)
-        if not pending or time.monotonic() > deadline:
+        if not pending or expired:
             break
         time.sleep(poll)
     result.dropped |= dict.fromkeys(pending.values(), f"no reply within round-timeout={timeout:g} s")

@@ -4,23 +4,28 @@ from flwr.app import Message
 
 from fedshift.common.method import Server
 from fedshift.common.method.server import read_update
-from fedshift.common.wire import all_finite, mismatch
+from fedshift.common.wire import WITHHELD, all_finite, mismatch
 
 
 def no_fault(client: str, reply: Message) -> None:
     return None
 
 
-def training_fault(server: Server, client: str, reply: Message) -> str | None:
-    try:
-        update = read_update(reply.content)
-        float(reply.content["metrics"].get("loss", 0))  # type: ignore[arg-type]
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
-        return f"its reply cannot be read: {error}"
+def training_fault(server: Server, images: dict[str, int], client: str, reply: Message) -> str | None:
+    """`images` is how many each client holds for this stage."""
+    metrics = reply.content["metrics"]
+    if WITHHELD in metrics:
+        count = metrics[WITHHELD]
+        return None if isinstance(count, int) and count == images[client] else "it withheld a wrong number of images"
+    if not isinstance(metrics.get("loss", 0), int | float):
+        return "its loss is not a number"
+    update = read_update(reply.content)
     if update.client != client:
         return f"it answered as {update.client!r}"
     if update.examples < 1:
         return "it trained on no images"
+    if update.examples > 2**53:
+        return "it claims an impossible number of images"
     for name, template in server.expected(client).items():
         if name not in update.records:
             return f"its reply lacks '{name}'"
@@ -28,7 +33,7 @@ def training_fault(server: Server, client: str, reply: Message) -> str | None:
             return f"in its '{name}', {problem}"
     if not all_finite(update.records):
         return "its reply holds NaN or infinity; if training diverged, lower lr or set clip-norm"
-    return None
+    return server.implausible(update)
 
 
 def scoring_fault(domains: tuple[str, ...], images: dict[str, int], client: str, reply: Message) -> str | None:

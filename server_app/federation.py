@@ -42,6 +42,9 @@ class Federation(ABC):
     def assign(self, clients: Sequence[str], needed: int) -> dict[str, int]:
         """The node of each client that can be reached, after waiting for `needed` of them."""
 
+    def allow_restart(self, clients: Sequence[str]) -> None:  # noqa: B027
+        """Give those of the clients that are offline the time that a restart takes."""
+
     def check_backbone(self, frozen: str) -> None:  # noqa: B027
         """Refuse clients whose frozen blocks do not have the server's fingerprint."""
 

@@ -58,10 +58,10 @@ class Round:
             return max(1, asked if stage.needs == "all" else self._quorum(asked))
 
         exchange = self._ask(
-            clients,
+            list(clients),
             {"stage": stage.name, "stage-number": place, "audience": stage.to},
             lambda config: server.configure_train(self.number, arrays, config, self.federation.grid),
-            partial(training_fault, server),
+            partial(training_fault, server, clients),
             needed,
             stage.attempts,
         )
@@ -146,6 +146,7 @@ class Round:
                 break
             if attempt:
                 federation.observer.warn(f"Round {self.number} asks again: {result.explain()}")
+                federation.allow_restart(waiting)
             server.recipients = federation.assign(waiting, lacking)
             result = result.then(
                 federation.exchange(configure(ConfigRecord(federation.preamble | where | order)), fault)

@@ -77,7 +77,7 @@ class _Run:
             self.progress = restore_checkpoint(folder.checkpoint, self.server, self.progress)
         elif self.settings.init_from:
             earlier = RunFolder(Path(self.settings.init_from))
-            self.progress = inherit_checkpoint(earlier.checkpoint, self.server, self.progress)
+            self.progress = inherit_checkpoint(earlier.checkpoint, self.server, self.progress, self.roster.earlier)
         self.federation.check_backbone(self.progress.frozen)
         folder.write_config(self.config.as_table())
         self.federation.begin(folder)

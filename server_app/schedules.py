@@ -29,13 +29,13 @@ class Schedule(ABC):
     def figures(self, scores: list[dict[str, Any]]) -> dict[str, Any]:
         """This scenario's part of results.json, from the scores at the end of each finished task."""
 
-    def recipients(self, stage: Stage, turn: Turn) -> list[str]:
-        """The largest client comes first, so that no worker starts a long job when the others are done."""
+    def recipients(self, stage: Stage, turn: Turn) -> dict[str, int]:
+        """The clients and their images. The largest comes first, so that no worker starts a long job last."""
         audiences = self.audiences(turn)
         if stage.to not in audiences:
             raise UserError(f"The stage '{stage.name}' goes to '{stage.to}', but here there is only {list(audiences)}.")
         sizes = {m.name: (m.arrived if stage.to == "arrivals" else m.train)[turn.task] for m in self.roster.members}
-        return sorted(audiences[stage.to], key=lambda name: (-sizes[name], name))
+        return {name: sizes[name] for name in sorted(audiences[stage.to], key=lambda name: (-sizes[name], name))}
 
     def scorers(self, task: int) -> dict[str, int]:
         """The clients that hold test images, and how many."""

@@ -14,10 +14,10 @@ from fedshift.common.method import Client, Images, MethodOptions, Sent, Server, 
 
 SENDS = {"statistics": Sent("the sum of the features' outer products, and each class's feature sum and count")}
 
-_FROZEN = {"trainable-blocks": 0, "augment": "none", "min-shard": 5}
-RANDOM = {**_FROZEN, "backbone": "random-conv", "backbone-width": 256, "image-size": 96}
+RANDOM = {"backbone": "random-conv", "backbone-width": 256, "image-size": 96}
+RANDOM |= {"trainable-blocks": 0, "augment": "none", "min-shard": 5}
 DEMO = {**RANDOM, "backbone-width": 64, "image-size": 48}
-PRETRAINED = {**_FROZEN, "image-size": 224}
+PRETRAINED = {"image-size": 224}
 
 # Features are multiples of 1/_GRID, so double precision adds up to 2**21 images with no rounding, in any order.
 _GRID = 2**16
@@ -143,6 +143,21 @@ class SummingServer(Server):
         classes, width = self.model.head.weight.shape
         shapes = {"gram": [width * (width + 1) // 2], "sums": [width, classes], "counts": [classes]}
         return {"statistics": {name: torch.empty(shape, dtype=torch.float64) for name, shape in shapes.items()}}
+
+    def implausible(self, update: Update) -> str | None:
+        """Sums that no images could give would spoil every later solve. The full test is slow, so only sites get it."""
+        if (record := update.records.get("statistics")) is None:
+            return None
+        if (record["counts"] < 0).any() or record["counts"].sum() != update.examples:
+            return "its class counts do not add up to its images"
+        if self.settings.engine != "deployment":
+            return None
+        gram, sums, counts = vars(Statistics.from_record(record)).values()
+        within = gram - (sums / counts.clamp(min=1)) @ sums.T  # the scatter around the class means
+        within.diagonal().add_(1e-9 * update.examples)
+        if gram.trace() > 1.01 * update.examples or sums[:, counts == 0].any() or torch.linalg.cholesky_ex(within).info:
+            return "its statistics are not those of any images"
+        return None
 
     def aggregate(self, updates: list[Update]) -> Tensors | None:
         records = [update.records["statistics"] for update in updates]

@@ -4,6 +4,7 @@ import bz2
 import io
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -180,6 +181,35 @@ def test_a_list_must_not_leak_and_a_pickle_is_not_read(tmp_path):
         list_domains(tmp_path / "c")
 
 
+def summary(data, *wanted, **more):
+    listed = list_domains(data, wanted, **more)
+    return {
+        name: [(item.label, item.test) for item in items if Path(item.path).exists()] for name, items in listed.items()
+    }
+
+
+@pytest.mark.parametrize("written", ["{}", "north/{}", "./data/North/{}"])
+def test_lists_count_only_as_a_pair_for_a_domain_and_keep_its_class_names(tmp_path, written):
+    for name in ("north/cat/1.png", "north/dog/2.png", "south/cat/1.png", "north/metadata.parquet"):
+        put(tmp_path / name, png(0))
+    plain = summary(tmp_path)
+    for name in ("north_train", "all_train", "all_test", "splits_mini/north_train", "splits_mini/north_test"):
+        put(tmp_path / f"{name}.txt", f"{written.format('cat/1.png')} 0\n")
+    assert summary(tmp_path) == plain == {"north": [("cat", False), ("dog", False)], "south": [("cat", False)]}
+    put(tmp_path / "north_test.txt", f"{written.format('dog/2.png')} 1\n")
+    assert summary(tmp_path)["north"] == [("dog", True), ("cat", False)]
+    assert summary(tmp_path, split_lists=False) == plain
+    shutil.make_archive(tmp_path / "west", "zip", tmp_path / "south")
+    assert list(summary(tmp_path)) == ["north", "south"] and summary(tmp_path, "west") == {"west": [("cat", False)]}
+
+
+def test_parquet_folders_name_the_domain_and_the_split_however_they_are_wrapped(tmp_path):
+    for name in ("a/train/0000", "a/test/0000", "b/data/b_train", "b/data/b_test", "b/data/val-0"):
+        parquet(tmp_path / f"wrap/digits/{name}.parquet", {"image": [0], "label": [0]}, {})
+    assert summary(tmp_path / "wrap/digits/b/data") == {"b": [("0", True), ("0", False)]}
+    assert summary(tmp_path) == dict.fromkeys("ab", [("0", True), ("0", False)])  # noqa: RUF024
+
+
 def test_every_entry_says_where_it_comes_from():
     assert PUBLICATIONS.keys() == CATALOGUE.keys() - {"demo", "folder"}
     assert all(sorted(entry.second_order) in ([], sorted(entry.domains)) for entry in CATALOGUE.values())
@@ -191,8 +221,11 @@ def test_real_samples(real_data, tmp_path):
     shutil.copy(samples / "usps-first50.h5", tmp_path / "usps.h5")
     corpus = load("digits-five", tmp_path, domains="mnist_m,usps")
     assert [(len(domain.labels), domain.test.sum()) for domain in corpus.domains.values()] == [(20, 10), (100, 50)]
-    clipart = list_domains(samples / "domainnet", ["clipart"])["clipart"]
+    (Path(shutil.copytree(samples / "domainnet", tmp_path / "lists")) / "clipart").mkdir()
+    put(tmp_path / "lists/real/dog/x.png", png(0))
+    clipart = list_domains(tmp_path / "lists", ["clipart"])["clipart"]
     assert (len(clipart), sum(item.test for item in clipart), clipart[0].label) == (1000, 500, "aircraft_carrier")
+    assert list(list_domains(samples / "mnist_m")) == ["mnist_m"]
     chosen = (samples / "domainnet/feddomainnet-48-classes.txt").read_text().split()
     assert list(configure(dataset="feddomainnet", data="/any").settings.classes) == sorted(chosen)
 

@@ -4,8 +4,9 @@ import json
 import shutil
 import stat
 
+import numpy as np
 import pytest
-from flwr.app import Error, Message
+from flwr.app import Array, Error, Message
 from helpers import ROOT, Finished, Traffic, configure, same, short_settings
 from rig import copy_domains
 from test_pitfalls import garbage
@@ -16,10 +17,12 @@ from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import Job, plan
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.sites import trained_on
+from fedshift.common.wire import pack, unpack
 from fedshift.datasets.folders import image_files
 from fedshift.deploy.bundles import enrolled
 from fedshift.launch.inline import InlineGrid
 from fedshift.predict import Predictor
+from fedshift.server_app import agreement
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
@@ -176,6 +179,34 @@ def test_a_slow_garbled_or_dead_site_is_named_and_left_out_down_to_the_quorum(si
     assert (list(last["unscored_sites"]), list(last["per_domain"])) == (["slanted"], ["plain", "tinted"])
     with pytest.raises(RunError, match=r"(?s)too few usable replies.*slanted"):
         federation.run("finetune", {"quorum": 1}, out="strict", intercept=intercept)
+
+
+@pytest.mark.parametrize("damage", ["gram", "scalar", "withheld", "examples"])
+def test_no_upload_can_end_the_run_or_spoil_the_sums(sites, damage):
+    def intercept(message, reply):
+        if message.content["config"].get("stage") == "upload" and message.content["config"]["client"] == "slanted":
+            record = unpack(reply.content["statistics"])
+            record["gram"] *= damage != "gram"
+            reply.content["statistics"] = pack(record)
+            if damage == "scalar":
+                reply.content["statistics"]["float64"] = Array(np.array(1.0))
+            elif damage != "gram":
+                reply.content["metrics"][damage] = 1e30
+        return reply
+
+    federation = sites(ONE_EACH)
+    finished = federation.run("fedridge-adapt", {"backbone": "random-conv"}, intercept=intercept)
+    alone = federation.run("fedridge-adapt", {"backbone": "random-conv", "sites": "plain,tinted"}, out="alone")
+    assert list(finished.metrics[0]["stages"][0]["dropped"]) == ["slanted"] and same(alone.weights, finished.weights)
+
+
+def test_a_site_keeps_to_its_role_whatever_the_server_chooses(sites, monkeypatch):
+    federation = sites(TWO_AND_ONE)
+    federation.configs["b"]["role"] = "target"
+    assert federation.run("pl", {"target": "slanted"}).results["target"] == "b"
+    monkeypatch.setattr(agreement, "_target", lambda reports, asked: "a")
+    with pytest.raises(RunError, match="b takes part only as a target"):
+        federation.run("pl", out="other")
 
 
 def test_a_site_that_returns_has_its_state_and_one_with_other_images_is_refused(sites, run):

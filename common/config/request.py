@@ -14,6 +14,10 @@ from fedshift.common.errors import UserError
 CONFIG_FILE = "config.toml"
 CONFIG_VERSION = 1
 
+# The first release wrote no `precision` into a run's config. Such a run goes on, and repeats, as it ran then.
+_IN_EVERY_RUN = {"options", "cache-frozen", "round-timeout", "allow-per-image", "workers"}
+_AS_IN_FIRST_RELEASE = {"precision": "fp32", "split-lists": False}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -61,6 +65,8 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not valid TOML: {error}") from error
     if (version := values.pop("format-version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise UserError(f"{path} has format-version {version!r}; this fedshift reads {CONFIG_VERSION}. Upgrade it.")
+    if values.keys() >= _IN_EVERY_RUN and "precision" not in values:
+        values |= _AS_IN_FIRST_RELEASE
     return normalise(values, path.parent)
 
 

@@ -37,6 +37,7 @@ class Settings(BaseModel):
     domains: tuple[str, ...] = ()
     order: int = Field(1, ge=1, le=2)
     classes: tuple[str, ...] = ()
+    split_lists: bool = True
     skip_unreadable: bool = False
     target: str | None = None
     seed: int = Field(0, ge=0, lt=2**63)
@@ -127,7 +128,7 @@ ONLY_IN: dict[Scenario, frozenset[str]] = {
 # These may change when a run is resumed. The checkpoint itself vouches for the method and the images.
 OPERATIONAL = frozenset(
     {"method", "data", "engine", "device", "workers", "threads", "round-timeout", "eval-every", "allow-per-image"}
-    | {"quorum", "sites", "ray-address", "precision", "compile", "tensorboard"}
+    | {"quorum", "ray-address", "precision", "compile", "tensorboard"}
 )
 
 SCRATCH_BACKBONE = "resnet10"

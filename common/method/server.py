@@ -66,6 +66,10 @@ class Server(Strategy):
         """The records that a reply must hold, each with tensors of the right shapes, or None for any shapes."""
         return {WEIGHTS: self.weights}
 
+    def implausible(self, update: Update) -> str | None:
+        """Why a reply of the `expected` shapes must be dropped all the same, if it must."""
+        return None
+
     def aggregate(self, updates: list[Update]) -> Tensors | None:
         """The new global weights, or None to keep them. `updates` are checked, in name order and never empty."""
         return average([update.weights for update in updates], [update.examples for update in updates])

@@ -8,7 +8,7 @@ import typer
 
 from fedshift.commands import options
 from fedshift.commands.options import text
-from fedshift.launch.exits import reports_errors
+from fedshift.launch.exits import interrupt_on_signals, reports_errors
 
 app = typer.Typer(no_args_is_help=True, help="Run on real sites, on separate machines.", rich_markup_mode=None)
 
@@ -114,6 +114,7 @@ def run(
     from fedshift.launch.supervisor import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)
+    interrupt_on_signals()
     from fedshift.deploy.submit import submit
 
     flags = {"method": method, "dataset": dataset, "preset": preset, "sites": sites, "domains": domains, "seed": seed}

@@ -77,6 +77,8 @@ def enrolled(server: Path) -> dict[str, Path]:
 def read_bundle(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except PermissionError as error:
+        raise UserError(f"Only its owner can read {path}. For a container, set FEDSHIFT_USER to that user.") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. `fedshift deploy init` writes it.") from error
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

@@ -4,18 +4,24 @@ import shutil
 from pathlib import Path
 
 from fedshift.datasets.demo import demo_folder
-from fedshift.deploy.bundles import PORT, SERVER_FILE, SITE_FILE, create
+from fedshift.deploy.bundles import PORT, SITE_FILE, create
 
 SITES = {"site-a": ("plain", "slanted"), "site-b": ("tinted",), "site-c": ("grainy",)}
+_BEGUN = "demo-is-begun"
 
 
 def prepare_demo(folder: Path, host: str) -> None:
     """It runs at every start, and keeps what an earlier one made."""
-    if (folder / "server" / SERVER_FILE).exists():
+    if (done := folder / "server" / "demo-is-ready").exists():
         return
+    for path in [path for path in folder.rglob("*") if path.is_file()] if (folder / "server" / _BEGUN).exists() else []:
+        path.unlink()  # An earlier start was interrupted.
+    images = demo_folder()
     create(folder, host, PORT, list(SITES))
+    (folder / "server" / _BEGUN).touch()
     for site, domains in SITES.items():
         with (folder / "sites" / site / SITE_FILE).open("a") as file:
             file.write("threads = 1 # The demo's sites share one machine.\n")
         for domain in domains:
-            shutil.copytree(demo_folder() / domain, folder / "data" / site / domain)
+            shutil.copytree(images / domain, folder / "data" / site / domain, dirs_exist_ok=True)
+    done.touch()

@@ -63,7 +63,7 @@ def run_server(bundle: Path, state: Path) -> NoReturn:
                     print(*(f"{line}\n" for line in reconcile(bundle)), sep="", end="", flush=True)
                     applied = keys
                 if "gateway" not in processes:  # only now, so that a site revoked meanwhile never gets in
-                    processes["gateway"] = start([nginx, "-e", "stderr", "-p", str(scratch), "-c", "nginx.conf"])
+                    processes["gateway"] = start([*_nginx_command(nginx), "-p", str(scratch), "-c", "nginx.conf"])
                     print(f"Sites can connect to {settings['address']}.", flush=True)
             except (RunError, UserError, OSError):  # The SuperLink is still starting, or the bundle is being copied.
                 if "gateway" not in processes and time.monotonic() > deadline:
@@ -119,6 +119,12 @@ def _prepare(state: Path) -> dict[str, str]:
     defaults = ALLOCATOR | {"FEDSHIFT_CACHE": str(state / "cache")}
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     return defaults | dict(os.environ) | PRIVACY_SWITCHES | {"FLWR_HOME": str(state / "flwr"), "PATH": path}
+
+
+def _nginx_command(nginx: str) -> list[str]:
+    """Before version 1.19.5 it has no -e, and only complains that it cannot open its usual log."""
+    usage = subprocess.run([nginx, "-h"], capture_output=True, text=True).stderr
+    return [nginx, "-e", "stderr"] if "-e filename" in usage else [nginx]
 
 
 def _listens(port: int) -> bool:

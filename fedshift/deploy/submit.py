@@ -1,6 +1,8 @@
 """Submitting a run to the SuperLink on this machine, and following it to its end."""
 
 import hashlib
+import shlex
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -46,7 +48,9 @@ def submit(bundle: Path, request: Request) -> None:
             with suppress(Exception):
                 client.StopRun(StopRunRequest(run_id=run))
             mark_ended(job.out, "stopped", "interrupted")
-            raise
+            resume = shlex.join(["fedshift", "deploy", "run", "--resume", "--out", str(job.out)])
+            print(f"\nStopped. To go on: {resume}", file=sys.stderr)
+            raise SystemExit(130) from None
         status, _, reason = (outcome.read_text() if outcome.exists() else "1 The run crashed; see its log.").partition(
             " "
         )

@@ -56,7 +56,7 @@ def _final(results: dict[str, Any]) -> float | None:
 
 
 def learning_curves(benchmark: Benchmark) -> Figure | None:
-    """Means over seeds and targets. Accuracy is known after each task, and wherever `eval-every` asked for it."""
+    """Means over seeds and targets. Accuracy is known after each task, and wherever eval-every asked for it."""
     figure, (losses, accuracies) = _panels(2, (5.6, 3.4))
     for number, group in enumerate(benchmark.groups):
         curves: list[dict[float, list[float]]] = [defaultdict(list), defaultdict(list)]
@@ -145,9 +145,12 @@ def traffic(benchmark: Benchmark) -> Figure | None:
             axes.plot((results["bytes_up"] + results["bytes_down"]) / 1e6, _final(results), "o", color=_colour(number))
     if not axes.lines:
         return None
-    axes.set(xscale="log", xlabel="MB sent, both ways", ylabel="Final accuracy (%)")
+    axes.set(xlabel="MB sent, both ways", ylabel="Final accuracy (%)")
+    if axes.dataLim.x1 > 30 * axes.dataLim.x0:
+        axes.set_xscale("log")
+    else:
+        axes.set_xlim(0, 1.05 * axes.dataLim.x1)
     axes.xaxis.set_major_formatter("{x:,g}")
-    axes.xaxis.set_minor_formatter(lambda x, place: f"{x:,g}" if f"{x:e}"[0] in "25" else "")
     _legend(figure, benchmark)
     return figure
 
@@ -178,7 +181,7 @@ def embeddings(inspection: "Inspection") -> Figure | None:
             axes.scatter(*embedding.points[here].T, c=colours or None, marker=marker, s=10, linewidths=0)
         axes.set(title=f"after {embedding.after}", xticks=[], yticks=[])
     keys = [(_colour(n), "o", name) for n, name in enumerate(inspection.classes) if len(inspection.classes) <= 20]
-    keys += [("grey", marker, name) for name, marker in markers.items()]
+    keys += [("black", marker, name) for name, marker in markers.items() if len(markers) > 1]
     figure.set_size_inches(max(figure.get_figwidth(), 5), figure.get_figheight() + 0.6)
     handles = [Line2D([], [], color=colour, marker=marker, ls="", label=name) for colour, marker, name in keys]
     figure.legend(handles=handles, loc="outside lower center", ncols=round(figure.get_figwidth() / 1.5))

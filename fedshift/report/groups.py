@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from fedshift.api import Run
-from fedshift.common.config.settings import OPERATIONAL, RANDOM_BACKBONE, Settings, common_keys, dashed
+from fedshift.common.config.settings import OPERATIONAL, RANDOM_BACKBONE, Settings, common_keys, dashed, is_pretrained
 from fedshift.common.errors import UserError
 from fedshift.common.record.results import RESULTS_FILE
 
 # Older config files lack the settings that came later, and ran as those settings' defaults do.
 _DEFAULTS = {dashed(name): info.default for name, info in Settings.model_fields.items() if not info.is_required()}
-_IGNORED = OPERATIONAL - {"precision"} | {"seed", "target", "domains", "order", "dataset", "cache-frozen"}
+_IGNORED = OPERATIONAL - {"precision"} | {"seed", "target", "domains", "order", "dataset", "cache-frozen", "sites"}
+_COLUMNS = ("backbone", "preset")  # Tables have a column for each of these.
 
 
 class Record:
@@ -34,6 +35,10 @@ class Record:
         }
         if not any(device.startswith("cuda") for device in self.results["devices"].values()):
             values["precision"] = values["precision"].replace("auto", "fp32")
+        if self.results["dataset"] in ("demo", "office-caltech10", "pacs"):  # None of them is split by lists.
+            del values["split-lists"]
+        if is_pretrained(values["backbone"]):
+            del values["backbone-width"]
         if values["backbone"] != RANDOM_BACKBONE:
             del values["mirror"]
         if self.config.get("engine") == "deployment":
@@ -57,14 +62,11 @@ class Group:
 
     records: list[Record]
     differences: str = ""  # what sets it apart from the other groups of its benchmark
+    label: str = ""  # its method, and as much as tells it from that method's other groups
 
     @property
     def first(self) -> Record:
         return self.records[0]
-
-    @property
-    def label(self) -> str:
-        return self.first.results["method"] + (f" ({self.differences})" if self.differences else "")
 
 
 @dataclass
@@ -122,16 +124,21 @@ def _run_folders(folders: Sequence[Path]) -> list[Path]:
 
 
 def _tell_apart(groups: list[Group]) -> None:
-    """Name the common settings that depart from the benchmark's usual ones, and the options that vary in a method."""
+    """`differences` has the options that vary in a method, and the common settings that depart from the usual."""
 
-    def unusual(own: dict[str, Any], others: list[dict[str, Any]]) -> dict[str, Any]:
-        usual = {key: Counter(str(other.get(key)) for other in others).most_common(1)[0][0] for key in own}
-        return {key: value for key, value in own.items() if str(value) != usual[key]}
+    def words(values: dict[str, Any]) -> list[str]:
+        return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()]
+
+    def varying(own: dict[str, Any], others: list[dict[str, Any]]) -> dict[str, Any]:
+        return {key: value for key, value in own.items() if any(other.get(key) != value for other in others)}
 
     for group in groups:
-        method, options = group.first.results["method"], group.first.config.get("options", {})
-        kin = [other.first.config.get("options", {}) for other in groups if other.first.results["method"] == method]
-        shown = {key: value for key, value in options.items() if any(other.get(key) != value for other in kin)}
-        shown |= unusual(group.first.settings, [other.first.settings for other in groups])
-        words = (f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in shown.items())
-        group.differences = ", ".join(words)
+        method, settings = group.first.results["method"], group.first.settings
+        kin = [other.first for other in groups if other.first.results["method"] == method]
+        options = varying(group.first.config.get("options", {}), [other.config.get("options", {}) for other in kin])
+        usual = {key: Counter(str(g.first.settings.get(key)) for g in groups).most_common(1)[0][0] for key in settings}
+        unusual = {key: value for key, value in settings.items() if str(value) != usual[key] and key not in _COLUMNS}
+        group.differences = ", ".join(words(options | unusual))
+        apart = varying(settings, [other.settings for other in kin])
+        named = words(({"backbone": apart["backbone"]} if "backbone" in apart else apart) | options)
+        group.label = method + (f" ({', '.join(named)})" if named else "")

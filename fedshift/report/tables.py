@@ -62,9 +62,8 @@ def _is_partial(results: dict) -> bool:
 
 
 def _describe(group: Group) -> list[str]:
-    settings, seeds = group.first.settings, sorted({record.seed for record in group.records})
-    others = re.sub(r"(^|, )(backbone|preset)=[^,]*", "", group.differences).removeprefix(", ")
-    return [group.first.results["method"], settings["backbone"], settings["preset"], ", ".join(map(str, seeds)), others]
+    settings, seeds = group.first.settings, ", ".join(map(str, sorted({record.seed for record in group.records})))
+    return [group.first.results["method"], settings["backbone"], settings["preset"], seeds, group.differences]
 
 
 def _known(group: Group, key: str) -> list[float]:

@@ -34,7 +34,3 @@ def annealed(optimizer: Optimizer, batches: Iterable[Batch]) -> Iterator[Batch]:
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * decay(batch.progress)
         yield batch
-
-
-def mlp(inputs: int, outputs: int, hidden: int = WIDTH) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.method import Batch
-from fedshift.strategies.adaptation.bottleneck import WIDTH, mlp
+from fedshift.strategies.adaptation.bottleneck import WIDTH
+from fedshift.strategies.adaptation.parts import entropy, mlp
 from fedshift.strategies.adaptation.source_free import (
     SourceFreeClient,
     SourceFreeMethod,
     SourceFreeOptions,
     cluster,
-    entropy,
 )
 
 _NOISE = 100

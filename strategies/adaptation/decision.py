@@ -6,7 +6,7 @@ Ahmed et al., "Unsupervised Multi-source Domain Adaptation Without Access to Sou
 import torch
 from torch import Tensor, nn
 
-from fedshift.common.method import Batch, Setup, Trunk, Update
+from fedshift.common.method import Batch, Setup, Trunk
 from fedshift.strategies.adaptation.shot import Options, shot_loss
 from fedshift.strategies.adaptation.source_free import PAPER, Clusters, Ensemble, SourceFreeClient, SourceFreeMethod
 
@@ -31,11 +31,8 @@ def joint_labels(clusters: list[Clusters], shares: Tensor) -> Tensor:
 
 
 class DecisionClient(SourceFreeClient):
-    def adapt(self) -> Update:
-        for member in self.model.members:
-            member.classifier.requires_grad_(False)
+    def adapt_members(self) -> None:
         self.self_train(self.model)
-        return self.update()
 
     def relabel(self) -> None:
         self.labels = joint_labels([self.clusters(member) for member in self.model.members], self.model.shares.detach())

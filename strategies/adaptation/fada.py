@@ -30,8 +30,8 @@ from fedshift.common.method import (
     average,
     frozen_copy,
 )
-from fedshift.strategies.adaptation.bottleneck import WIDTH, mlp
-from fedshift.strategies.adaptation.source_free import entropy
+from fedshift.strategies.adaptation.bottleneck import WIDTH
+from fedshift.strategies.adaptation.parts import entropy, mlp
 
 
 class Options(MethodOptions):

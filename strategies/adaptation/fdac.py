@@ -21,7 +21,7 @@ from fedshift.common.method import (
     UserError,
 )
 from fedshift.strategies.adaptation import fdac_losses as losses
-from fedshift.strategies.adaptation.bottleneck import mlp
+from fedshift.strategies.adaptation.parts import mlp
 from fedshift.strategies.adaptation.vote import Mix, knowledge_vote, vote_loss
 
 _RELEASED_WEIGHTS = {"lambda1": 0.05, "lambda2": 0.001, "lambda-t": 0.1}

@@ -17,6 +17,7 @@ from fedshift.strategies.ridge import (
     DEMO,
     LOGIT_SCALE,
     PRETRAINED,
+    RANDOM,
     SENDS,
     RidgeNet,
     RidgeOptions,
@@ -135,7 +136,7 @@ class FedRidgeAdapt(AdaptationMethod):
     client = AdaptingClient
     sends = SENDS
     presets = {
-        **{preset: {"backbone": "facebook/dinov2-small", "eval-every": 1} for preset in ("cpu", "paper")},
+        **{preset: RANDOM | {"backbone": "facebook/dinov2-small", "eval-every": 1} for preset in ("cpu", "paper")},
         **{f"{preset}/demo": DEMO for preset in ("cpu", "paper")},
         "pretrained": PRETRAINED,
     }

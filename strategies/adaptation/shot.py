@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedshift.common.method import Batch
-from fedshift.strategies.adaptation.source_free import SourceFreeClient, SourceFreeMethod, SourceFreeOptions, entropy
+from fedshift.strategies.adaptation.parts import entropy
+from fedshift.strategies.adaptation.source_free import SourceFreeClient, SourceFreeMethod, SourceFreeOptions
 
 
 class Options(SourceFreeOptions):

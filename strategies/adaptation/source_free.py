@@ -63,10 +63,6 @@ def cluster(features: Tensor, probabilities: Tensor) -> Clusters:
     return first._replace(centroids=torch.where(counts > 0, members @ points / counts.clamp(min=1), soft))
 
 
-def entropy(logits: Tensor) -> Tensor:
-    return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
-
-
 class Ensemble(nn.Module):
     """One network per source, in name order. The prediction is the mean of their probabilities."""
 
@@ -110,10 +106,7 @@ class SourceFreeClient(AdaptationClient):
 
         def keep_if_best() -> None:
             nonlocal best_score, best
-            member.eval()
-            with torch.no_grad():
-                score = sum(int((member(batch.x).argmax(1) == batch.y).sum()) for batch in held.in_order())
-            member.train()
+            score = int((held.outputs(member).argmax(1).cpu() == held.labels).sum()) if len(held) else 0
             if score >= best_score:
                 best_score, best = score, copy.deepcopy(member.state_dict(prefix=f"members.{place}."))
 
@@ -128,9 +121,13 @@ class SourceFreeClient(AdaptationClient):
     def adapt(self) -> Update:
         for member in self.model.members:
             member.classifier.requires_grad_(False)
+        self.adapt_members()
+        return self.update()
+
+    def adapt_members(self) -> None:
+        for member in self.model.members:
             self.member = member
             self.adapt_member()
-        return self.update()
 
     def adapt_member(self) -> None:
         self.self_train(self.member)

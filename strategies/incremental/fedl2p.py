@@ -50,7 +50,7 @@ class Network(TokenNet):
         prompts, match = self.prompts.flatten(0, 1), tokens.new_zeros(())
         if self.keys is not None:
             similarity, chosen = key_similarity(tokens, self.keys).topk(self.selected, dim=1)
-            prompts = self.prompts.index_select(0, chosen.flatten()).view(len(x), -1, self.width)
+            prompts = self.prompts.index_select(0, chosen.flatten()).view(x.shape[0], -1, self.width)
             match = similarity.sum(1).mean()
         return self.classify(tokens, prompts, rows=slice(1, 1 + prompts.shape[-2])), match
 

@@ -1,0 +1,27 @@
+"""Run folders that the first release wrote, of a tiny RefFiL on the demo, still open whole."""
+
+import shutil
+
+import pytest
+from helpers import ROOT, Finished
+from test_init_from import go_on
+
+import fedshift
+from fedshift.datasets.demo import demo_folder
+from fedshift.report.groups import collect
+
+RELEASED = ROOT / "tests/released"
+
+
+def test_a_stopped_run_resumes_as_it_would_have_run(tmp_path):
+    resumed = go_on(None, shutil.copytree(RELEASED / "stopped", tmp_path / "run"), resume=True)
+    for name, tensor in Finished(RELEASED / "finished").weights.items():  # Another CPU rounds differently.
+        assert resumed.weights[name].numpy() == pytest.approx(tensor.numpy(), abs=1e-3)
+    assert fedshift.load(resumed.folder).config["precision"] == "fp32"
+
+
+def test_a_finished_run_predicts_is_reported_and_goes_on(tmp_path):
+    assert len(fedshift.load(RELEASED / "finished").predict(demo_folder() / "plain/0")) > 40
+    assert [group.label for group in collect([RELEASED])[0][0].groups] == ["reffil"]
+    continued = go_on(Finished(RELEASED / "finished"), tmp_path / "run", domains="tinted")
+    assert list(continued.results["steps"][-1]["per_domain"]) == ["plain", "slanted", "tinted"]
