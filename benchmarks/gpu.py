@@ -103,7 +103,7 @@ class Clock(Observer):
         self.ends.append(time.perf_counter())  # The weights have come back to the CPU, so the card is done.
 
 
-def second_round(settings: dict[str, Any], out: Path) -> tuple[float, float]:
+def second_round(settings: dict[str, Any], out: Path) -> tuple[float, Any]:
     """The first round warms up, and the third also scores."""
     config, clock = resolve(Request([settings]), find_method), Clock()
     results = serve(InlineGrid(), Job(config, out, False), clock)
@@ -112,8 +112,17 @@ def second_round(settings: dict[str, Any], out: Path) -> tuple[float, float]:
 
 def main(scratch: Path) -> None:
     print(describe_device(pick_device("auto" if TINY else "cuda")), f"torch {torch.__version__}")
-    incremental = {"domains": "a", "clients": 10, "clients-per-round": 5, "data": write_images(scratch / "small", 32)}
-    adaptation = {"target": "d", "backbone": write_vit(scratch / "vit"), "data": write_images(scratch / "large", 256)}
+    incremental: dict[str, Any] = {
+        "domains": "a",
+        "clients": 10,
+        "clients-per-round": 5,
+        "data": write_images(scratch / "small", 32),
+    }
+    adaptation: dict[str, Any] = {
+        "target": "d",
+        "backbone": write_vit(scratch / "vit"),
+        "data": write_images(scratch / "large", 256),
+    }
     small = {"local-epochs": 1, "steps-per-epoch": 1, "batch-size": 2, "image-size": 32, "backbone-width": 8}
     for method, own in {"reffil": incremental, "fdac": adaptation}.items():
         settings = {"method": method, "preset": "paper", "rounds": 3, **own, **(small if TINY else {})}

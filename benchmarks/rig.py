@@ -95,7 +95,8 @@ class Service:
     def processes(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
             if self.process.poll() is None:
-                return [top := psutil.Process(self.process.pid), *top.children(recursive=True)]
+                top = psutil.Process(self.process.pid)
+                return [top, *top.children(recursive=True)]
         return []
 
     def kill(self) -> None:
@@ -159,7 +160,8 @@ class Rig(ExitStack):
 
     def _network(self, name: str) -> list[str]:
         holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
-        self.callback(lambda: (holder.kill(), holder.wait()))
+        self.callback(holder.wait)
+        self.callback(holder.kill)
         wait_for(lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink())
         inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
         _ip("link", "add", f"to-{name}", "master", "hub", "type", "veth", "peer", "eth0", "netns", str(holder.pid))

@@ -67,7 +67,7 @@ class Federation(ABC):
 class Simulation(Federation):
     """Any node can play any client."""
 
-    poll, attempts, scores_need_all = 0.005, 1, True
+    poll, attempts, scores_need_all = 0.02, 1, True
 
     def greet(self) -> Roster:
         """One node describes the data. The others are asked too, so that every worker gets ready meanwhile."""

@@ -45,7 +45,7 @@ def is_tuned() -> bool:
 
 def network(model: nn.Module | None = None) -> Any:
     layout = torch.channels_last if is_tuned() else torch.contiguous_format
-    return (Network() if model is None else model).to(memory_format=layout)  # type: ignore[call-overload]
+    return (Network() if model is None else model).to(memory_format=layout)
 
 
 @cache

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -106,7 +107,9 @@ class SourceFreeClient(AdaptationClient):
 
         def keep_if_best() -> None:
             nonlocal best_score, best
-            score = int((held.outputs(member).argmax(1).cpu() == held.labels).sum()) if len(held) else 0
+            score = (
+                int((held.outputs(member).argmax(1).cpu().numpy() == np.asarray(held.labels)).sum()) if len(held) else 0
+            )
             if score >= best_score:
                 best_score, best = score, copy.deepcopy(member.state_dict(prefix=f"members.{place}."))
 
