@@ -183,6 +183,8 @@ def test_no_message_holds_an_image_or_a_per_image_feature_except_in_fada(run, ow
         method, {"data": str(own_digits), "allow-per-image": True, **options}, intercept=(traffic := Traffic())
     )
     shapes = {name: tensor.shape for name, tensor in finished.weights.items()}
+    if method == "fedridge-adapt":  # Its sums have the shapes of 32 features and 4 classes.
+        shapes |= {"gram": (32 * 33 // 2,), "sums": (32, 4), "counts": (4,)}
     tensors = [item for _, down, up in traffic for record in (*down.values(), *up.values()) for item in record.items()]
     beyond_weights = [tensor for name, tensor in tensors if shapes.get(name) != tensor.shape]
     assert any(23 in tensor.shape for _, tensor in tensors) == (method == "fada")
