@@ -159,11 +159,15 @@ def test_flwr_run_matches_inline(user, digits, inline, tmp_path):
 def test_a_cluster_of_two_ray_nodes_matches_inline_and_is_left_running(user, digits, inline, tmp_path):
     port, scratch = free_port(), tempfile.mkdtemp(prefix="ray-", dir="/tmp")
     (user.home / "ray_bootstrap_config.yaml").write_text("{}")
-    ray = [Path(sys.executable).with_name("ray"), "start", "--num-cpus=1", "--node-ip-address=127.0.0.1"]
-    head = ["--head", f"--port={port}", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={scratch}"]
+    script = (  # `ray start` adds no second node while Ray is kept on loopback.
+        "import sys\nfrom ray.cluster_utils import Cluster\ncluster = Cluster()\n"
+        f"cluster.add_node(num_cpus=1, gcs_server_port={port}, temp_dir={scratch!r}, include_dashboard=False)\n"
+        "cluster.add_node(num_cpus=1)\nprint('ready', flush=True)\nsys.stdin.read()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    nodes = subprocess.Popen([sys.executable, "-c", script], env=user.env | PRIVACY_SWITCHES, **pipes)
     try:
-        for words in (head, [f"--address=127.0.0.1:{port}"]):
-            subprocess.run([*ray, *words], env=user.env | PRIVACY_SWITCHES, check=True, timeout=200)
+        assert "ready\n" in nodes.stdout
         flags = set_flags(short_settings("reffil", SETTINGS | {"ray-address": f"127.0.0.1:{port}"}))
         process = user.start(tmp_path / "run", "--data", digits, *flags)
         actors = [child for child in user.processes() if "ray::ClientAppActor" in " ".join(child.cmdline())]
@@ -174,4 +178,6 @@ def test_a_cluster_of_two_ray_nodes_matches_inline_and_is_left_running(user, dig
         assert same(inline.weights, Finished(tmp_path / "run").weights)
         eventually(lambda: not any(actor.is_running() for actor in actors), 60)
     finally:
+        nodes.kill()
+        nodes.wait()
         shutil.rmtree(scratch, ignore_errors=True)
