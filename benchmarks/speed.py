@@ -134,7 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="Office-Caltech10; without it, as many images of noise")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--only", default=",".join(CONTENDERS))
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()

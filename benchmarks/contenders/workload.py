@@ -75,12 +75,13 @@ class Shard(torch.utils.data.Dataset):
             yield from torch.utils.data.DataLoader(self, BATCH, shuffle=True)
             return
         padded, labels = F.pad(torch.from_numpy(self.images), (0, 0, 4, 4, 4, 4)), torch.from_numpy(self.labels)
-        mean, std = torch.tensor([MEAN, STD]) * 255
+        mean, std = torch.tensor([MEAN, STD]).repeat(1, 32) * 255
         for index in torch.randperm(len(self)).split(BATCH):
             rows, columns = torch.randint(9, (2, len(index), 1)) + torch.arange(32)
             columns = torch.where(torch.rand(len(index), 1) < 0.5, columns.flip(1), columns)
-            pixels = padded[index[:, None, None], rows[:, :, None], columns[:, None, :]]
-            yield ((pixels - mean) / std).permute(0, 3, 1, 2), labels[index]
+            places = (40 * (rows + 40 * index[:, None]))[:, :, None] + columns[:, None, :]
+            lines = padded.view(-1, 3).index_select(0, places.flatten()).view(-1, 96).float()
+            yield lines.sub_(mean).div_(std).view(-1, 32, 32, 3).permute(0, 3, 1, 2), labels[index]
 
 
 @cache

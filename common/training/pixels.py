@@ -27,11 +27,15 @@ def random_crop(pixels: Tensor, size: int, flip: bool) -> Tensor:
     rows, columns = torch.randint(side - size + 1, (2, count, 1)) + torch.arange(size)
     if flip:
         columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
-    rows, columns = to_device(torch.stack([rows, columns]), pixels.device)
-    return pixels[torch.arange(count, device=pixels.device)[:, None, None], rows[:, :, None], columns[:, None, :]]
+    rows, columns = to_device(
+        torch.stack([(rows + side * torch.arange(count)[:, None]) * side, columns]), pixels.device
+    )
+    places = rows[:, :, None] + columns[:, None, :]  # One index is several times faster than three.
+    return pixels.reshape(-1, 3).index_select(0, places.flatten()).view(count, size, size, 3)
 
 
 def normalise(pixels: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
     """Return (batch, 3, height, width) floats, which keep the channels-last layout that convolutions like."""
-    shift, scale = to_device(torch.tensor([mean, std]) * 255, pixels.device)
-    return ((pixels.contiguous() - shift) / scale).permute(0, 3, 1, 2)
+    shift, scale = to_device(torch.tensor([mean, std]).repeat(1, pixels.shape[2]) * 255, pixels.device)
+    lines = pixels.flatten(2).to(torch.float32, copy=True)  # Whole lines vectorise, where three channels do not.
+    return lines.sub_(shift).div_(scale).view(pixels.shape).permute(0, 3, 1, 2)

@@ -20,12 +20,9 @@ if TYPE_CHECKING:
 
 def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]:
     import torch
-    from flwr.app import Context
-    from flwr.serverapp import Grid, ServerApp
-    from flwr.simulation import run_simulation
 
-    from fedshift.client_app.app import app as client_app
     from fedshift.launch import cluster
+    from fedshift.launch.ray_grid import RayGrid
     from fedshift.server_app.run import serve
 
     settings = job.config.settings
@@ -40,37 +37,7 @@ def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]
         pool = cluster.local_pool(settings, busy, [torch.cuda.get_device_properties(n).total_memory for n in cards])
         cluster.start_private(scratch, pool)
     observer.say(f"Flower on Ray: {pool.workers} worker(s) with {settings.threads} thread(s), {pool.gpus} GPU(s).")
-
-    server_app, ended = ServerApp(), threading.Event()
-    outcomes: list[dict[str, Any] | Exception] = []
-
-    @server_app.main()
-    def main(grid: Grid, context: Context) -> None:
-        try:
-            outcomes.append(serve(grid, job, observer))
-        except Exception as error:
-            outcomes.append(error)
-        ended.set()
-
-    def engine() -> None:
-        resources: Any = {"num_cpus": pool.cpus_each, "num_gpus": pool.gpus_each}
-        # Flower hands these to Ray as actor options. It would itself go on sending messages to a dead actor.
-        resources |= {"max_restarts": -1, "max_task_retries": 2}
-        try:
-            # Flower hands out one message per node and poll, so there is a node for each busy client.
-            run_simulation(
-                server_app, client_app, max(busy, pool.workers), backend_config={"client_resources": resources}
-            )
-        except Exception as error:
-            outcomes.append(error)
-        ended.set()
-
-    # The first to end decides. Flower's own shutdown takes seconds, and hangs if Ray has died.
-    threading.Thread(target=engine, daemon=True).start()
-    ended.wait()
-    if isinstance(outcomes[0], Exception):
-        raise outcomes[0]
-    return outcomes[0]
+    return serve(RayGrid(pool), job, observer)
 
 
 def _end_with_supervisor(scratch: Path) -> NoReturn:
