@@ -1,25 +1,46 @@
 """What a deployed round costs when nothing is trained: fedshift beside stock Flower's FedAvg, with a 20 MB model.
 
-Both use the same SuperLink, gateway and two SuperNodes, over TLS on loopback. The first round of each is not counted.
+Both use the same SuperLink and gateway, over TLS on loopback. Each has two sites, started as its own docs say. The
+first round of each is not counted.
 Usage: python benchmarks/deployed_round.py
 """
 
 import contextlib
 import io
 import json
+import os
+import subprocess
+import sys
 import tempfile
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from subprocess import DEVNULL
+from typing import Any
 
-from rig import Rig, copy_domains, wait_for
+from rig import Rig, copy_domains, free_port, wait_for
 
 from fedshift.datasets.demo import demo_folder
+from fedshift.deploy import bundles
 from fedshift.deploy.control import control
 from fedshift.deploy.submit import follow, start
+from fedshift.launch.supervisor import PRIVACY_SWITCHES
 
 APPS = Path(__file__).with_name("overhead")
-ROUNDS = 4
+ROUNDS = 6
+
+
+def start_stock_node(rig: Rig, name: str) -> None:
+    """Flower's own command, with a key that is newly enrolled."""
+    bundle = bundles.add(rig.deployment, name)
+    wait_for(lambda: f"Registered {name}" in rig.server.log.read_text())
+    programs = Path(sys.executable).parent
+    command: list[Any] = [programs / "flower-supernode", "--superlink", f"localhost:{rig.port}"]
+    command += ["--root-certificates", bundle / "ca.crt", "--auth-supernode-private-key", bundle / "site.key"]
+    env = os.environ | PRIVACY_SWITCHES | {"FLWR_HOME": str(bundle), "PATH": f"{programs}:{os.environ['PATH']}"}
+    node = subprocess.Popen([*command, "--port", str(free_port())], env=env, stdout=DEVNULL, stderr=DEVNULL)
+    rig.callback(node.wait)
+    rig.callback(node.terminate)
 
 
 def main(scratch: Path) -> None:
@@ -34,6 +55,11 @@ def main(scratch: Path) -> None:
         ends = {"fedshift": [row["seconds"] for row in rows[:-1]]}
         print(f"fedshift's model: {rows[0]['bytes_down'] / 2e6:.1f} MB")
 
+        for name, site in rig.sites.items():
+            site.stop()
+            bundles.revoke(rig.deployment, name)
+            start_stock_node(rig, f"stock-{name}")
+        wait_for(lambda: list(rig.status().values()) == ["online"] * 2)
         with control(rig.deployment / "server") as client, contextlib.redirect_stdout(io.StringIO()) as log:
             files = {path.name: path.read_bytes() for path in APPS.glob("job_*.py")}
             follow(client, start(client, files, {"rounds": str(ROUNDS), "times": str(scratch / "times")}))

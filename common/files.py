@@ -1,10 +1,12 @@
-"""Writing files and folders so that a crash leaves either the old one or the new one."""
+"""Reading and writing files. A crash leaves either the old file or folder, or the new one."""
 
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -21,6 +23,29 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def require_writable(path: Path, flag: str) -> None:
+    """Called before the work whose result goes to `path`."""
+    if path.is_dir() or not path.absolute().parent.is_dir():
+        raise UserError(f"Cannot write {path}: {flag} needs the name of a file in a folder that exists.")
+
+
+def read_toml(path: Path, version: int, advice: Mapping[type[OSError], str] | None = None) -> dict[str, Any]:
+    """A file that users edit, without its `format-version`. `advice` says what to do if it cannot be opened."""
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {path}: {error.strerror}. {(advice or {}).get(type(error), '')}".strip()
+        ) from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from error
+    if (found := values.pop("format-version", version)) != version:
+        raise UserError(f"{path} has format-version {found!r}; this fedshift reads {version}. Upgrade it.")
+    return values
 
 
 def files_key(paths: Iterable[str]) -> str:

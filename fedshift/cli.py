@@ -13,6 +13,7 @@ from fedshift.commands import data as data_commands
 from fedshift.commands import deploy, experiments, options
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
+from fedshift.common.files import require_writable
 from fedshift.launch.exits import interrupt_on_signals, reports_errors
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -76,13 +77,12 @@ def predict(
     csv: Annotated[Path | None, text("FILE", "Write the columns path, label and confidence here.")] = None,
 ) -> None:
     """Label images with a run's final model."""
-
     from fedshift.common.record.predictions import as_csv
     from fedshift.predict import Predictor, find_images
     from fedshift.terminal import plain_console
 
-    if csv is not None and (csv.is_dir() or not csv.absolute().parent.is_dir()):
-        raise UserError(f"Cannot write {csv}: --csv needs the name of a file in a folder that exists.")
+    if csv is not None:
+        require_writable(csv, "--csv")
     images = find_images(paths)
     with plain_console(stderr=True).status(f"Labelling {len(images)} images"):
         predictions = Predictor(run).predict(images)

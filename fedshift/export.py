@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fedshift.common.errors import RunError, UserError
-from fedshift.common.files import write_atomically
+from fedshift.common.files import require_writable, write_atomically
 from fedshift.common.training.pixels import stored_side
 from fedshift.predict import Predictor
 
@@ -41,8 +41,7 @@ def export_onnx(run: Path, path: Path) -> float:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise UserError(f"Exporting needs {error.name}. Install it with: pip install 'fedshift[onnx]'") from error
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise UserError(f"Cannot write {path}: --onnx needs the name of a file in a folder that exists.")
+    require_writable(path, "--onnx")
     predictor = Predictor(run)
     whole, size = _Whole(predictor).cpu().eval(), predictor.settings.image_size
     pixels = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

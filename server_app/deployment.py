@@ -33,7 +33,7 @@ class Enrolment(BaseModel):
 
 
 class Deployment(Federation):
-    poll, attempts, scores_need_all = 0.5, 3, False
+    poll, attempts, scores_need_all = 0.25, 3, False
 
     def greet(self) -> Roster:
         config, stored = self.job.config, RunFolder(self.job.out).enrolment

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedshift.common.errors import UserError
+from fedshift.common.files import read_toml
 
 CONFIG_FILE = "config.toml"
 CONFIG_VERSION = 1
@@ -55,16 +56,7 @@ def gather(
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from error
-    if (version := values.pop("format-version", CONFIG_VERSION)) != CONFIG_VERSION:
-        raise UserError(f"{path} has format-version {version!r}; this fedshift reads {CONFIG_VERSION}. Upgrade it.")
+    values = read_toml(path, CONFIG_VERSION)
     if values.keys() >= _IN_EVERY_RUN and "precision" not in values:
         values |= _AS_IN_FIRST_RELEASE
     return normalise(values, path.parent)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from fedshift.common.errors import UserError, suggest
+from fedshift.common.files import require_writable
 from fedshift.launch.exits import reports_errors
 
 app = typer.Typer(no_args_is_help=True, help="Check or download images.", rich_markup_mode=None)
@@ -25,6 +26,8 @@ def check(
     """Count images, and find missing classes, unreadable files and duplicates. Unreadable files give status 2."""
     from fedshift.datasets.check import Check
 
+    if contact_sheet:
+        require_writable(contact_sheet, "--contact-sheet")
     checked = Check(path.expanduser().resolve())
     report = checked.report()
     if as_json:

@@ -9,7 +9,7 @@ import typer
 
 from fedshift.commands import options
 from fedshift.commands.options import text
-from fedshift.common.errors import UserError
+from fedshift.common.files import require_writable, write_atomically
 from fedshift.launch.exits import interrupt_on_signals, reports_errors
 
 
@@ -58,8 +58,8 @@ def report(
     from fedshift.report import tables
     from fedshift.report.groups import collect
 
-    if html and (html.is_dir() or not html.absolute().parent.is_dir()):
-        raise UserError(f"Cannot write {html}: --html needs the name of a file in a folder that exists.")
+    if html:
+        require_writable(html, "--html")
     benchmarks, notes = collect(folders)
     print(*(f"Warning: {note}\n" for note in notes), sep="", end="", file=sys.stderr)
     made = list(map(tables.table_of, benchmarks))
@@ -69,7 +69,6 @@ def report(
         show = {"terminal": tables.as_text, "markdown": tables.as_markdown, "latex": tables.as_latex}[form]
         print("\n".join(map(show, made)), end="")
     if html:
-        from fedshift.common.files import write_atomically
         from fedshift.report.page import as_page
 
         write_atomically(html, as_page(benchmarks, notes, inspect).encode(errors="replace"))

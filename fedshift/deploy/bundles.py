@@ -3,7 +3,6 @@
 import ipaddress
 import re
 import shutil
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import tomli_w
 
 from fedshift.common.errors import UserError, suggest
+from fedshift.common.files import read_toml
 from fedshift.common.sites import NAME_PATTERN
 from fedshift.deploy.keys import issue_certificates, new_site_key, read_public_key
 
@@ -18,6 +18,10 @@ FORMAT_VERSION = 1
 PORT, CONTROL_PORT = 8443, 8000
 SERVER_FILE, SITE_FILE = "server.toml", "site.toml"
 _TEMPLATES = Path(__file__).with_name("templates")
+_ADVICE: dict[type[OSError], str] = {
+    PermissionError: "Only its owner can. For a container, set FEDSHIFT_USER to that user.",
+    FileNotFoundError: "`fedshift deploy init` writes it.",
+}
 
 
 def create(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
@@ -75,17 +79,7 @@ def enrolled(server: Path) -> dict[str, Path]:
 
 
 def read_bundle(path: Path) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except PermissionError as error:
-        raise UserError(f"Only its owner can read {path}. For a container, set FEDSHIFT_USER to that user.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. `fedshift deploy init` writes it.") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
-    if (version := values.pop("format-version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UserError(f"{path} has format-version {version!r}; this fedshift reads {FORMAT_VERSION}. Upgrade it.")
-    return values
+    return read_toml(path, FORMAT_VERSION, _ADVICE)
 
 
 def _copy_template(name: str, destination: Path, port: int = PORT, **values: object) -> None:

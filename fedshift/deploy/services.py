@@ -85,7 +85,7 @@ def run_site(bundle: Path, data: Path, state: Path) -> NoReturn:
     node = validate(Node, settings | paths)
     if not os.access(bundle / "site.key", os.R_OK):
         raise UserError(f"Cannot read {bundle / 'site.key'}. In a container, set FEDSHIFT_USER to its owner.")
-    os.environ.update({"FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.3"} | _prepare(state))  # before each message's process
+    os.environ.update(_prepare(state))
     held = {name: len(items) for name, items in list_site(node.site, data, node.domains).items()}
     print(f"{node.site} holds {', '.join(f'{name} ({count} images)' for name, count in held.items())}.", flush=True)
 
@@ -97,8 +97,9 @@ def run_site(bundle: Path, data: Path, state: Path) -> NoReturn:
     command = [
         *("flower-supernode", "--superlink", server, "--root-certificates", str(bundle / "ca.crt")),
         *("--auth-supernode-private-key", str(bundle / "site.key"), "--node-config", str(state / "node-config.toml")),
-        *("--host", "127.0.0.1", "--port", str(port)),
+        *("--host", "127.0.0.1", "--port", str(port), "--isolation", "process"),
     ]
+    subprocess.Popen([sys.executable, "-P", "-m", "fedshift.deploy.executor", f"127.0.0.1:{port}", str(os.getpid())])
     os.execvp(command[0], command)
 
 
