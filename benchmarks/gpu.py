@@ -27,7 +27,7 @@ from fedshift.client_app.site import Site
 from fedshift.common.config.presets import cores
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, resolve
-from fedshift.common.method import Batch, Images
+from fedshift.common.method import Batch, Images, Server
 from fedshift.common.training.devices import describe_device, pick_device
 from fedshift.launch.inline import InlineGrid
 from fedshift.server_app.observer import Observer
@@ -95,6 +95,9 @@ def plain_images(site: Site, rows: dict[str, np.ndarray], labelled: bool, ours: 
 class Clock(Observer):
     def __init__(self) -> None:
         self.ends: list[float] = []
+
+    def summarise(self, server: Server) -> None:
+        pass
 
     def say(self, text: str) -> None:
         pass

@@ -112,6 +112,7 @@ def measure(name: str, folder: Path, images: list[int]) -> dict[str, float]:
         PRIVACY_SWITCHES | (ALLOCATOR if tuned else {}) | {"SPEED_TUNED": str(int(tuned)), "SPEED_FOLDER": str(folder)}
     )
     env |= {"HOME": str(home), "FLWR_HOME": str(home), "SPEED_MARK": home.name, "SPT_NOENV": "1"}
+    env["RAY_TMPDIR"] = str(folder)  # Flower would otherwise join a cluster that was started on this machine.
     env |= {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()), "PATH": f"{BIN}{os.pathsep}{env['PATH']}"}
     launched = time.time()
     try:

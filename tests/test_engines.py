@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -62,6 +61,13 @@ class User:
 
 def rounds_done(out):
     return Finished(out).results["rounds"] if (out / "results.json").exists() else 0
+
+
+@pytest.fixture
+def ray_folder():
+    """Ray joins whatever cluster was last noted in its folder, even a dead one. The path must be short, for sockets."""
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        yield {"RAY_TMPDIR": folder}
 
 
 @pytest.fixture
@@ -127,9 +133,9 @@ def test_a_failing_method_gives_status_1_and_its_reason(user, digits, tmp_path):
     assert not user.processes()
 
 
-def test_flwr_run_matches_inline(user, digits, inline, tmp_path):
+def test_flwr_run_matches_inline(ray_folder, user, digits, inline, tmp_path):
     """RefFiL, then an outside adaptation method with two threads, which travels in the app bundle."""
-    env = user.env | PRIVACY_SWITCHES | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port())}
+    env = user.env | PRIVACY_SWITCHES | ray_folder | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port())}
     env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
     (user.home / "ray_bootstrap_config.yaml").write_text("{}")
     app = copy_checkout(tmp_path / "fedshift")
@@ -156,16 +162,16 @@ def test_flwr_run_matches_inline(user, digits, inline, tmp_path):
     assert json.loads((finished.folder / "results.json").read_text())["method"] == "min-entropy"
 
 
-def test_a_cluster_of_two_ray_nodes_matches_inline_and_is_left_running(user, digits, inline, tmp_path):
-    port, scratch = free_port(), tempfile.mkdtemp(prefix="ray-", dir="/tmp")
+def test_a_cluster_of_two_ray_nodes_matches_inline_and_is_left_running(ray_folder, user, digits, inline, tmp_path):
+    port = free_port()
     (user.home / "ray_bootstrap_config.yaml").write_text("{}")
     script = (  # `ray start` adds no second node while Ray is kept on loopback.
         "import sys\nfrom ray.cluster_utils import Cluster\ncluster = Cluster()\n"
-        f"cluster.add_node(num_cpus=1, gcs_server_port={port}, temp_dir={scratch!r}, include_dashboard=False)\n"
+        f"cluster.add_node(num_cpus=1, gcs_server_port={port}, include_dashboard=False)\n"
         "cluster.add_node(num_cpus=1)\nprint('ready', flush=True)\nsys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    nodes = subprocess.Popen([sys.executable, "-c", script], env=user.env | PRIVACY_SWITCHES, **pipes)
+    nodes = subprocess.Popen([sys.executable, "-c", script], env=user.env | PRIVACY_SWITCHES | ray_folder, **pipes)
     try:
         assert "ready\n" in nodes.stdout
         flags = set_flags(short_settings("reffil", SETTINGS | {"ray-address": f"127.0.0.1:{port}"}))
@@ -180,4 +186,3 @@ def test_a_cluster_of_two_ray_nodes_matches_inline_and_is_left_running(user, dig
     finally:
         nodes.kill()
         nodes.wait()
-        shutil.rmtree(scratch, ignore_errors=True)

@@ -6,11 +6,12 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
-from helpers import copy_checkout
+from helpers import ROOT, copy_checkout
 
 
 def call(*arguments, cwd):
@@ -69,3 +70,14 @@ def test_an_installed_copy_runs_the_demo_beside_hugging_face_datasets(tmp_path, 
         cwd=tmp_path,
     )
     assert json.loads((tmp_path / "run" / "results.json").read_text())["status"] == "completed"
+
+
+def test_looking_up_flowers_components_imports_nothing_of_ours():
+    """Flower does that in one thread while another imports them."""
+    components = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["components"]
+    script = (
+        "import sys; from flwr.supercore.object_ref import validate\n"
+        "print([validate(name, project_dir=sys.argv[1])[0] for name in sys.argv[2:]], 'fedshift' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-P", "-c", script, ROOT, *components.values()], text=True)
+    assert printed.strip() == "[True, True] False"

@@ -66,7 +66,13 @@ CATALOGUE = {
         aliases={"synth": "syn", "synthdigits": "syn", "syndigits": "syn", "synnumber": "syn"},
         settings={
             "incremental": _DIGITS,
-            "incremental/cpu": {"rounds": 5, "local-epochs": 1, "steps-per-epoch": 12},
+            "incremental/cpu": {
+                "image-size": 16,
+                "rounds": 5,
+                "local-epochs": 3,
+                "steps-per-epoch": 12,
+                "batch-size": 16,
+            },
             "adaptation": _DIGITS,
         },
     ),
