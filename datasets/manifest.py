@@ -29,12 +29,13 @@ def list_manifest(manifest: Path) -> Listing:
             raise UserError(f"{where}: the {hidden[0]} {row[hidden[0]]!r} holds a control character. Remove it.")
         if split not in ("", "train", "test"):
             raise UserError(f"{where}: the split is '{row['split']}'. It must be train, test or empty.")
-        domain = spellings.setdefault(spelling_key(row["domain"]), row["domain"])
+        label, domain = (unicodedata.normalize("NFC", row[column]) for column in ("label", "domain"))
+        domain = spellings.setdefault(spelling_key(domain), domain)
         path = _locate(manifest.parent, row["path"])
         for file in [file for file in files_below(path) if is_image(file)] if Path(path).is_dir() else [path]:
             if lines.setdefault(file, line) != line:
                 raise UserError(f"{where}: {row['path']} is already listed on line {lines[file]}.")
-            domains.setdefault(domain, []).append(Item(file, row["label"] or None, split == "test"))
+            domains.setdefault(domain, []).append(Item(file, label or None, split == "test"))
     if not domains:
         raise UserError(f"{manifest} lists no images.")
     return {name: in_folder_order(items).copy for name, items in domains.items()}

@@ -151,6 +151,12 @@ def test_a_manifest_reads_like_the_folders(own_digits, header, row, encoding):
     assert corpus(own_digits / "list.csv").fingerprint() == corpus(own_digits).fingerprint()
 
 
+def test_a_manifests_accents_are_composed(tmp_path):
+    """Otherwise they would sort elsewhere, and change the order of labels and domains."""
+    (tmp_path / "list.csv").write_text("path,label,domain\na.png,e\u0301t,o\u0308st\n", encoding="utf-8")
+    assert {name: items[0].label for name, items in list_domains(tmp_path / "list.csv").items()} == {"öst": "ét"}
+
+
 def test_a_manifest_gives_splits_and_an_unlabelled_folder(own_digits, run):
     rows = [row for row in rows_of(own_digits) if row[2] != "tinted"]
     lines = [",".join([*row, "train" if number % 6 else "test"]) for number, row in enumerate(rows)]
