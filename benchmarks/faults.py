@@ -125,18 +125,18 @@ def deployment(scratch: Path, rng: random.Random) -> None:
 
         state, common = rig.server.mounts["/state"], ["--dataset", "demo", "--set", "round-timeout=150"]
         print("Deployment: fdac, with every site needed and the target's optimiser state at stake")
-        arguments = [*common, "--method", "fdac", "--target", "tinted", "--set", "rounds=6", "--set", "quorum=1"]
+        arguments = [*common, "--method", "fdac", "--target", "tinted", "--set", "rounds=12", "--set", "quorum=1"]
         trial = Trial(start, state / "adapting", arguments)
-        trial.suffer(faults("tinted", 20), 15, rng)
+        trial.suffer(faults("tinted", 20), 6, rng)
         trial.compare([*arguments, "--domains", ",".join(DOMAINS)])
 
         print("Deployment: reffil, with a quorum of a half")
-        trial = Trial(start, state / "growing", [*common, "--domains", ",".join(DOMAINS), "--set", "rounds=3"])
-        trial.advance(2)  # Until then only one site has joined.
-        trial.suffer(faults("plain", 80), 8, rng)
+        trial = Trial(start, state / "growing", [*common, "--domains", ",".join(DOMAINS), "--set", "rounds=6"])
+        trial.advance(5)  # Until then only one site has joined.
+        trial.suffer(faults("plain", 80), 4, rng)
 
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or ["simulation", "deployment"]:
-        with tempfile.TemporaryDirectory(prefix="fedshift-") as folder:
+        with tempfile.TemporaryDirectory(prefix="fedshift-", ignore_cleanup_errors=True) as folder:
             {"simulation": simulation, "deployment": deployment}[part](Path(folder), random.Random(SEED))

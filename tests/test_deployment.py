@@ -2,12 +2,14 @@
 
 import csv
 import json
+import multiprocessing
 import os
 import shutil
 import ssl
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import psutil
@@ -15,7 +17,7 @@ import pytest
 from helpers import ROOT, Finished, fedshift, same, set_flags, short_run, short_settings
 from rig import Rig, compose_services, copy_domains, wait_for
 
-from fedshift.deploy import bundles
+from fedshift.deploy import bundles, executor
 from fedshift.deploy.keys import new_site_key
 from fedshift.launch.supervisor import PRIVACY_SWITCHES
 from fedshift.predict import Predictor
@@ -56,6 +58,25 @@ def test_the_demo_compose_file_is_valid_and_its_setup_fills_its_volumes(tmp_path
             assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     bundle = filled["site-a-bundle"]
     assert "deploy" in compose_services(bundle / "compose.yaml", bundle / "compose.gpu.yaml")["site"]
+
+
+def test_a_message_that_never_arrives_whole_does_not_hold_up_the_next(monkeypatch, tmp_path):
+    def run_clientapp(address, token, **options):
+        if token == "cut-off":
+            wait_for((tmp_path / "next").exists, 30)
+        (tmp_path / token).touch()
+
+    tasks = iter(SimpleNamespace(token=token) for token in ("cut-off", "next"))
+    supernode = SimpleNamespace(AcquireTask=lambda request: next(tasks))
+    monkeypatch.setattr(executor.RuntimeHttpClient, "from_server_address", lambda **options: supernode)
+    monkeypatch.setattr(executor, "run_clientapp", run_clientapp)
+    monkeypatch.setattr(executor, "_SLOW_IMPORTS", ())
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    with pytest.raises(StopIteration):
+        executor.serve_messages("unused", os.getppid())
+    for process in multiprocessing.active_children():
+        process.join(60)
+    assert {path.name for path in tmp_path.iterdir()} == {"cut-off", "next"}
 
 
 def test_a_deployed_run_matches_the_simulation_and_the_target_keeps_its_model(rig, digits, tmp_path):

@@ -23,7 +23,10 @@ _POLL = 0.2  # seconds
 
 
 def serve_messages(address: str, supernode: int) -> None:
-    """Answer the messages of the SuperNode, our parent, one at a time for as long as it lives."""
+    """Answer the messages of the SuperNode, our parent, for as long as it lives.
+
+    None waits for another: if the server crashed while sending one, its process waits over an hour for the rest.
+    """
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Any other look for a card would make CUDA unusable in a fork.
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
@@ -31,6 +34,7 @@ def serve_messages(address: str, supernode: int) -> None:
         server_address=address, insecure=True, root_certificates=None, interceptors=[]
     )
     while os.getppid() == supernode:
+        multiprocessing.active_children()  # reaps those that have ended
         token = ""
         with suppress(httpx.TransportError):  # The SuperNode is starting, or has just ended.
             token = client.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])).token
@@ -38,11 +42,7 @@ def serve_messages(address: str, supernode: int) -> None:
             time.sleep(_POLL)
             continue
         options = {"insecure": True, "parent_pid": supernode, "runtime_dependency_install": False}
-        process = multiprocessing.get_context("fork").Process(
-            target=run_clientapp, args=(address, token), kwargs=options
-        )
-        process.start()
-        process.join()
+        multiprocessing.get_context("fork").Process(target=run_clientapp, args=(address, token), kwargs=options).start()
 
 
 if __name__ == "__main__":
