@@ -123,10 +123,12 @@ class RefFiLClient(Client):
         if bank and self.options.gpl:
             loss = loss + F.cross_entropy(self.model.classify(tokens, self.global_prompts), batch.y)
         if bank and self.options.dpcl:
-            in_between = len(self.held) > 1 and self.held[-1] == self.turn.task
-            tau = temperature(self.turn.task, self.options)
-            loss = loss + dpcl_loss(u, batch.y, bank["prompts"], bank["classes"], 2 if in_between else 1, tau)
+            loss = loss + self.contrast(u, batch.y, bank["prompts"], bank["classes"])
         return loss
+
+    def contrast(self, u: Tensor, y: Tensor, prompts: Tensor, classes: Tensor) -> Tensor:
+        in_between = len(self.held) > 1 and self.held[-1] == self.turn.task
+        return dpcl_loss(u, y, prompts, classes, 2 if in_between else 1, temperature(self.turn.task, self.options))
 
 
 class RefFiLServer(Server):
