@@ -1,37 +1,133 @@
-"""Keep the small records of finished runs in records/, and rebuild the tables of docs/results.md from them.
+"""Keep the small records of finished runs in records/, and rebuild docs/results.md and its picture from them.
 
 Usage: python scripts/records.py [SWEEP_OUT ...]     A sweep's folder should be named after its file.
 """
 
 import re
 import sys
+import tomllib
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from scipy import stats
 
 import fedshift
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import RESULTS_FILE, write_results
-from fedshift.report.groups import collect
-from fedshift.report.tables import as_markdown, table_of
+from fedshift.report.figures import STYLE
+from fedshift.report.groups import Benchmark, Group, collect
+from fedshift.report.tables import Table, as_markdown, table_of
 
 ROOT = Path(__file__).resolve().parent.parent
-RECORDS, PAGE = ROOT / "records", ROOT / "docs/results.md"
+RECORDS, PAGE, PICTURE = ROOT / "records", ROOT / "docs/results.md", ROOT / "docs/results.png"
+PAPERS: dict[str, dict[str, list[float]]] = tomllib.loads((RECORDS / "papers.toml").read_text(encoding="utf-8"))
+SEEDED = {"Office-Caltech10": "office-caltech10-incremental", "Digits": "digits-incremental"}
 
 
 def keep(run: fedshift.Run, folder: Path) -> None:
-    """Without the path of the data, which says nothing outside the machine that ran it."""
+    """With paths that hold in any clone."""
     folder.mkdir(parents=True, exist_ok=True)
-    RunFolder(folder).write_config(run.config | {"data": f"../../../data/{run.results['dataset']}"})
+    method = run.config["method"]
+    paths = {"method": f"../../../sweeps/cpu/{Path(method).name}"} if ":" in method else {}
+    RunFolder(folder).write_config(run.config | paths | {"data": f"../../../data/{run.results['dataset']}"})
     write_results(folder, run.results)
 
 
+def benchmark(name: str) -> Benchmark:
+    (only,), left_out = collect([RECORDS / name])
+    if left_out:
+        sys.exit("\n".join(left_out))
+    return only
+
+
+@dataclass
+class BesidePaper(Table):
+    printed: list[list[float]]  # the paper's figures for each row
+
+    def cells(self) -> list[list[str]]:
+        header, *lines = super().cells()
+        for line, figures in zip(lines, self.printed, strict=True):
+            for place, figure in enumerate(figures, header.index(self.figures[0])):
+                line[place] += "" if line[place] == "–" else f" ({figure:.1f})"
+        return [header, *lines]
+
+
+def accuracies(name: str) -> str:
+    ours, paper = benchmark(name), PAPERS.get(name, {})
+    if unknown := paper.keys() - {group.label for group in ours.groups}:
+        print(f"No run in {name} for the paper's {'; '.join(sorted(unknown))}.", file=sys.stderr)
+    return as_markdown(BesidePaper(**vars(table_of(ours)), printed=[paper.get(g.label, []) for g in ours.groups]))
+
+
+def lead(ours: Group, rival: Group, figure: str) -> str:
+    """The mean difference and its 95% t-interval. Runs pair up by seed, which fixes their clients and shards."""
+    theirs = {record.seed: record.results[figure] for record in rival.records}
+    gaps = [record.results[figure] - theirs[record.seed] for record in ours.records if record.seed in theirs]
+    if len(gaps) < 2:
+        return "–"
+    margin = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)
+    text = f"{fmean(gaps):+.1f} ± {margin:.1f}".replace("-", "−")
+    return f"**{text}**" if abs(fmean(gaps)) > margin else text
+
+
+def from_scratch(name: str) -> dict[str, Group]:
+    """The groups with nothing pretrained, by method and by the parts that are switched off."""
+    groups = {}
+    for group in benchmark(name).groups:
+        off = [key for key, value in group.first.config.get("options", {}).items() if value is False]
+        if group.first.settings["backbone"] in ("resnet10", "random-conv"):
+            groups[group.first.results["method"] + (f" without {' and '.join(off)}" if off else "")] = group
+    return groups
+
+
+def leads() -> str:
+    columns = [(title, from_scratch(name), key) for title, name in SEEDED.items() for key in ("avg", "last")]
+    lines = [
+        ["`reffil` minus", *(f"{title}, {key.title()}" for title, _, key in columns)],
+        ["---"] * (len(columns) + 1),
+    ]
+    for rival in sorted(columns[0][1].keys() - {"reffil", "fedridge"}):
+        cells = [lead(groups["reffil"], groups[rival], key) if rival in groups else "–" for _, groups, key in columns]
+        lines.append([rival, *cells])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
 def rebuilt(page: str) -> str:
-    """Fill each `<!-- records/NAME -->` block with that folder's tables."""
+    """Fill each `<!-- records/NAME -->` block with that folder's table, and `<!-- leads -->` with RefFiL's."""
 
-    def tables(block: re.Match[str]) -> str:
-        text = "\n".join(as_markdown(table_of(benchmark)) for benchmark in collect([ROOT / block[1]])[0])
-        return f"<!-- {block[1]} -->\n{text}<!-- end -->"
+    def fill(block: re.Match[str]) -> str:
+        return f"<!-- {block[1]} -->\n{accuracies(block[2]) if block[2] else leads()}<!-- end -->"
 
-    return re.sub(r"<!-- (records/[\w-]+) -->.*?<!-- end -->", tables, page, flags=re.DOTALL)
+    return re.sub(r"<!-- (records/([\w-]+)|leads) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+
+
+def picture() -> Figure:
+    """A bar for each method's mean, and a dot for each seed."""
+    panels = {}
+    for title, name in SEEDED.items():
+        whole = {method: group for method, group in from_scratch(name).items() if " " not in method}
+        panels[f"{title}: after the last domain"] = {
+            m: [r.results["last"] for r in g.records] for m, g in whole.items()
+        }
+    adapted = [group for group in benchmark("pacs-adaptation").groups if len(group.records) == 4]
+    panels["PACS: mean of four unlabelled targets"] = {
+        group.first.results["method"]: [fmean(r.results["target_accuracy"] for r in group.records)] for group in adapted
+    }
+    figure = Figure((10, 2.6), layout="constrained")
+    for axes, (title, scores) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        methods = sorted(scores, key=lambda method: fmean(scores[method]))
+        colours = ["#9ecae1" if "ridge" in m else "#fdbe85" if m in ("reffil", "fdac") else "#d9d9d9" for m in methods]
+        bars = axes.barh(methods, [fmean(scores[method]) for method in methods], color=colours)
+        for bar, method in zip(bars, methods, strict=True):
+            axes.text(2, method, f"{bar.get_width():.1f}", va="center")
+            if len(seeds := scores[method]) > 1:
+                axes.plot(seeds, [method] * len(seeds), ".", color="#444444", ms=4)
+        axes.set(xlim=(0, 100), xlabel="Accuracy (%)")
+        axes.set_title(title, fontsize=9, loc="right")
+    return figure
 
 
 if __name__ == "__main__":
@@ -40,3 +136,5 @@ if __name__ == "__main__":
             if run.results["status"] == "completed":
                 keep(run, RECORDS / sweep.resolve().name / run.folder.name)
     PAGE.write_text(rebuilt(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    with rc_context(STYLE):
+        picture().savefig(PICTURE, dpi=120, metadata={"Software": None})

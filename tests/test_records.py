@@ -1,0 +1,45 @@
+"""The published results follow from the records, and the records from the shipped sweeps."""
+
+import runpy
+from types import SimpleNamespace
+
+import pytest
+from helpers import ROOT
+
+import fedshift
+from fedshift.common.config.request import Request
+from fedshift.common.config.resolve import plan
+from fedshift.common.config.settings import OPERATIONAL
+from fedshift.report.groups import Record
+from fedshift.strategies import find_method
+from fedshift.sweep import read_sweep
+
+script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/records.py")))
+SWEEPS = sorted(folder.name for folder in script.RECORDS.iterdir() if folder.is_dir())
+
+
+def test_the_page_is_what_the_records_give():
+    page = script.PAGE.read_text(encoding="utf-8")
+    assert all(f"<!-- records/{name} -->" in page for name in SWEEPS)
+    assert script.rebuilt(page) == page
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_would_repeat_its_records_settings(name):
+    cells = {cell.name: cell for cell in read_sweep(ROOT / f"sweeps/cpu/{name}.toml", {})}
+    for folder in (script.RECORDS / name).iterdir():
+        record = Record(fedshift.load(folder))
+        today = plan(Request([cells[folder.name].settings]), find_method).config.as_table()
+        keys = record.config.keys() & {*record.settings, "options", "seed", "target", "domains"} - OPERATIONAL
+        assert {key: record.config[key] for key in keys} == {key: today[key] for key in keys}, folder.name
+
+
+def test_a_lead_pairs_runs_by_seed():
+    def group(scores):
+        return SimpleNamespace(records=[SimpleNamespace(seed=s, results={"last": x}) for s, x in scores.items()])
+
+    ours = group({0: 51, 1: 62, 2: 73, 3: 0})
+    # Gaps of 1, 2 and 3 have a standard error of 1/√3, and t(0.975, 2) is 4.303.
+    assert script.lead(ours, group({2: 70, 1: 60, 0: 50}), "last") == "+2.0 ± 2.5"
+    assert script.lead(ours, group({0: 53, 1: 65, 2: 77}), "last") == "**−3.0 ± 2.5**"
+    assert script.lead(ours, group({0: 50}), "last") == "–"
