@@ -99,7 +99,8 @@ def require_labels(listed: dict[str, list[Item]], target: str | None) -> None:
         if name != target and (path := next((item.path for item in items if item.label is None), None)):
             raise UserError(
                 f"'{name}' has images that are not in class folders, or have no label in the manifest, such as {path}. "
-                "The layout is <domain>/<class>/<image>, and only the target of an adaptation run may go without."
+                "The layout is <domain>/<class>/<image>, and only the target of an adaptation run may go without. "
+                "To leave a domain out, name the others in --domains."
             )
 
 

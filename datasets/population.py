@@ -77,7 +77,8 @@ def _incremental(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
         if not 0 < len(receivers) <= len(train) // MINIMUM_SHARD:
             raise UserError(
                 f"The {len(train)} training images of '{name}' cannot go to {len(receivers)} clients: there must be "
-                f"a client, and {MINIMUM_SHARD} images for each. Change clients, new-clients or transition."
+                f"a client, and {MINIMUM_SHARD} images for each. Leave the domain out with --domains, or change "
+                "clients, new-clients or transition, as in --set clients=2 --set new-clients=1."
             )
         shares = rng.dirichlet(np.full(len(receivers), settings.concentration))
         shards = shard(train, domain.labels, shares, rng)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import stat
+import subprocess
 
 import numpy as np
 import pytest
@@ -261,6 +262,13 @@ def test_each_bundle_has_only_its_own_secret(tmp_path):
     assert list(enrolled(tmp_path / "server")) == ["a"]
     assert "in use here" in deploy("add", tmp_path, "c", "--public-key", key).output
     assert deploy("add", tmp_path, "c").exit_code == 0 and list(enrolled(tmp_path / "server")) == ["a", "c"]
+
+
+def test_git_takes_no_key(tmp_path):
+    assert deploy("init", tmp_path / "federation", "--host", "h", "--sites", "a").exit_code == 0
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    added = subprocess.check_output(["git", "add", "--dry-run", "."], cwd=tmp_path, text=True)
+    assert "site.toml" in added and ".key" not in added
 
 
 @pytest.mark.parametrize(("host", "names"), [("h", "a,A"), ("h", "../a"), ("h", ","), ("h:8443", "a"), ('h"', "a")])

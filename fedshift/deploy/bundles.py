@@ -30,8 +30,9 @@ def create(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
     if folder.exists() and not (folder.is_dir() and not any(path.is_file() for path in folder.rglob("*"))):
         raise UserError(f"{folder} is not an empty folder. To change its sites, use `fedshift deploy add` or `revoke`.")
     authority, server = folder / "authority", folder / "server"
-    for part in (authority, server, server / "sites"):
-        part.mkdir(0o700, parents=True, exist_ok=True)
+    _make_private(authority)
+    _make_private(server)
+    (server / "sites").mkdir(0o700, exist_ok=True)
     issue_certificates(authority, server, host)
     settings = {"format-version": FORMAT_VERSION, "address": address, "port": port, "control-port": CONTROL_PORT}
     (server / SERVER_FILE).write_text(tomli_w.dumps(settings))
@@ -51,7 +52,7 @@ def add(folder: Path, name: str, public_key: Path | None = None) -> Path:
         known = [*enrolled(server).values(), *server.glob("revoked/*.pub")]
         if read_public_key(public_key) in map(read_public_key, known):
             raise UserError(f"The key in {public_key} is, or was, in use here. Each site needs a new key of its own.")
-    bundle.mkdir(0o700, parents=True, exist_ok=True)
+    _make_private(bundle)
     shutil.copy(server / "ca.crt", bundle)
     _copy_template("site.toml", bundle / SITE_FILE, version=FORMAT_VERSION, site=name, address=address)
     _copy_template("site.yaml", bundle / "compose.yaml")
@@ -80,6 +81,12 @@ def enrolled(server: Path) -> dict[str, Path]:
 
 def read_bundle(path: Path) -> dict[str, Any]:
     return read_toml(path, FORMAT_VERSION, _ADVICE)
+
+
+def _make_private(folder: Path) -> None:
+    """A folder for a key, which stays out of git wherever the folder is copied."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    (folder / ".gitignore").write_text("*.key\n")
 
 
 def _copy_template(name: str, destination: Path, port: int = PORT, **values: object) -> None:
