@@ -84,6 +84,15 @@ def test_kd3a_weights_gate_and_private_classifiers(run):
     )
 
 
+@pytest.mark.parametrize("mixup", [True, False])
+def test_kd3a_learns_the_plain_vote_only_without_mixup(mixup):
+    _, client = at_target("kd3a", {"mixup": mixup})
+    batch, labels = next(client.data.in_order()), torch.arange(12) % 3
+    client.teachers, client.seen = {"plain": lambda x: 99.0 * F.one_hot(labels)}, []
+    torch.manual_seed(0)
+    assert torch.allclose(client.target_loss(batch), F.cross_entropy(client.model(batch.x), labels)) != mixup
+
+
 def test_shot_loss_by_hand():
     labels = torch.arange(4)
     assert shot_loss(100 * torch.eye(4), labels, 0.3).item() == pytest.approx(-math.log(4))

@@ -65,7 +65,7 @@ def test_a_bad_sweep_is_refused_before_any_run(tmp_path, text, message):
 
 def test_the_shipped_sweeps_are_valid():
     sizes = {path.stem: len(read_sweep(path, {})) for path in ROOT.glob("sweeps/*/*.toml")}
-    assert (sizes["reffil-table-5"], sizes["fdac-table-1"], sizes["pacs-adaptation"]) == (6 * 3, 12 * 4 * 3, 16 + 10)
+    assert (sizes["reffil-table-5"], sizes["fdac-table-1"], sizes["pacs-adaptation"]) == (6 * 3, 12 * 4 * 3, 20 + 10)
 
 
 def test_a_sweep_skips_resumes_and_outlives_a_failure(run, digits, tmp_path):

@@ -31,6 +31,7 @@ from fedshift.strategies.adaptation.vote import Mix, knowledge_vote, vote_loss
 class Options(MethodOptions):
     gate_start: float = Field(0.9, ge=0, le=1)
     gate_end: float = Field(0.95, ge=0, le=1)
+    mixup: bool = True
 
 
 def consensus_focus(probabilities: Tensor, gate: float) -> Tensor:
@@ -80,8 +81,9 @@ class KD3AClient(AdaptationClient):
 
     def target_loss(self, batch: Batch) -> Tensor:
         self.seen.append(torch.stack([teacher(batch.x).softmax(1) for teacher in self.teachers.values()]))
-        mix = Mix.draw(batch.x, 2.0, per_image=False)
-        return vote_loss(self.model(mix(batch.x)), knowledge_vote(self.seen[-1], self.gate), mix)
+        mix = Mix.draw(batch.x, 2.0, per_image=False) if self.options.mixup else None
+        logits = self.model(batch.x if mix is None else mix(batch.x))
+        return vote_loss(logits, knowledge_vote(self.seen[-1], self.gate), mix)
 
 
 class KD3AServer(AdaptationServer):
