@@ -73,14 +73,15 @@ def lead(ours: Group, rival: Group, figure: str) -> str:
     return f"**{text}**" if abs(fmean(gaps)) > margin else text
 
 
+def short_name(group: Group) -> str:
+    """The method, and the parts that are switched off."""
+    off = [key for key, value in group.first.config.get("options", {}).items() if value is False]
+    return f"{group.first.results['method']} without {' and '.join(off)}" if off else str(group.first.results["method"])
+
+
 def from_scratch(name: str) -> dict[str, Group]:
-    """The groups with nothing pretrained, by method and by the parts that are switched off."""
-    groups = {}
-    for group in benchmark(name).groups:
-        off = [key for key, value in group.first.config.get("options", {}).items() if value is False]
-        if group.first.settings["backbone"] in ("resnet10", "random-conv"):
-            groups[group.first.results["method"] + (f" without {' and '.join(off)}" if off else "")] = group
-    return groups
+    groups = benchmark(name).groups
+    return {short_name(g): g for g in groups if g.first.settings["backbone"] in ("resnet10", "random-conv")}
 
 
 def leads() -> str:
@@ -114,7 +115,7 @@ def picture() -> Figure:
         }
     adapted = [group for group in benchmark("pacs-adaptation").groups if len(group.records) == 4]
     panels["PACS: mean of four unlabelled targets"] = {
-        group.first.results["method"]: [fmean(r.results["target_accuracy"] for r in group.records)] for group in adapted
+        short_name(group): [fmean(r.results["target_accuracy"] for r in group.records)] for group in adapted
     }
     figure = Figure((10, 2.6), layout="constrained")
     for axes, (title, scores) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
