@@ -11,6 +11,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from helpers import fedshift
 from PIL import Image
 from test_data import corpus
 from typer.testing import CliRunner
@@ -186,6 +187,14 @@ def test_a_bad_manifest_is_explained(tmp_path, text, message):
     (tmp_path / "list.csv").write_text(text)
     with pytest.raises(UserError, match=message):
         corpus(tmp_path / "list.csv")
+
+
+def test_an_ascii_terminal_gets_escaped_names(digits, tmp_path):
+    first, second = image_files(digits / "plain")[:2]
+    (tmp_path / "m.csv").write_text(f"path,label,domain\n{first},café,a\n{second},tea,a\n", encoding="utf-8")
+    done = fedshift("data", "check", tmp_path / "m.csv", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0, done.stderr
+    assert r"caf\xe9" in done.stdout
 
 
 def test_data_check_finds_each_kind_of_fault(own_digits, digits, tmp_path):
