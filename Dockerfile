@@ -1,20 +1,32 @@
 # One image for the server and the sites:  docker build -t fedshift:local .
-# BASE_IMAGE must be Debian or Ubuntu, with pip and Python 3.11 or newer. PyTorch's wheels bring CUDA with them.
-ARG BASE_IMAGE=python:3.12-slim-bookworm
+# docs/image.md explains the arguments.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
 USER root
+ENV PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends nginx-light \
     && rm -rf /var/lib/apt/lists/*
-COPY . /tmp/source
-RUN PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir "/tmp/source[data]" && rm -rf /tmp/source
 
-# A new volume takes the mode of its mount point, so whichever user owns the bundle can write to it.
-RUN for site in a b c; do folders="$folders /demo/sites/site-$site /demo/data/site-$site"; done \
-    && mkdir -p /state /demo/server $folders \
-    && chown -R 1000:1000 /demo && chmod 1777 /state
-USER 1000:1000
-ENV HOME=/state USER=fedshift PYTHONUNBUFFERED=1
+# A new volume takes the owner and mode of its mount point. So any user can write to /state, and the demo's to /demo.
+RUN mkdir -p /state /demo/server \
+    && for site in a b c; do mkdir -p /demo/sites/site-$site /demo/data/site-$site; done \
+    && chown -R 1000:1000 /demo \
+    && chmod 1777 /state
 WORKDIR /state
 CMD ["fedshift", "--help"]
+
+# From the largest layer to the smallest, so that an edit of the source repeats only the last.
+ARG TORCH="torch==2.16.0 torchvision==0.29.2"
+ARG TORCH_INDEX=""
+RUN python3 -m pip install ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} $TORCH
+
+COPY docker/requirements.txt /opt/requirements.txt
+RUN python3 -m pip install --requirement /opt/requirements.txt
+
+COPY . /opt/source
+RUN python3 -m pip install --no-index --no-build-isolation "/opt/source[data]"
+
+ENV HOME=/state USER=fedshift PYTHONUNBUFFERED=1
+USER 1000:1000

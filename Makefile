@@ -3,13 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint install install-dev
+.PHONY: demo test test-containers lint install install-dev
 
 demo: install
 	"$(BIN)/fedshift" run
 
 test: install-dev
 	"$(BIN)/pytest" -n 2 $(ARGS)
+
+# Needs a Docker engine with Compose. Where no image can be pulled, set BASE_IMAGE to one from scripts/base_image.
+test-containers: install-dev
+	docker build --tag fedshift:test $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) .
+	FEDSHIFT_IMAGE=fedshift:test "$(BIN)/pytest" tests/containers $(ARGS)
 
 lint: install-dev
 	"$(BIN)/ruff" check .

@@ -7,6 +7,8 @@ name: fedshift-demo
 x-site: &site
   extends: { file: fedshift/deploy/templates/site.yaml, service: site }
   user: "1000:1000"
+  environment:
+    no_proxy: server # Docker may tell its containers of a proxy, which cannot reach this network.
   depends_on:
     server: { condition: service_healthy }
 
@@ -17,7 +19,7 @@ services:
     build:
       context: .
       args:
-        BASE_IMAGE: ${BASE_IMAGE:-python:3.12-slim-bookworm}
+        BASE_IMAGE: ${BASE_IMAGE:-python:3.11-slim-bookworm}
     command: [fedshift, deploy, demo, /demo, --host, server]
     network_mode: none
     volumes:

@@ -1,12 +1,11 @@
-"""Kill sites, workers and the server, and cut links, at seeded moments; check that every run still ends well.
+"""Kill a simulation's workers and its server at seeded moments, and check that the run still ends well.
 
-Usage, as root: python benchmarks/faults.py [simulation] [deployment]
+Usage: python benchmarks/faults.py
 """
 
 import json
 import random
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,15 +13,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from rig import FEDSHIFT, Rig, copy_domains, wait_for
+from rig import FEDSHIFT, wait_for
 
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.tensor_files import load_groups
-from fedshift.datasets.demo import demo_folder
 
 SEED = 0
 HANG = 600  # Seconds without a finished round that count as a hang, and end this script.
-DOMAINS = ("plain", "slanted", "tinted")
 Start = Callable[..., subprocess.Popen[str]]
 
 
@@ -100,43 +97,6 @@ def simulation(scratch: Path, rng: random.Random) -> None:
     trial.compare(arguments)
 
 
-def deployment(scratch: Path, rng: random.Random) -> None:
-    with Rig(scratch, copy_domains(demo_folder(), scratch / "data", {n: [n] for n in DOMAINS}), namespaces=True) as rig:
-
-        def start(*arguments: object) -> subprocess.Popen[str]:
-            return rig.server.exec("fedshift", "deploy", "run", *arguments, stdout=subprocess.DEVNULL)
-
-        def cut(name: str, seconds: float) -> None:
-            rig.link(name, up=False)
-            time.sleep(seconds)
-            rig.link(name, up=True)
-
-        def crash() -> None:
-            rig.server.kill()
-            trial.process.kill()  # The operator's command ran in the same container.
-            trial.process.wait()
-
-        def faults(site: str, seconds: int) -> list[tuple[str, Callable[[], object]]]:
-            kinds = [
-                (f"killed {site}", rig.sites[site].kill),
-                (f"cut {site} off for {seconds} s", lambda: cut(site, seconds)),
-            ]
-            return rng.sample([*kinds, ("killed the server", crash), ("killed the server", crash)], 4)
-
-        state, common = rig.server.mounts["/state"], ["--dataset", "demo", "--set", "round-timeout=150"]
-        print("Deployment: fdac, with every site needed and the target's optimiser state at stake")
-        arguments = [*common, "--method", "fdac", "--target", "tinted", "--set", "rounds=12", "--set", "quorum=1"]
-        trial = Trial(start, state / "adapting", arguments)
-        trial.suffer(faults("tinted", 20), 6, rng)
-        trial.compare([*arguments, "--domains", ",".join(DOMAINS)])
-
-        print("Deployment: reffil, with a quorum of a half")
-        trial = Trial(start, state / "growing", [*common, "--domains", ",".join(DOMAINS), "--set", "rounds=6"])
-        trial.advance(5)  # Until then only one site has joined.
-        trial.suffer(faults("plain", 80), 4, rng)
-
-
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["simulation", "deployment"]:
-        with tempfile.TemporaryDirectory(prefix="fedshift-", ignore_cleanup_errors=True) as folder:
-            {"simulation": simulation, "deployment": deployment}[part](Path(folder), random.Random(SEED))
+    with tempfile.TemporaryDirectory(prefix="fedshift-", ignore_cleanup_errors=True) as folder:
+        simulation(Path(folder), random.Random(SEED))

@@ -24,9 +24,9 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
 
 from fedshift.client_app.site import Site
-from fedshift.common.config.presets import cores
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, resolve
+from fedshift.common.machine import cores
 from fedshift.common.method import Batch, Images, Server
 from fedshift.common.training.devices import describe_device, pick_device
 from fedshift.launch.inline import InlineGrid

@@ -1,4 +1,4 @@
-"""A real deployment on this machine, made of the commands that the compose files contain.
+"""A deployment without Docker: processes on this machine, made of the commands that the compose files contain.
 
 The tests and the deployment benchmarks share it. It needs docker-compose, to read those files, and nginx.
 """
@@ -21,7 +21,7 @@ import psutil
 from fedshift.deploy import bundles
 
 FEDSHIFT = [sys.executable, "-m", "fedshift"]
-_SERVER_ADDRESS = "10.77.0.1"
+HOST = "server.invalid"  # Only a proxy knows this name. The certificate also names localhost.
 
 
 def compose_services(*files: Path, env: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -47,25 +47,26 @@ def wait_for(condition: Callable[[], Any], seconds: float = 300) -> Any:
 class Service:
     """A compose service as a process: its volumes are folders, and its restart policy is a thread."""
 
-    def __init__(self, described: dict[str, Any], volumes: Path, prefix: Sequence[str] = ()) -> None:
+    def __init__(self, described: dict[str, Any], volumes: Path, env: Mapping[str, str] | None) -> None:
         self.mounts = {
             mount["target"]: Path(mount["source"]) if mount["type"] == "bind" else volumes / mount["source"]
             for mount in described["volumes"]
         }
-        self.described, self.prefix, self.log = described, list(prefix), volumes.with_suffix(".log")
+        self.described, self.log = described, volumes.with_suffix(".log")
+        self.env = dict(env or {})
         self.mounts["/state"].mkdir(parents=True, exist_ok=True)
         self.stopped, self.starts, self._lock = False, 0, threading.Lock()
 
     def command(self, words: Sequence[str]) -> list[str]:
         assert words[0] == "fedshift"
-        return [*self.prefix, *FEDSHIFT, *(str(self.mounts.get(word, word)) for word in words[1:])]
+        return [*FEDSHIFT, *(str(self.mounts.get(word, word)) for word in words[1:])]
 
     def exec(self, *words: object, **more: Any) -> subprocess.Popen[str]:
         """As `docker compose exec` would."""
         given = {
             key: str(self.mounts.get(value, value)) for key, value in self.described.get("environment", {}).items()
         }
-        env = {key: value for key, value in os.environ.items() if key != "FEDSHIFT_CACHE"} | given
+        env = {key: value for key, value in os.environ.items() if key != "FEDSHIFT_CACHE"} | given | self.env
         return subprocess.Popen(
             self.command(list(map(str, words))), env=env, cwd=self.mounts["/state"], text=True, **more
         )
@@ -117,20 +118,15 @@ def _kill(processes: list[psutil.Process]) -> None:
 
 
 class Rig(ExitStack):
-    """With `namespaces`, which needs root, each site has a network of its own and one link to the server."""
+    """A server, and a site for each folder in `data`. All their processes get the variables in `env`."""
 
-    def __init__(self, folder: Path, data: Mapping[str, Path], namespaces: bool = False) -> None:
+    def __init__(self, folder: Path, data: Mapping[str, Path], env: Mapping[str, str] | None = None) -> None:
         super().__init__()
-        self.folder, self.data, self.namespaces = folder, data, namespaces
+        self.folder, self.data, self.env = folder, data, env
         self.deployment, self.port = folder / "deployment", free_port()
         self.sites: dict[str, Service] = {}
 
     def __enter__(self) -> Self:
-        if self.namespaces:
-            _ip("link", "add", "hub", "type", "bridge")
-            self.callback(_ip, "link", "del", "hub")
-            _ip("addr", "add", f"{_SERVER_ADDRESS}/24", "dev", "hub")
-            _ip("link", "set", "hub", "up")
         try:
             self._start()
         except BaseException:
@@ -139,10 +135,14 @@ class Rig(ExitStack):
         return self
 
     def _start(self) -> None:
-        bundles.create(self.deployment, _SERVER_ADDRESS if self.namespaces else "localhost", self.port, list(self.data))
+        bundles.create(self.deployment, HOST, self.port, list(self.data))
+        for file in self.deployment.rglob("*.toml"):
+            file.write_text(file.read_text().replace(HOST, "localhost"))
         settings = self.deployment / "server" / bundles.SERVER_FILE
         settings.write_text(settings.read_text().replace(f"= {bundles.CONTROL_PORT}\n", f"= {free_port()}\n"))
-        self.server = Service(compose_services(settings.with_name("compose.yaml"))["server"], self.folder / "server")
+        self.server = Service(
+            compose_services(settings.with_name("compose.yaml"))["server"], self.folder / "server", env=self.env
+        )
         self.callback(self.server.start().stop)
         wait_for(lambda: self.server.starts > 1 or "Sites can connect" in self.server.log.read_text())
         if self.server.starts > 1:
@@ -150,33 +150,13 @@ class Rig(ExitStack):
         for name, data in self.data.items():
             self.start_site(name, self.deployment / "sites" / name, data)
 
-    def start_site(self, name: str, bundle: Path, data: Path) -> Service:
-        with (bundle / bundles.SITE_FILE).open("a") as file:
-            file.write("threads = 1\n")
+    def start_site(self, name: str, bundle: Path, data: Path, env: Mapping[str, str] | None = None) -> Service:
+        settings = bundle / bundles.SITE_FILE
+        settings.write_text(settings.read_text().replace("# threads = 4", "threads = 1"))
         described = compose_services(bundle / "compose.yaml", env={"FEDSHIFT_DATA": str(data)})["site"]
-        self.sites[name] = Service(described, self.folder / name, self._network(name) if self.namespaces else ())
+        self.sites[name] = Service(described, self.folder / name, env or self.env)
         self.callback(self.sites[name].start().stop)
         return self.sites[name]
-
-    def _network(self, name: str) -> list[str]:
-        holder = subprocess.Popen(["unshare", "--net", "sleep", "infinity"])
-        self.callback(holder.wait)
-        self.callback(holder.kill)
-        wait_for(lambda: Path(f"/proc/{holder.pid}/ns/net").readlink() != Path("/proc/self/ns/net").readlink())
-        inside = ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
-        _ip("link", "add", f"to-{name}", "master", "hub", "type", "veth", "peer", "eth0", "netns", str(holder.pid))
-        self.link(name, up=True)
-        address = f"{_SERVER_ADDRESS[:-1]}{len(self.sites) + 2}/24"
-        for words in (
-            ("addr", "add", address, "dev", "eth0"),
-            ("link", "set", "eth0", "up"),
-            ("link", "set", "lo", "up"),
-        ):
-            subprocess.run([*inside, "ip", *words], check=True)
-        return inside
-
-    def link(self, name: str, up: bool) -> None:
-        _ip("link", "set", f"to-{name}", "up" if up else "down")
 
     def submit(self, *arguments: object) -> subprocess.Popen[str]:
         return self.server.exec(
@@ -184,6 +164,7 @@ class Rig(ExitStack):
         )
 
     def status(self) -> dict[str, str]:
+        """By the first field of each line that `deploy status` prints."""
         printed = self.server.exec("fedshift", "deploy", "status", stdout=subprocess.PIPE).communicate()[0]
         return dict(line.split("\t") for line in printed.splitlines())
 
@@ -194,7 +175,3 @@ def copy_domains(source: Path, folder: Path, sites: Mapping[str, Sequence[str]])
         for domain in domains:
             shutil.copytree(source / domain, folder / site / domain)
     return {site: folder / site for site in sites}
-
-
-def _ip(*words: str) -> None:
-    subprocess.run(["ip", *words], check=True)

@@ -25,9 +25,9 @@ from PIL import Image
 from rig import free_port
 
 from fedshift.client_app.site import SimulatedSite
-from fedshift.common.config.presets import cores
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
+from fedshift.common.machine import cores
 from fedshift.common.method import Stage, Turn
 from fedshift.datasets.sources import list_domains
 from fedshift.launch.supervisor import ALLOCATOR, PRIVACY_SWITCHES

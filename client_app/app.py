@@ -15,12 +15,13 @@ from fedshift.client_app.node import Node
 from fedshift.client_app.real_site import RealSite, discreet, log_reply
 from fedshift.client_app.site import SimulatedSite, Site
 from fedshift.client_app.store import StateStore
+from fedshift.common.activity import activity
 from fedshift.common.config.request import Request
-from fedshift.common.config.resolve import resolve
+from fedshift.common.config.resolve import Config, resolve
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
 from fedshift.common.method import Method, Tensors, Turn, Update
-from fedshift.common.sites import Charter
+from fedshift.common.sites import Charter, Software
 from fedshift.common.training.devices import describe_device
 from fedshift.common.training.seeds import seeded
 from fedshift.common.wire import REFUSAL, WEIGHTS, WITHHELD, all_finite, mismatch, pack, unpack_all
@@ -55,15 +56,43 @@ def evaluate(message: Message, context: Context) -> Message:
 
 
 @lru_cache(maxsize=1)
-def _site(launch: str, settings: str, charter: str | None, node: Node | None) -> Site:
+def _prepared(launch: str) -> dict[Node | None, Site]:
     """`launch` differs each time that a server starts, so a long-lived process looks at its files afresh."""
-    asked = json.loads(settings)
-    if node is not None:
-        config = resolve(Request([node.overrule(asked)]), find_method)
-        return RealSite(node, config, Charter.model_validate_json(charter) if charter else None)
+    return {}
+
+
+def _site(order: dict[str, Any], node: Node | None) -> Site:
+    sites = _prepared(order["launch"])
+    site = sites.pop(node, None)  # If it cannot be made ready, the next message starts anew.
+    sites[node] = _real_site(site, order, node) if node else site or _simulated_site(order)
+    return sites[node]
+
+
+def _simulated_site(order: dict[str, Any]) -> Site:
+    asked = json.loads(order["settings"])
     if asked["engine"] == "deployment":
         raise UserError("its node config names no site; start it with `fedshift deploy site`")
     return SimulatedSite(resolve(Request([asked]), find_method))
+
+
+def _real_site(site: Site | None, order: dict[str, Any], node: Node) -> Site:
+    if not isinstance(site, RealSite):
+        site = RealSite(node, _config_at(node, order))
+    if "charter" in order and site.charter is None:
+        site.join(_config_at(node, order), Charter.model_validate_json(order["charter"]))
+    return site
+
+
+def _config_at(node: Node, order: dict[str, Any]) -> Config:
+    ours, theirs = Software.own(), Software.model_validate_json(order.get("software", "{}"))
+    if conflict := ours.conflict_with_server(theirs):
+        raise UserError(conflict)
+    try:
+        return resolve(Request([node.overrule(json.loads(order["settings"]))]), find_method)
+    except UserError as error:
+        if ours == theirs:
+            raise
+        raise UserError(f"{error} The site runs fedshift {ours.version}, and the server {theirs.version}.") from error
 
 
 def _answer(message: Message, context: Context, handle: Handler) -> Message:
@@ -71,7 +100,7 @@ def _answer(message: Message, context: Context, handle: Handler) -> Message:
     node = None
     try:
         node = validate(Node, dict(context.node_config)) if "site" in context.node_config else None
-        site = _site(order["launch"], order["settings"], order.get("charter"), node)
+        site = _site(order, node)
         torch.set_num_threads(site.config.settings.threads)
         reply = Message(handle(site, order, _on(site.device, unpack_all(message.content))), reply_to=message)
     except UserError as error:
@@ -110,6 +139,7 @@ def _run_stage(site: Site, order: dict[str, Any], received: dict[str, Tensors]) 
     template = model.state_dict()
     if WEIGHTS in received:
         model.load_state_dict(received[WEIGHTS])
+    activity.begin("training")
     with seeded(settings.seed, turn.task, turn.round, turn.stage, name):
         client = site.config.method.client(
             setup=site.setup,
@@ -149,6 +179,7 @@ def _score(site: Site, order: dict[str, Any], received: dict[str, Tensors]) -> R
     """No method's client half runs here, which is how a target's labels stay out of its reach."""
     model, counts = site.fresh_model(), Counter[str]()
     model.load_state_dict(received[WEIGHTS])
+    activity.begin("scoring")
     for domain, rows in site.population[order["client"]].scored[order["task"]].items():
         with seeded(site.config.settings.seed, "score", order["client"]):
             predicted = site.images({domain: rows}, labelled=False).outputs(model).argmax(1).cpu().numpy()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedshift.common.files import cached_folder
 from fedshift.common.models.backbone import Backbone
+from fedshift.common.training.devices import arithmetic, to_device
 from fedshift.datasets.cache import Pixels
 
 
@@ -27,7 +28,8 @@ class FrozenCache:
             with (folder / "values.f16").open("wb") as file:
                 file.truncate(self._record * len(pixels.images))
 
-        self._path = cached_folder("frozen-1", f"{pixels.fingerprint}-{backbone.fingerprint}", create) / "values.f16"
+        key = f"{pixels.fingerprint}-{backbone.fingerprint}-{arithmetic(device)}"
+        self._path = cached_folder("frozen-2", key, create) / "values.f16"
 
     def __getitem__(self, rows: np.ndarray) -> Tensor:
         values = np.empty((len(rows), *self._shape), dtype=np.float16)
@@ -48,7 +50,8 @@ class FrozenCache:
         return torch.from_numpy(values)
 
     def _compute(self, rows: np.ndarray) -> np.ndarray:
-        pixels = torch.from_numpy(self._pixels.images[rows]).to(self._device)
+        pixels = to_device(torch.from_numpy(self._pixels.images[rows]), self._device)
         # On a CPU, one image at a time: rounding then cannot depend on which images were missing together.
         groups = pixels.split(1 if self._device.type == "cpu" else len(pixels))
-        return torch.cat([self._backbone.prepare(group) for group in groups]).half().cpu().numpy()
+        with torch.autocast(self._device.type, enabled=False):  # A loss may ask for images under mixed precision.
+            return torch.cat([self._backbone.prepare(group) for group in groups]).half().cpu().numpy()

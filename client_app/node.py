@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from fedshift.common.config.presets import cores
 from fedshift.common.config.settings import MethodOptions, split_names
 from fedshift.common.errors import UserError
+from fedshift.common.machine import cores
 from fedshift.common.sites import Name, Role
 
 
@@ -30,6 +30,10 @@ class Node(BaseModel):
     threads: int = Field(default_factory=cores, ge=1)
 
     _split_names = field_validator("domains", mode="before")(split_names)
+
+    def as_config(self) -> dict[str, Any]:
+        """Flower's node config holds no lists."""
+        return self.model_dump(mode="json", by_alias=True) | {"domains": ",".join(self.domains)}
 
     def overrule(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The server's settings, with this site's own paths, limits and consent in place of the server's."""

@@ -14,13 +14,14 @@ from flwr.app import Message
 
 from fedshift.client_app.node import Node
 from fedshift.client_app.site import Site
+from fedshift.common.activity import activity
 from fedshift.common.config.resolve import Config
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.predictions import Prediction, as_csv
 from fedshift.common.record.tensor_files import save_tensors
-from fedshift.common.sites import PROTOCOL, Charter, SiteReport
+from fedshift.common.sites import Charter, SiteReport, Software
 from fedshift.common.wire import Tensors, layout_of
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.site_data import SiteData
@@ -32,29 +33,33 @@ _LOG_VERSION = 1
 class RealSite(Site):
     """Until there is a charter, it can only report."""
 
-    def __init__(self, node: Node, config: Config, charter: Charter | None) -> None:
+    def __init__(self, node: Node, config: Config) -> None:
         super().__init__(config)
-        self.node, self.charter = node, charter
+        self.node = node
+        self.charter: Charter | None = None
+        activity.begin("reading its images")
         try:
             self.data = SiteData(node.site, node.data, node.domains, config.settings, config.method.scenario)
         except UserError as error:  # File names may identify people, so they stay here.
             print(f"Error: {error}", file=sys.stderr)
             raise UserError("its images cannot be read; its own log says why") from None
-        if charter is None:
-            if self.data.skipped:
-                print(f"Warning: {name_unreadable(self.data.skipped)}", file=sys.stderr)
-            return
+        if self.data.skipped:
+            print(f"Warning: {name_unreadable(self.data.skipped)}", file=sys.stderr)
+
+    def join(self, config: Config, charter: Charter) -> None:
+        """`config` now has the domains and the target that the server has agreed."""
+        node = self.node
         node.check_role(config.settings.target)
         if charter.images.get(node.site) != self.data.fingerprint():
             raise UserError("its images or labels have changed since this run began")
-        self.corpus, holdings = self.data.join(charter.classes)
-        self.population = {node.site: holdings}
+        self.corpus, holdings = self.data.join(charter.classes, config.settings)
+        self.config, self.charter, self.population = config, charter, {node.site: holdings}
         self.folder = RunFolder(node.state / "runs" / charter.run)
 
     def describe(self) -> dict[str, Any]:
-        backbone = self.config.build_backbone()
+        backbone = self.backbone
         report = SiteReport(
-            protocol=PROTOCOL,
+            **Software.own().model_dump(),
             name=self.node.site,
             role=self.node.role,
             domains=self.data.report(),
@@ -84,6 +89,7 @@ class RealSite(Site):
         """Write a folder that `fedshift predict` opens, and at the target, a label for each of its images."""
         model, backbone, classes = self.fresh_model(), self.backbone, self.corpus.classes
         model.load_state_dict(weights)
+        activity.begin("keeping the final model")
         self.folder.path.mkdir(parents=True, exist_ok=True)
         self.folder.write_config(self.config.as_table())
         if backbone.frozen:

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from fedshift.client_app.feeds import Feeds
 from fedshift.client_app.frozen_cache import FrozenCache
+from fedshift.common.activity import activity
 from fedshift.common.config.resolve import Config
 from fedshift.common.method import Images, Setup, Trunk
 from fedshift.common.models.backbone import Backbone
-from fedshift.common.training.devices import pick_device
+from fedshift.common.training.devices import can_compile, device_warning, pick_device
 from fedshift.common.training.pixels import centre_crop, random_crop
 from fedshift.datasets.corpus import Corpus, load_corpus
 from fedshift.datasets.population import Holdings, Rows, populate, roster_of
@@ -42,24 +43,27 @@ class Site(ABC):
         return domain
 
     @cached_property
-    def _network(self) -> tuple[Setup, Backbone, nn.Module]:
-        setup, backbone, model = self.config.build(self.corpus.classes)
+    def backbone(self) -> Backbone:
+        activity.begin("building the network")
+        backbone = self.config.build_backbone()
         if backbone.frozen is not None:
             backbone.frozen.to(self.device)
-        return setup, backbone, model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return backbone
 
-    @property
+    @cached_property
     def setup(self) -> Setup:
-        return self._network[0]
+        return Setup(self.config.settings, self.config.options, self.corpus.classes)
 
-    @property
-    def backbone(self) -> Backbone:
-        return self._network[1]
+    @cached_property
+    def _untrained(self) -> nn.Module:
+        model = self.config.build_model(self.backbone, self.setup)
+        return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def fresh_model(self) -> nn.Module:
         """A copy, so that nothing which one client does to its model can reach the next."""
-        model = copy.deepcopy(self._network[2])
-        if self.config.settings.compile:  # Block by block, since methods call into the middle of a trunk.
+        model = copy.deepcopy(self._untrained)
+        if self.config.settings.compile and can_compile(self.device):
+            # Block by block, since methods call into the middle of a trunk.
             for block in (b for trunk in model.modules() if isinstance(trunk, Trunk) for b in trunk.blocks):
                 block.compile()
         return model
@@ -78,6 +82,7 @@ class Site(ABC):
         feed = self.feeds.feed(tuple((name, part.tobytes()) for name, part in rows.items()), read, len(flat))
 
         def load(index: Tensor, augmented: bool) -> Tensor:
+            activity.advance(len(index))
             return feed(index).float() if self._caches_frozen else self._prepare(feed(index), augmented)
 
         labels = np.concatenate([self.corpus.domains[name].labels[part] for name, part in rows.items()])
@@ -114,7 +119,9 @@ class SimulatedSite(Site):
         self.config = config.completed_by(self.roster)
 
     def describe(self) -> dict[str, Any]:
-        return {"roster": self.roster.model_dump_json()}
+        warning = device_warning(self.config.settings.device)
+        notes = (*self.roster.notes, warning) if warning else self.roster.notes
+        return {"roster": self.roster.model_copy(update={"notes": notes}).model_dump_json()}
 
     def store(self, asked: str) -> Path:
         return Path(asked)

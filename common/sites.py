@@ -1,16 +1,62 @@
 """What a real site and the server tell each other before training, and how a site's images map onto tasks."""
 
+import time
 from collections.abc import Collection, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt
+
+from fedshift.common.activity import Activity
+from fedshift.common.version import VERSION
 
 Role = Literal["any", "source", "target"]
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"  # Such a name is safe as a file name and in a command.
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]
 
+Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+!_-]{1,60}$")]
+
 PROTOCOL = 1  # Server and sites must agree on it.
+IDLE = "idle"
+NOTES_VARIABLE = "FEDSHIFT_NOTES"  # The server names the folder of the sites' notes here, for the runs that it starts.
+
+
+class Software(BaseModel, frozen=True):
+    """Which fedshift a machine runs. Version 0.1.0 is the only one that does not say so."""
+
+    protocol: int = 1
+    version: Version = "0.1.0"
+
+    @classmethod
+    def own(cls) -> "Software":
+        return Software(protocol=PROTOCOL, version=VERSION)
+
+    def conflict_with_server(self, server: "Software") -> str | None:
+        if self.protocol == server.protocol:
+            return None
+        return (
+            f"The site runs fedshift {self.version} (protocol {self.protocol}), and the server {server.version} "
+            f"(protocol {server.protocol}). Install the same fedshift on both."
+        )
+
+
+class Note(Software, frozen=True):
+    """What a site tells the server every few seconds. Without `doing`, it only asks whether it is welcome."""
+
+    site: Name
+    doing: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")] | None = None
+    message: str = ""  # the id of the message in hand
+    images: NonNegativeInt = 0
+    still_for: float = 0.0  # seconds since it last got further
+    idle_for: float = 0.0  # seconds between the first and the last time that it found no message
+
+    @classmethod
+    def of(cls, site: str, activity: Activity | None = None, message: str = "", idle_for: float = 0.0) -> Self:
+        note = cls(**Software.own().model_dump(), site=site, message=message, idle_for=idle_for)
+        if activity is None:
+            return note
+        still_for = time.monotonic() - activity.moved_at
+        return note.model_copy(update={"doing": activity.doing, "images": activity.images, "still_for": still_for})
 
 
 class DomainReport(BaseModel, frozen=True):
@@ -21,8 +67,7 @@ class DomainReport(BaseModel, frozen=True):
     cut: str | None  # a fingerprint, if its test images are cut from its own
 
 
-class SiteReport(BaseModel, frozen=True):
-    protocol: int
+class SiteReport(Software, frozen=True):
     name: Name
     role: Role
     domains: dict[Text, DomainReport] = Field(min_length=1)

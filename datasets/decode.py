@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from fedshift.common.config.presets import cores
+from fedshift.common.activity import activity
 from fedshift.common.errors import UserError
+from fedshift.common.machine import cores
 
 MOST_PIXELS = 100_000_000
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # Some of Pillow's others start outside programs.
@@ -50,6 +51,7 @@ def decode_each(paths: Sequence[Path | str], side: int) -> Iterator[np.ndarray |
         for start in range(0, len(paths), _CHUNK):
             runs = [paths[first : first + _RUN] for first in range(start, start + _CHUNK, _RUN)]
             for results in pool.map(lambda run: [attempt(path) for path in run], runs):
+                activity.advance(len(results))
                 yield from results
 
 

@@ -45,9 +45,9 @@ class SiteData:
             )
         return reports
 
-    def join(self, classes: tuple[str, ...]) -> tuple[Corpus, Holdings]:
+    def join(self, classes: tuple[str, ...], settings: Settings) -> tuple[Corpus, Holdings]:
         """The images under the run's class ids and, in an incremental run, under its names for the domains."""
-        settings, spellings = self.settings, agree({"": self.classes}, fixed=classes).spellings
+        spellings = agree({"": self.classes}, fixed=classes).spellings
         ids = np.array(
             [
                 *(classes.index(spellings[name]) if name in spellings else UNLABELLED for name in self.classes),
@@ -84,4 +84,9 @@ def list_site(name: str, data: Path, picked: tuple[str, ...], split_lists: bool 
         and not any(i.label for items in listed.values() for i in items)
     ):
         return {name: domain_items(data)}
-    return listed
+    if data.is_file() and not any(Path(item.path).exists() for items in listed.values() for item in items):
+        raise UserError(
+            f"None of the images that {data} lists is there. A container sees only what is mounted: set FEDSHIFT_DATA "
+            'to the folder that holds the manifest and the images, and manifest = "<its file name>" in site.toml.'
+        )
+    return {domain or name: items for domain, items in listed.items()}  # At the root, no folder names a Parquet file.

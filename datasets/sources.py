@@ -1,5 +1,7 @@
 """Recognising the form that `--data` has, and listing the domains that a run asks for."""
 
+import tarfile
+import zipfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -42,15 +44,23 @@ def _find(data: Path, wanted: Sequence[str], split_lists: bool) -> Listing:
         raise UserError(f"The data path {data} does not exist.")
     if data.is_dir():
         found = _in_folder(data, wanted, split_lists)
-    elif data.suffix.lower() in (".csv", ".tsv", ".txt"):
+    elif (suffix := data.suffix.lower() or _suffix_by_content(data)) in (".csv", ".tsv", ".txt"):
         found = list_manifest(data)
-    elif data.suffix.lower() == ".parquet":
+    elif suffix == ".parquet":
         found = list_parquet([data])
     else:
         found = list_digit_files([data]) or _in_folder(unpacked(data), wanted, split_lists)
     if not found:
         raise UserError(f"{data} has no domain folders. The layout is <domain>/<class>/<image>.")
     return found
+
+
+def _suffix_by_content(file: Path) -> str:
+    """A file that is mounted into a container has lost its name."""
+    with file.open("rb") as opened:
+        if opened.read(4) == b"PAR1":
+            return ".parquet"
+    return ".tar" if tarfile.is_tarfile(file) or zipfile.is_zipfile(file) else ".csv"
 
 
 def _in_folder(top: Path, wanted: Sequence[str], split_lists: bool) -> Listing:

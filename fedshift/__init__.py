@@ -1,6 +1,5 @@
 """Federated learning under domain shift, on Flower."""
 
-from importlib import metadata as _metadata
 from pathlib import Path as _Path
 
 # In a checkout or a Flower app bundle, common/, datasets/ and the rest lie beside this folder.
@@ -9,12 +8,10 @@ _here = _Path(__file__).resolve().parent
 if not (_here / "common").is_dir():
     __path__.append(str(_here.parent))
 
-try:
-    __version__ = _metadata.version("fedshift")
-except _metadata.PackageNotFoundError:
-    __version__ = "unknown"
-
 from fedshift.api import Run, load, run  # noqa: E402
 from fedshift.common.errors import RunError, UserError  # noqa: E402
+from fedshift.common.version import VERSION as _VERSION  # noqa: E402
+
+__version__ = _VERSION
 
 __all__ = ["Run", "RunError", "UserError", "load", "run"]

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 class Run:
     """A run folder. Each property reads its file afresh, so it can follow a run that is under way."""
 
-    def __init__(self, folder: str | PathLike[str]) -> None:
+    def __init__(self, folder: str | PathLike[str], device: str = "auto") -> None:
+        self._device = device
         self.folder = Path(folder).expanduser().absolute()
         read_results(self.folder)
 
@@ -51,11 +52,12 @@ class Run:
     def _predictor(self) -> "Predictor":
         from fedshift.predict import Predictor
 
-        return Predictor(self.folder)
+        return Predictor(self.folder, self._device)
 
 
-def load(folder: str | PathLike[str]) -> Run:
-    return Run(folder)
+def load(folder: str | PathLike[str], device: str = "auto") -> Run:
+    """`device` is where the run predicts: auto, cpu or cuda."""
+    return Run(folder, device)
 
 
 def run(*, out: str | PathLike[str], resume: bool = False, quiet: bool = False, **settings: Any) -> Run:

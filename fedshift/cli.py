@@ -75,6 +75,7 @@ def predict(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
     csv: Annotated[Path | None, text("FILE", "Write the columns path, label and confidence here.")] = None,
+    device: options.Device = "auto",
 ) -> None:
     """Label images with a run's final model."""
     from fedshift.common.record.predictions import as_csv
@@ -83,9 +84,10 @@ def predict(
 
     if csv is not None:
         require_writable(csv, "--csv")
+    options.prepare_device(device)
     images = find_images(paths)
     with plain_console(stderr=True).status(f"Labelling {len(images)} images"):
-        predictions = Predictor(run).predict(images)
+        predictions = Predictor(run, device).predict(images)
     if csv is None:
         print("\n".join(f"{p.path}\t{p.label}\t{p.confidence:.3f}" for p in predictions))
     else:

@@ -1,5 +1,6 @@
 """A finished run's model as one ONNX file, checked against onnxruntime before it is written."""
 
+import copy
 import json
 import logging
 import warnings
@@ -34,7 +35,7 @@ class _Whole(nn.Module):
         return self.model(self.frozen((images - self.mean) / self.std)).softmax(1)
 
 
-def export_onnx(run: Path, path: Path) -> float:
+def export_onnx(run: Path, path: Path, device: str = "cpu") -> float:
     """Return the largest difference between onnxruntime's probabilities and fedshift's, on random images."""
     try:
         import onnxruntime
@@ -42,8 +43,8 @@ def export_onnx(run: Path, path: Path) -> float:
     except ImportError as error:
         raise UserError(f"Exporting needs {error.name}. Install it with: pip install 'fedshift[onnx]'") from error
     require_writable(path, "--onnx")
-    predictor = Predictor(run)
-    whole, size = _Whole(predictor).cpu().eval(), predictor.settings.image_size
+    predictor = Predictor(run, device)
+    whole, size = copy.deepcopy(_Whole(predictor)).cpu().eval(), predictor.settings.image_size
     pixels = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     images = (pixels / 255).permute(0, 3, 1, 2).contiguous()
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
@@ -71,8 +72,8 @@ def export_onnx(run: Path, path: Path) -> float:
         (found,) = session.run(None, {"images": images.numpy()})
     except Exception as error:  # A method's network may do anything.
         raise RunError(f"This model cannot be exported: {str(error)[:1500]}") from error
-    with torch.no_grad():
-        expected = predictor.model(predictor.backbone.prepare(pixels)).softmax(1).numpy()
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # Its TF32 would differ by more than we allow.
+        expected = predictor.model(predictor.backbone.prepare(pixels.to(predictor.device))).softmax(1).cpu().numpy()
     if not (difference := float(np.abs(found - expected).max())) <= _TOLERANCE:
         raise RunError(f"onnxruntime's probabilities differ from fedshift's by {difference:.2g}; nothing was written.")
     write_atomically(path, content)

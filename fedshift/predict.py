@@ -24,7 +24,7 @@ from fedshift.strategies import find_method
 
 
 class Predictor:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, device: str = "auto") -> None:
         folder = RunFolder(run.absolute())
         if not folder.config.is_file():
             raise UserError(f"{run} is not a run folder: it has no {folder.config.name}.")
@@ -32,7 +32,7 @@ class Predictor:
             raise UserError(f"The run in {run} has not finished. Continue it with --resume.")
         config = resolve(Request([read_config(folder.config)]), find_method)
         weights, header = load_tensors(folder.model)
-        self.settings, self.classes, self.device = config.settings, tuple(header["classes"]), pick_device("auto")
+        self.settings, self.classes, self.device = config.settings, tuple(header["classes"]), pick_device(device)
         _, self.backbone, self.model = config.build(self.classes, Architecture(**header["architecture"]))
         if problem := mismatch(weights, self.model.state_dict()):
             raise UserError(f"{folder.model} does not fit the network that {folder.config.name} describes: {problem}.")

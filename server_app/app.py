@@ -10,6 +10,7 @@ from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError, UserError
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
+from fedshift.server_app.submission import SubmittedObserver
 from fedshift.strategies import find_method
 
 app = ServerApp()
@@ -17,7 +18,9 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    observer, submitted = Observer(), context.run_config.get("request")
+    submitted = context.run_config.get("request")
+    outcome = Path(str(context.run_config.get("outcome")))
+    observer = SubmittedObserver(outcome.parent) if submitted else Observer()
     try:
         folder = Path(__file__).parent.parent
         request = Request.from_json(str(submitted)) if submitted else from_run_config(context.run_config, folder)
@@ -26,9 +29,9 @@ def main(grid: Grid, context: Context) -> None:
         if not submitted:
             raise
         # Flower has no channel for an outcome, and would print a traceback. `deploy run` reads this file.
-        Path(str(context.run_config["outcome"])).write_text(f"{2 if isinstance(error, UserError) else 1} {error}")
+        outcome.write_text(f"{2 if isinstance(error, UserError) else 1} {error}")
         return
     figures = [key for key in ("avg", "last", "forgetting", "target_accuracy") if results.get(key) is not None]
     observer.say("  ".join(["Completed.", *(f"{key} {results[key]:.2f}" for key in figures)]))
     if submitted:
-        Path(str(context.run_config["outcome"])).write_text("0")
+        outcome.write_text("0")

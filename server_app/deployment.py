@@ -4,8 +4,9 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Message, MessageType
 from pydantic import BaseModel, ValidationError
@@ -14,13 +15,16 @@ from fedshift.common.errors import RunError, UserError
 from fedshift.common.files import write_atomically
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.roster import Roster
-from fedshift.common.sites import PROTOCOL, Charter, SiteReport
+from fedshift.common.sites import Charter, SiteReport, Software
 from fedshift.common.wire import WEIGHTS, Tensors, pack
 from fedshift.server_app.agreement import roster_of_sites
-from fedshift.server_app.exchange import Exchange
+from fedshift.server_app.exchange import Exchange, Fault, exchange
+from fedshift.server_app.faults import no_fault
 from fedshift.server_app.federation import NODE_WAIT, Federation
+from fedshift.server_app.watch import Watch, latest_note
 
 _VERSION = 1
+_STEPS = {"query": "collecting the sites' reports", "evaluate": "scoring", "query.deliver": "delivering the model"}
 
 
 class Enrolment(BaseModel):
@@ -33,10 +37,11 @@ class Enrolment(BaseModel):
 
 
 class Deployment(Federation):
-    poll, attempts, scores_need_all = 0.25, 3, False
+    poll, attempts, scores_need_all = 0.1, 3, False
 
     def greet(self) -> Roster:
         config, stored = self.job.config, RunFolder(self.job.out).enrolment
+        self.preamble["software"] = Software.own().model_dump_json()
         if self.job.resume and stored.exists():
             self.enrolment = _read(stored)
             self.allow_restart(list(self.enrolment.reports))
@@ -62,6 +67,24 @@ class Deployment(Federation):
     def begin(self, folder: RunFolder) -> None:
         write_atomically(folder.enrolment, self.enrolment.model_dump_json(indent=2).encode())
         self.observer.say(f"The sites know this run as {self.enrolment.run}.")
+        ours = Software.own().version
+        if others := [f"{name} runs {version}" for name, version in self._versions().items() if version != ours]:
+            self.observer.warn(f"The server runs fedshift {ours}, but {', '.join(others)}.")
+        else:
+            self.observer.say(f"The server and every site run fedshift {ours}.")
+
+    def facts(self) -> dict[str, Any]:
+        return {"server_version": Software.own().version, "site_versions": self._versions()}
+
+    def exchange(self, messages: Iterable[Message], fault: Fault = no_fault) -> Exchange:
+        if not (messages := list(messages)):
+            return Exchange()
+        orders: list[Any] = [message.content["config"] for message in messages]
+        step = _STEPS.get(messages[0].metadata.message_type) or f"stage '{orders[0]['stage']}'"
+        watch = Watch(self.observer, step, [str(order["client"]) for order in orders])
+        result = exchange(self.grid, messages, fault, self.timeout, self.poll, watch.look)
+        self.observer.waiting("the server is working", time.time(), {})
+        return result
 
     def assign(self, clients: Sequence[str], needed: int) -> dict[str, int]:
         return self._await(clients, needed, self.timeout)
@@ -86,6 +109,14 @@ class Deployment(Federation):
                 return result
         raise RunError(f"The target did not receive its model. Use --resume to send it again.\n{result.explain()}")
 
+    def _versions(self) -> dict[str, str]:
+        """A site may have been upgraded since its report."""
+        versions = {}
+        for name, report in self.enrolment.reports.items():
+            latest = latest_note(name)
+            versions[name] = latest[0].version if latest else report.version
+        return versions
+
     def _reports(self) -> dict[str, SiteReport]:
         if not (expected := self.job.config.settings.sites):
             raise UserError("Name the sites that take part: --set sites=a,b,c.")
@@ -102,14 +133,16 @@ class Deployment(Federation):
         return {name: _report(reply) for name, reply in answered.replies.items()}
 
     def _await(self, names: Sequence[str], needed: int, patience: float) -> dict[str, int]:
-        deadline, said = time.monotonic() + patience, False
+        deadline, began, said = time.monotonic() + patience, time.time(), False
         while True:
             online = {node.name: node.node_id for node in self.grid.get_nodes()}
             reached = {name: online[name] for name in names if name in online}
             if len(reached) >= min(needed, len(names)) or time.monotonic() > deadline:
                 return reached
+            absent = [name for name in names if name not in online]
             if not said:
-                self.observer.say(f"Waiting up to {patience:g} s for {', '.join(n for n in names if n not in online)}.")
+                self.observer.say(f"Waiting up to {patience:g} s for {', '.join(absent)}.")
+            self.observer.waiting("waiting for sites", began, dict.fromkeys(absent, "is offline"))
             said = True
             time.sleep(min(1.0, patience))
 
@@ -123,8 +156,8 @@ def _report_fault(name: str, reply: Message) -> str | None:
         report = _report(reply)
     except (KeyError, ValidationError):
         return "its report cannot be read; it may run another version of fedshift"
-    if report.protocol != PROTOCOL:
-        return f"it speaks protocol {report.protocol} and the server {PROTOCOL}; install the same fedshift on both"
+    if conflict := report.conflict_with_server(Software.own()):
+        return conflict
     return None if report.name == name else f"its key is registered as {name}, but it calls itself {report.name}"
 
 

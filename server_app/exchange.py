@@ -1,16 +1,18 @@
 """One exchange of messages with named clients over a Flower Grid, in bounded time."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedshift.common.flower.inbox import Inbox
 from fedshift.common.wire import REFUSAL, WITHHELD, size_of
 
 Fault = Callable[[str, Message], str | None]  # why a client's reply must not be used, if there is a reason
+FindLost = Callable[[Mapping[str, str]], dict[str, str]]  # from message ids with their clients, to ids with reasons
 
 
 @dataclass
@@ -36,10 +38,14 @@ class Exchange:
             by_reason.setdefault(reason, []).append(client)
         return "\n".join(f"{', '.join(clients)}: {reason}" for reason, clients in by_reason.items())
 
-    def take(self, client: str, reply: Message, fault: Fault) -> None:
+    def take(self, client: str, reply: Message | str, fault: Fault) -> None:
+        if isinstance(reply, str):
+            self.dropped[client] = reply
+            return
         if reply.has_error():
             reason = reply.error.reason or f"error {reply.error.code}"
-            self.refused += [client] * reason.startswith(REFUSAL)
+            if reason.startswith(REFUSAL):
+                self.refused.append(client)
             printable = "".join(char for char in reason.removeprefix(REFUSAL) if char.isprintable() or char == "\n")
             self.dropped[client] = printable.strip()
             return
@@ -57,19 +63,24 @@ class Exchange:
             self.replies[client] = reply
 
 
-def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, timeout: float, poll: float) -> Exchange:
-    """Send, and wait for the replies. One that is late, is an error or has a `fault` is dropped."""
+def exchange(
+    grid: Grid, messages: Iterable[Message], fault: Fault, timeout: float, poll: float, find_lost: FindLost | None
+) -> Exchange:
+    """Send, and wait for the replies. One that is late or lost, is an error or has a `fault` is dropped."""
     messages = list(messages)
     result = Exchange(bytes_down=sum(size_of(message.content) for message in messages))
     clients = [str(message.content["config"]["client"]) for message in messages]
     # Match by message id: the error reply for a lost node does not come from that node.
     sent = list(zip(grid.push_messages(messages) if messages else [], clients, strict=True))
     result.dropped = {client: "the SuperLink took no message for it" for key, client in sent if not key}
-    pending, deadline = {key: client for key, client in sent if key}, time.monotonic() + timeout
+    pending = {key: client for key, client in sent if key}
+    inbox, deadline = Inbox(grid), time.monotonic() + timeout
     while pending:
-        expired = time.monotonic() > deadline  # A stalled upload can hold up a pull, so one more always follows.
-        for reply in grid.pull_messages(list(pending)):  # Each is checked while the others are still training.
-            result.take(pending.pop(reply.metadata.reply_to_message_id), reply, fault)
+        # Both are judged before the last look, so that a reply which came meanwhile still counts.
+        expired = time.monotonic() > deadline
+        lost = find_lost(pending) if find_lost else {}
+        for key, reply in (lost | inbox.collect(pending)).items():  # Each is checked while others are still training.
+            result.take(pending.pop(key), reply, fault)
         if not pending or expired:
             break
         time.sleep(poll)

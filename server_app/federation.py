@@ -51,12 +51,16 @@ class Federation(ABC):
     def begin(self, folder: RunFolder) -> None:  # noqa: B027
         """Called once the run has its folder."""
 
+    def facts(self) -> dict[str, Any]:
+        """What results.json says of this federation."""
+        return {}
+
     def deliver(self, weights: Tensors) -> Exchange | None:
         """Hand the final model to those who cannot read the run folder."""
         return None
 
     def exchange(self, messages: Iterable[Message], fault: Fault = no_fault) -> Exchange:
-        return exchange(self.grid, messages, fault, self.timeout, self.poll)
+        return exchange(self.grid, messages, fault, self.timeout, self.poll, None)
 
     def query(self, name: str, node: int, **more: Any) -> Message:
         return Message(

@@ -24,6 +24,9 @@ class Observer:
     def round_ended(self, row: dict[str, Any]) -> None:
         self.say(self.describe(row))
 
+    def waiting(self, step: str, since: float, sites: dict[str, str]) -> None:
+        """A deployed run has been at `step` from the time `since`, and this is what its sites are doing."""
+
     def describe(self, row: dict[str, Any]) -> str:
         done = row["round"]
         remaining = (time.monotonic() - self._since) / (done - self._first) * (self.total - done)

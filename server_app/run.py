@@ -133,4 +133,4 @@ class _Run:
         results |= {"withheld_images": sum(progress.withheld.values()), "devices": progress.devices}
         if self.settings.init_from:
             results |= self.settings.model_dump(include={"init_from", "earlier_domains"})
-        write_results(self.folder.path, results)
+        write_results(self.folder.path, results | self.federation.facts())

@@ -2,22 +2,28 @@
 
 import csv
 import json
-import multiprocessing
 import os
+import re
 import shutil
 import ssl
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
-from helpers import ROOT, Finished, fedshift, same, set_flags, short_run, short_settings
-from rig import Rig, compose_services, copy_domains, wait_for
+from helpers import ROOT, Finished, command, fedshift, same, set_flags, short_run, short_settings
+from proxy import Proxy
+from rig import HOST, Rig, compose_services, copy_domains, free_port, wait_for
+from typer.testing import CliRunner
 
-from fedshift.deploy import bundles, executor
+from fedshift.cli import app
+from fedshift.common import sites
+from fedshift.common.version import VERSION
+from fedshift.deploy import bundles, contact
 from fedshift.deploy.keys import new_site_key
 from fedshift.launch.supervisor import PRIVACY_SWITCHES
 from fedshift.predict import Predictor
@@ -34,8 +40,10 @@ def programs():
 
 @pytest.fixture(scope="module")
 def rig(digits, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("rig")
-    with Rig(folder, copy_domains(digits, folder / "data", {name: [name] for name in DOMAINS})) as rig:
+    """Every process is told of a proxy, which would reach nothing."""
+    folder, proxy = tmp_path_factory.mktemp("rig"), f"http://127.0.0.1:{free_port()}"
+    env = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "", "NO_PROXY": ""}
+    with Rig(folder, copy_domains(digits, folder / "data", {name: [name] for name in DOMAINS}), env=env) as rig:
         yield rig
 
 
@@ -58,25 +66,6 @@ def test_the_demo_compose_file_is_valid_and_its_setup_fills_its_volumes(tmp_path
             assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     bundle = filled["site-a-bundle"]
     assert "deploy" in compose_services(bundle / "compose.yaml", bundle / "compose.gpu.yaml")["site"]
-
-
-def test_a_message_that_never_arrives_whole_does_not_hold_up_the_next(monkeypatch, tmp_path):
-    def run_clientapp(address, token, **options):
-        if token == "cut-off":
-            wait_for((tmp_path / "next").exists, 30)
-        (tmp_path / token).touch()
-
-    tasks = iter(SimpleNamespace(token=token) for token in ("cut-off", "next"))
-    supernode = SimpleNamespace(AcquireTask=lambda request: next(tasks))
-    monkeypatch.setattr(executor.RuntimeHttpClient, "from_server_address", lambda **options: supernode)
-    monkeypatch.setattr(executor, "run_clientapp", run_clientapp)
-    monkeypatch.setattr(executor, "_SLOW_IMPORTS", ())
-    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    with pytest.raises(StopIteration):
-        executor.serve_messages("unused", os.getppid())
-    for process in multiprocessing.active_children():
-        process.join(60)
-    assert {path.name for path in tmp_path.iterdir()} == {"cut-off", "next"}
 
 
 def test_a_deployed_run_matches_the_simulation_and_the_target_keeps_its_model(rig, digits, tmp_path):
@@ -129,26 +118,131 @@ def test_a_site_can_neither_submit_a_run_nor_register_a_node(rig, tmp_path):
     assert set(rig.status()) >= set(DOMAINS) and len(rig.status()) <= 4
 
 
-def test_added_sites_get_in_and_unregistered_and_revoked_ones_do_not(rig, tmp_path):
-    def refused(service):
-        wait_for(lambda: service.starts > 1 or service.process.poll() is not None)
-        service.stop()
-        return "SuperNode ID" not in service.log.read_text() and "Starting Flower SuperNode" in service.log.read_text()
+def site_command(rig, bundle, state, *words, **more):
+    return fedshift("deploy", *words, bundle, "--data", rig.data["plain"], "--state", state, **more)
 
+
+def test_added_sites_get_in_and_unregistered_and_revoked_ones_are_told_why_not(rig, tmp_path):
     stranger = Path(shutil.copytree(rig.deployment / "sites" / "plain", tmp_path / "stranger"))
     (stranger / "site.key").unlink()
     new_site_key(stranger / "site.key")
-    (stranger / "site.toml").write_text((stranger / "site.toml").read_text().replace("threads = 1\n", ""))
-    unregistered = rig.start_site("stranger", stranger, rig.data["plain"])
+    refused = site_command(rig, stranger, tmp_path / "state", "site")
+    assert refused.returncode == 1 and "does not know this site's key" in refused.stderr
 
     bundle = bundles.add(rig.deployment, "late")
-    copy = Path(shutil.copytree(bundle, tmp_path / "copy"))
-    wait_for(lambda: "Registered late" in rig.server.log.read_text())
-    late = rig.start_site("late", bundle, rig.data["plain"])
-    wait_for(lambda: "SuperNode ID" in late.log.read_text())
-    assert refused(unregistered) and rig.status()["late"] == "online"
+    words = command("deploy", "site", bundle, "--data", rig.data["plain"], "--state", tmp_path / "state")
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as late:
+        wait_for(lambda: rig.status().get("late") == "online" or late.poll())
+        bundles.revoke(rig.deployment, "late")  # It is cut off while connected.
+        assert "the key was revoked" in late.communicate(timeout=100)[1] and late.returncode == 1
+    assert "late" not in rig.status()
 
-    bundles.revoke(rig.deployment, "late")
-    wait_for(lambda: late.starts > 1 or late.process.poll() is not None)  # It is cut off while connected.
-    late.stop()
-    assert refused(rig.start_site("again", copy, rig.data["plain"])) and "late" not in rig.status()
+
+def test_a_site_whose_clock_is_ahead_says_so(rig, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import time\nnow = time.time\ntime.time = lambda: now() + 30\n")
+    env, bundle = os.environ | {"PYTHONPATH": str(tmp_path)}, rig.deployment / "sites/plain"
+    refused = site_command(rig, bundle, tmp_path / "state", "site", env=env)
+    assert refused.returncode == 1 and re.search(r"clock is (29|30) s ahead", refused.stderr), refused.stderr
+
+
+def verdicts(rig, bundle, data, state):
+    done = CliRunner().invoke(app, ["deploy", "check", str(bundle), "--data", str(data), "--state", str(state)])
+    rows = [line.split(maxsplit=2) for line in done.output.splitlines() if re.match(r"(ok|warning|problem|unk)", line)]
+    problems = {topic: text for verdict, topic, text in rows if verdict == "problem"}
+    assert done.exit_code == (2 if problems else 0), done.output
+    assert {row[1] for row in rows} >= {"data", "disk", "device", "clock", "certificate", "server"}
+    return problems
+
+
+def test_the_check_passes_a_good_site_and_names_each_fault(rig, own_digits, tmp_path, monkeypatch):
+    bundle = Path(shutil.copytree(rig.deployment / "sites/plain", tmp_path / "bundle"))
+    settings = (bundle / "site.toml").read_text()
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # The command sets the proxy's variables.
+
+    def problems(old="", new="", state=tmp_path / "state"):
+        (bundle / "site.toml").write_text(settings.replace(old, new))
+        return verdicts(rig, bundle, own_digits, state)
+
+    assert problems() == {} and not (tmp_path / "state").exists()
+    assert "Cannot reach" in problems(f":{rig.port}", f":{free_port()}")["server"]
+    assert "does not know" in problems('"plain"', '"slanted"')["key"]
+    assert "--host" in problems("localhost:", "127.0.0.2:")["certificate"]
+    assert "Cannot write" in problems(state=bundle / "ca.crt")["disk"]
+    with monkeypatch.context() as patch:
+        patch.setattr(contact.time, "time", lambda now=time.time: now() - 400)
+        patch.setattr(sites, "PROTOCOL", 99)
+        found = problems()
+    assert "behind" in found["clock"] and "protocol 99" in found["version"]
+    (own_digits / "plain/0/empty.png").touch()
+    bundles.create(tmp_path / "other", "localhost", rig.port, ["plain"])
+    shutil.copy(tmp_path / "other/server/ca.crt", bundle)
+    found = problems()
+    assert "cannot be read" in found["data"] and "another federation" in found["certificate"]
+
+
+PAUSING = """
+import os, time
+from pathlib import Path
+from fedshift.common.method import Client, IncrementalMethod
+
+class PausingClient(Client):
+    def train(self):
+        with Path({folder!r}, "processes").open("a") as file:
+            print(os.getpid(), file=file)
+        update = super().train()
+        while self.turn.round == 2 and Path({folder!r}, "pause").exists():
+            time.sleep(0.1)
+        return update
+
+class Pausing(IncrementalMethod):
+    client = PausingClient
+"""
+
+
+def test_the_operator_sees_a_hung_site_and_a_run_outlives_its_worker_and_its_restart(rig, tmp_path):
+    (tmp_path / "pausing.py").write_text(PAUSING.format(folder=str(tmp_path)))
+    (tmp_path / "pause").touch()
+    settings = short_settings("finetune", {"method": f"{tmp_path}/pausing.py:Pausing", "rounds": 3})
+    submitted = rig.submit("--out", tmp_path / "run", "--sites", "plain", *set_flags(settings))
+
+    def workers():
+        return (tmp_path / "processes").read_text().split()
+
+    status = wait_for(lambda: "no progress for" in (status := rig.status()).get("  plain", "") and status)
+    assert status[f"run {tmp_path / 'run'}"].startswith("round 2/3, stage 'train' for")
+    assert status["  plain"].startswith("is training, 19 images so far") and status["plain"] == "online"
+    psutil.Process(int(workers()[-1])).kill()
+    wait_for(lambda: len(workers()) == 3)
+    rig.sites["plain"].kill()
+    (tmp_path / "pause").unlink()
+
+    printed = submitted.communicate(timeout=300)[0]
+    assert submitted.returncode == 0, printed
+    assert "plain is training, 19 images" in printed and "worker died" in printed and "was restarted" in printed
+    first, second, after_the_kill, after_the_restart, last = workers()
+    assert first == second != after_the_kill != after_the_restart == last
+    wait_for(lambda: not psutil.pid_exists(int(last)), 60)
+    assert Finished(tmp_path / "run").results["site_versions"] == {"plain": VERSION}
+
+
+def test_a_site_behind_a_proxy_takes_part_and_a_stalled_upload_does_not_hold_up_the_round(rig, tmp_path):
+    bundle = bundles.add(rig.deployment, "proxied")
+    settings = bundle / "site.toml"
+    settings.write_text(settings.read_text().replace("localhost:", f"{HOST}:"))
+    with Proxy(("127.0.0.1", rig.port)) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        site = rig.start_site("proxied", bundle, rig.data["plain"], {"https_proxy": proxy.url, "http_proxy": proxy.url})
+        wait_for(lambda: rig.status().get("proxied") == "online")
+        proxy.stall_after = 10**6
+        wanted = {"backbone-width": 32, "rounds": 1, "round-timeout": 15}
+        submitted = rig.submit(
+            "--out", tmp_path / "run", "--sites", "plain,proxied", *set_flags(short_settings("finetune", wanted))
+        )
+        wait_for(lambda: (tmp_path / "run/metrics.jsonl").exists() and submitted.poll() is not None)
+        site.stop()
+        proxy.shutdown()
+    bundles.revoke(rig.deployment, "proxied")
+    assert submitted.returncode == 0, submitted.communicate()[0]
+    assert proxy.stalled.is_set() and set(proxy.requests) == {f"CONNECT {HOST}:{rig.port}"}
+    (stage,) = Finished(tmp_path / "run").metrics[0]["stages"]
+    assert (stage["clients"], stage["dropped"]) == (["plain"], {"proxied": "no reply within round-timeout=15 s"})

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import psutil
-
 from fedshift.common.config.catalogue import entry
 from fedshift.common.config.settings import SCRATCH_BACKBONE, Scenario, is_pretrained
 from fedshift.common.errors import UserError, suggest
+from fedshift.common.machine import cores
 
 _PRESETS: dict[str, dict[str, Any]] = {
     "incremental/paper": {
@@ -66,12 +65,6 @@ _PRETRAINED: dict[str, dict[str, Any]] = {
         "target-backbone-lr-scale": 0.01,
     },
 }
-
-
-def cores() -> int:
-    """The number of cores that this process may use."""
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
 
 
 def preset_values(scenario: Scenario, preset: str, dataset: str, backbone: str | None) -> dict[str, Any]:

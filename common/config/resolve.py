@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from fedshift.common.config.catalogue import entry
@@ -55,16 +56,21 @@ class Config:
             self, settings=self.settings.model_copy(update={"domains": roster.domains, "target": roster.target})
         )
 
-    def build_backbone(self) -> Backbone:
-        with seeded(self.settings.seed, "model"):
-            return build_backbone(self.settings)
-
-    def build(self, classes: tuple[str, ...], saved: Architecture | None = None) -> tuple[Setup, Backbone, nn.Module]:
-        """The untrained network, which is the same in every process."""
-        setup = Setup(self.settings, self.options, classes)
+    def build_backbone(self, saved: Architecture | None = None) -> Backbone:
         with seeded(self.settings.seed, "model"):
             backbone = build_backbone(self.settings, saved)
-            return setup, backbone, self.method().build_model(backbone.trunk, setup)
+            backbone.generator_state = torch.get_rng_state()
+        return backbone
+
+    def build_model(self, backbone: Backbone, setup: Setup) -> nn.Module:
+        """The untrained network, which is the same in every process."""
+        with seeded(self.settings.seed, "model"):
+            torch.set_rng_state(backbone.generator_state)
+            return self.method().build_model(backbone.trunk, setup)
+
+    def build(self, classes: tuple[str, ...], saved: Architecture | None = None) -> tuple[Setup, Backbone, nn.Module]:
+        setup, backbone = Setup(self.settings, self.options, classes), self.build_backbone(saved)
+        return setup, backbone, self.build_model(backbone, setup)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from fedshift.common.method.weights import average, frozen_copy, select
 from fedshift.common.models.cosine_net import CosineNet
 from fedshift.common.models.token_net import TokenNet
 from fedshift.common.models.trunk import Trunk
+from fedshift.common.training.devices import to_device
 from fedshift.common.training.images import Batch, Images
 from fedshift.common.wire import Tensors
 
@@ -37,4 +38,5 @@ __all__ = [
     "average",
     "frozen_copy",
     "select",
+    "to_device",
 ]

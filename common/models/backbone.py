@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -27,6 +27,7 @@ class Backbone:
     architecture: Architecture
     frozen: nn.Module | None
     trunk: Trunk
+    generator_state: Tensor = field(init=False)  # after building it; the rest of the network draws on from there
 
     @torch.no_grad()
     def prepare(self, pixels: Tensor) -> Tensor:

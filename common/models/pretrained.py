@@ -1,6 +1,7 @@
 """Finding pretrained weights, and reading timm's and transformers' layouts of them. Only safetensors are read."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ ALIASES = {
     "resnet101": "timm/resnet101.a1_in1k",
     "dinov2-small": "facebook/dinov2-small",
 }
+FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
 
 class Architecture(BaseModel, frozen=True):
@@ -38,10 +40,15 @@ def locate(backbone: str) -> Path:
     """The folder that holds a backbone's config.json and model.safetensors; downloaded if need be."""
     folder = Path(backbone)
     if not folder.is_absolute():
-        return _download(_hub_id(backbone))
+        return _bundled(backbone) or _download(_hub_id(backbone))
     if missing := _missing_files(folder):
         raise UserError(f"The backbone folder {folder} lacks {' and '.join(missing)}.")
     return folder
+
+
+def folder_name(backbone: str) -> str:
+    """What a copy of the backbone is called in a bundle."""
+    return Path(backbone).name if Path(backbone).is_absolute() else _hub_id(backbone).replace("/", "--")
 
 
 def read(backbone: str) -> tuple[Architecture, dict[str, Tensor]]:
@@ -62,6 +69,14 @@ def read(backbone: str) -> tuple[Architecture, dict[str, Tensor]]:
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise UserError(f"Cannot read the backbone '{backbone}' in {folder}: {error!r}") from error
     raise UserError(f"The backbone '{backbone}' is neither a timm model nor a ViT or DINOv2 of transformers.")
+
+
+def _bundled(backbone: str) -> Path | None:
+    """A server or a site names the backbones of its bundle in FEDSHIFT_BACKBONES."""
+    if not (copies := os.environ.get("FEDSHIFT_BACKBONES")):
+        return None
+    folder = Path(copies, folder_name(backbone))
+    return None if _missing_files(folder) else folder
 
 
 def _missing_files(folder: Path) -> list[str]:
@@ -90,8 +105,7 @@ def _download(hub_id: str) -> Path:
         cached = try_to_load_from_cache(hub_id, "model.safetensors")
         if isinstance(cached, str) and not _missing_files(Path(cached).parent):
             return Path(cached).parent
-        files = ["config.json", "preprocessor_config.json", "model.safetensors"]
-        folder = Path(snapshot_download(hub_id, allow_patterns=files))
+        folder = Path(snapshot_download(hub_id, allow_patterns=list(FILES)))
     except Exception as error:  # The hub client raises errors of several libraries.
         reason = str(error).strip().partition("\n")[0]
     else:
@@ -100,7 +114,8 @@ def _download(hub_id: str) -> Path:
         reason = f"it has no {missing[0]}"
     raise UserError(
         f"Cannot get the backbone '{hub_id}' from the model hub: {reason}\n"
-        "Put its config.json and model.safetensors in a folder, and use --set backbone=FOLDER."
+        "Put its config.json and model.safetensors in a folder, and use --set backbone=FOLDER. "
+        "In a deployment, `fedshift deploy backbone` puts them into every bundle."
     )
 
 

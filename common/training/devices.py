@@ -1,17 +1,80 @@
-"""The device that a site computes on: choosing it, moving tensors to it, and its precision."""
+"""The device that a site computes on: choosing it, moving tensors to it, and what it can do."""
+
+import re
+import sys
+import warnings
+from functools import cache
 
 import torch
 
 from fedshift.common.errors import UserError
 
+# We name an unusable driver ourselves, and once. PyTorch would do so in every worker.
+warnings.filterwarnings("ignore", "CUDA initialization")
+
 
 def pick_device(wanted: str) -> torch.device:
-    if wanted != "cpu" and torch.cuda.is_available():
+    """`auto` takes a card that works, and otherwise the CPU. `device_warning` says why it passed a card over."""
+    if wanted not in ("auto", "cpu", "cuda"):
+        raise UserError(f"The device must be auto, cpu or cuda, not '{wanted}'.")
+    if wanted == "cpu":
+        return torch.device("cpu")
+    problem = card_problem()
+    if problem is None:
         torch.backends.cudnn.benchmark = True  # A run has few distinct shapes.
         return torch.device("cuda", torch.cuda.current_device())
     if wanted == "cuda":
-        raise UserError("device=cuda, but PyTorch sees no CUDA device here. Use device=cpu or device=auto.")
+        raise UserError(f"device=cuda, but {problem} To do without a card, use device=cpu or device=auto.")
     return torch.device("cpu")
+
+
+def device_warning(wanted: str) -> str | None:
+    """Why `auto` leaves this machine's card unused, if it does."""
+    if wanted == "auto" and torch.cuda.device_count() and (problem := card_problem()):
+        return f"The CPU is used, because {problem}"
+    return None
+
+
+def card_problem() -> str | None:
+    """Why PyTorch cannot compute on a card here, and what to do about it. None if it can."""
+    if not torch.cuda.is_available() and not torch.cuda.device_count():
+        return "PyTorch sees no CUDA device here."
+    try:
+        torch.cuda.init()  # Counting cards needs no working driver; this does.
+    except RuntimeError as error:
+        cause = str(error).partition(". ")[0].strip()
+        return (
+            f"PyTorch, which is built for CUDA {torch.version.cuda}, cannot start it: {cause}. "
+            "Update the NVIDIA driver, or install a PyTorch for the CUDA version that nvidia-smi shows."
+        )
+    built_for = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", name))]
+    for card in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(card)
+        if built_for and 10 * major + minor < min(built_for):
+            return (
+                f"the {torch.cuda.get_device_name(card)} is too old for this PyTorch: its compute capability is "
+                f"{major}.{minor}, and the kernels need {min(built_for) / 10}. Install a PyTorch for an older CUDA, "
+                "or hide the card with CUDA_VISIBLE_DEVICES."
+            )
+    return None
+
+
+def arithmetic(device: torch.device) -> str:
+    """A name for how float32 is rounded on the device. Many cards cut a convolution's inputs to TF32."""
+    convolutions = "tf32" if device.type == "cuda" and torch.backends.cudnn.allow_tf32 else "fp32"
+    return f"{device.type}-{convolutions}-{torch.get_float32_matmul_precision()}"
+
+
+@cache
+def can_compile(device: torch.device) -> bool:
+    """Compiling needs a C++ compiler, and a folder from which its output may be run. The image has no compiler."""
+    try:
+        torch.compile(torch.neg)(torch.ones(2, device=device))
+    except Exception as error:  # Each stage of the compiler has errors of its own.
+        cause = str(error).strip().partition("\n")[0]
+        print(f"Warning: going on without compile=true, which does not work here: {cause}", file=sys.stderr)
+        return False
+    return True
 
 
 def describe_device(device: torch.device) -> str:

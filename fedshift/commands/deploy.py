@@ -1,5 +1,6 @@
 """`fedshift deploy`: real sites on separate machines."""
 
+import json
 import os
 from pathlib import Path
 from typing import Annotated
@@ -16,8 +17,16 @@ Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The deployment's fo
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="This machine's bundle.")]
 Site = Annotated[str, typer.Argument(metavar="SITE")]
 State = Annotated[Path, text("DIR", "Where this machine keeps its state.")]
+SiteData = Annotated[Path, text("PATH", "This site's images.")]
 ServerBundle = Annotated[Path, typer.Option(metavar="DIR", envvar="FEDSHIFT_BUNDLE", help="The server's bundle.")]
 _COPY = "A running server follows its bundle. If it has a copy, copy server/ over again."
+
+
+@app.callback()
+def _before_any() -> None:
+    from fedshift.deploy.environment import keep_loopback_off_the_proxy
+
+    keep_loopback_off_the_proxy()
 
 
 @app.command()
@@ -66,31 +75,61 @@ def revoke(folder: Folder, site: Site) -> None:
 
 @app.command()
 @reports_errors
+def backbone(
+    folder: Folder, name: Annotated[str, typer.Argument(metavar="BACKBONE", help="As in --set backbone=.")]
+) -> None:
+    """Copy a pretrained backbone into every bundle, for machines without internet."""
+    from fedshift.deploy.backbones import pack_backbone
+
+    for copy in pack_backbone(folder, name):
+        print(f"Wrote {copy}")
+
+
+@app.command()
+@reports_errors
 def server(bundle: Bundle, state: State) -> None:
     """Run the server: Flower's SuperLink behind an nginx gateway."""
-    from fedshift.deploy.services import run_server
+    from fedshift.deploy.server import run_server
 
     run_server(bundle.resolve(), state.resolve())
 
 
 @app.command()
 @reports_errors
-def site(bundle: Bundle, data: Annotated[Path, text("PATH", "This site's images.")], state: State) -> None:
-    """Run a site: Flower's SuperNode, on the site's own images."""
-    from fedshift.deploy.services import run_site
+def site(bundle: Bundle, data: SiteData, state: State) -> None:
+    """Run a site: a Flower node, on the site's own images."""
+    from fedshift.deploy.site import run_site
 
     run_site(bundle.resolve(), data.resolve(), state.resolve())
 
 
 @app.command()
 @reports_errors
-def status(bundle: ServerBundle) -> None:
-    """On the server: list the sites, and whether each is online."""
-    from fedshift.deploy.control import control, registered
+def check(
+    bundle: Bundle,
+    data: SiteData,
+    state: Annotated[Path, text("DIR", "Where the site will keep its state; by default this folder.")] = Path(),
+) -> int:
+    """At a site: check the server, certificate, clock, device, disk and data. A problem gives status 2."""
+    from fedshift.deploy.check import check_site
+    from fedshift.terminal import plain_console
 
-    with control(bundle) as client:
-        for node in sorted(registered(client), key=lambda node: node.name):
-            print(f"{node.name}\t{'never connected' if node.status == 'registered' else node.status}")
+    console, problems = plain_console(), 0
+    for verdict, topic, found in check_site(bundle.resolve(), data.resolve(), state.resolve()):
+        console.print(f"{verdict:<8} {topic:<12} {found}".replace("\n", "\n" + " " * 22), soft_wrap=True)
+        problems += verdict == "problem"
+    console.print(f"\n{problems} problem(s) must be mended first." if problems else "\nThe site is ready.")
+    return 2 if problems else 0
+
+
+@app.command()
+@reports_errors
+def status(bundle: ServerBundle, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """On the server: show which sites are online, where each run stands, and what its sites are doing."""
+    from fedshift.deploy.status import as_lines, read_status
+
+    found = read_status(bundle)
+    print(json.dumps(found, indent=2) if as_json else "\n".join(as_lines(found)))
 
 
 @app.command()
@@ -124,7 +163,7 @@ def run(
 @app.command(hidden=True)
 def health(state: Path) -> None:
     """For a container's health check."""
-    from fedshift.deploy.services import is_healthy
+    from fedshift.deploy.environment import is_healthy
 
     raise typer.Exit(0 if is_healthy(state) else 1)
 

@@ -53,6 +53,7 @@ def report(
     form: Annotated[Format, typer.Option("--format", help="How to print the tables.")] = Format.terminal,
     html: Annotated[Path | None, text("FILE", "Also write a page with figures.")] = None,
     inspect: Annotated[int, typer.Option(metavar="N", min=0, help="Rows per table that get t-SNE, best first.")] = 2,
+    device: options.Device = "auto",
 ) -> None:
     """Print tables of mean ± standard deviation over seeds."""
     from fedshift.report import tables
@@ -60,6 +61,7 @@ def report(
 
     if html:
         require_writable(html, "--html")
+        options.prepare_device(device)
     benchmarks, notes = collect(folders)
     print(*(f"Warning: {note}\n" for note in notes), sep="", end="", file=sys.stderr)
     made = list(map(tables.table_of, benchmarks))
@@ -71,7 +73,7 @@ def report(
     if html:
         from fedshift.report.page import as_page
 
-        write_atomically(html, as_page(benchmarks, notes, inspect).encode(errors="replace"))
+        write_atomically(html, as_page(benchmarks, notes, inspect, device).encode(errors="replace"))
         print(f"Wrote {html}", file=sys.stderr)
 
 
@@ -79,8 +81,11 @@ def report(
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
     onnx: Annotated[Path, text("FILE", "Where to write the model.")],
+    device: options.Device = "cpu",
 ) -> None:
     """Write a run's final model as ONNX."""
     from fedshift.export import export_onnx
 
-    print(f"Wrote {onnx}. Under onnxruntime, its probabilities differ by at most {export_onnx(run, onnx):.1g}.")
+    options.prepare_device(device)
+    difference = export_onnx(run, onnx, device)
+    print(f"Wrote {onnx}. Under onnxruntime, its probabilities differ by at most {difference:.1g}.")

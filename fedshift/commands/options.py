@@ -1,5 +1,6 @@
-"""The arguments that `fedshift run` and `fedshift deploy run` share."""
+"""The arguments that several commands share."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,7 +24,21 @@ Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")]
+Device = Annotated[str, text("auto|cpu|cuda", "Where to compute; auto takes a card that works.")]
 InitFrom = Annotated[str | None, text("RUN", "Teach new domains to this finished incremental run.")]
+
+
+def prepare_device(wanted: str) -> None:
+    """For a command that computes in its own process: refuse a device that is not there, and keep to the CPU quota."""
+    import torch
+
+    from fedshift.common.machine import cores
+    from fedshift.common.training.devices import device_warning, pick_device
+
+    pick_device(wanted)
+    if warning := device_warning(wanted):
+        print(f"Warning: {warning}", file=sys.stderr)
+    torch.set_num_threads(min(torch.get_num_threads(), cores()))
 
 
 def request_of(

@@ -17,6 +17,7 @@ from fedshift.deploy.keys import issue_certificates, new_site_key, read_public_k
 FORMAT_VERSION = 1
 PORT, CONTROL_PORT = 8443, 8000
 SERVER_FILE, SITE_FILE = "server.toml", "site.toml"
+BACKBONES = "backbones"
 _TEMPLATES = Path(__file__).with_name("templates")
 _ADVICE: dict[type[OSError], str] = {
     PermissionError: "Only its owner can. For a container, set FEDSHIFT_USER to that user.",
@@ -57,6 +58,8 @@ def add(folder: Path, name: str, public_key: Path | None = None) -> Path:
     _copy_template("site.toml", bundle / SITE_FILE, version=FORMAT_VERSION, site=name, address=address)
     _copy_template("site.yaml", bundle / "compose.yaml")
     _copy_template("site.gpu.yaml", bundle / "compose.gpu.yaml")
+    if (server / BACKBONES).is_dir():
+        shutil.copytree(server / BACKBONES, bundle / BACKBONES, dirs_exist_ok=True)
     key = public_key.read_bytes() if public_key else new_site_key(bundle / "site.key")
     (server / "sites" / f"{name}.pub").write_bytes(key)
     return bundle
@@ -86,7 +89,7 @@ def read_bundle(path: Path) -> dict[str, Any]:
 def _make_private(folder: Path) -> None:
     """A folder for a key, which stays out of git wherever the folder is copied."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
-    (folder / ".gitignore").write_text("*.key\n")
+    (folder / ".gitignore").write_text(f"*.key\n/{BACKBONES}/\n")
 
 
 def _copy_template(name: str, destination: Path, port: int = PORT, **values: object) -> None:

@@ -1,18 +1,36 @@
 """The operator's connection to the SuperLink, which exists only on the server's loopback."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest, UnregisterNodeRequest
+from flwr.proto.control_pb2 import (
+    ListNodesRequest,
+    ListRunsRequest,
+    RegisterNodeRequest,
+    StopRunRequest,
+    UnregisterNodeRequest,
+)
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
+from fedshift.common.config.request import Request
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.record.results import mark_ended
 from fedshift.deploy.bundles import SERVER_FILE, enrolled, read_bundle
 from fedshift.deploy.keys import read_public_key
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A run that the SuperLink knows. Unless `deploy run` started it, it has no folders."""
+
+    id: int
+    folder: Path | None = None
+    scratch: Path | None = None
 
 
 @contextmanager
@@ -31,6 +49,31 @@ def control(bundle: Path) -> Iterator[ControlHttpClient]:
 
 def registered(client: ControlHttpClient) -> list[NodeInfo]:
     return [node for node in client.ListNodes(ListNodesRequest()).nodes_info if node.status != "unregistered"]
+
+
+def unfinished(client: ControlHttpClient) -> list[Submission]:
+    found = []
+    for number, run in client.ListRuns(ListRunsRequest()).run_dict.items():
+        if run.status.status == "finished":
+            continue
+        config = {key: value.string for key, value in run.override_config.items()}
+        if config.keys() >= {"request", "outcome"}:
+            found.append(Submission(number, Request.from_json(config["request"]).out, Path(config["outcome"]).parent))
+        else:
+            found.append(Submission(number))
+    return found
+
+
+def end_orphaned_runs(bundle: Path) -> None:
+    """For a server that has just started. The runs from before died with it, but sites would go on serving them."""
+    with control(bundle) as client:
+        for run in unfinished(client):
+            with suppress(httpx.HTTPStatusError):  # The SuperLink has noticed it too.
+                client.StopRun(StopRunRequest(run_id=run.id))
+            if run.folder:
+                with suppress(UserError, OSError):
+                    mark_ended(run.folder, "failed", "The server was restarted.")
+                print(f"The run in {run.folder} was cut off. Continue it with `deploy run --resume`.", flush=True)
 
 
 def reconcile(bundle: Path) -> list[str]:

@@ -1,9 +1,10 @@
-"""The nginx configuration that lets sites reach what a node needs of the SuperLink, and nothing else."""
+"""The nginx configuration that lets sites reach what a node needs of the SuperLink, the desk, and nothing else."""
 
 import os
 from pathlib import Path
 
 from fedshift.common.errors import UserError
+from fedshift.deploy import desk
 
 # Not among them: registering a node, and the Control and Runtime APIs, which share the SuperLink's port.
 FLEET_ROUTES = (
@@ -12,7 +13,7 @@ FLEET_ROUTES = (
 )
 
 
-def nginx_config(bundle: Path, scratch: Path, port: int, control_port: int) -> str:
+def nginx_config(bundle: Path, scratch: Path, port: int, control_port: int, desk_port: int) -> str:
     def quoted(path: Path) -> str:
         if any(char in str(path) for char in '"\\$\n'):
             raise UserError(f"nginx cannot take the path {path}. Choose one without quotes, backslashes or '$'.")
@@ -38,6 +39,8 @@ http {{
     {temporary}
     upstream superlink {{
         server 127.0.0.1:{control_port} max_fails=0;
+        keepalive 16;
+        keepalive_timeout 3s;  # less than the SuperLink's own
     }}
     server {{
         listen {port} ssl;
@@ -47,10 +50,16 @@ http {{
         ssl_certificate_key {quoted(bundle / "server.key")};
         client_max_body_size 64m;  # Flower sends arrays in pieces of 5 MiB.
         proxy_http_version 1.1;
+        proxy_set_header Connection "";
         proxy_request_buffering off;
         proxy_buffering off;
         proxy_read_timeout 300s;
         {routes}
+        location = {desk.ROUTE} {{
+            client_max_body_size {desk.LONGEST_NOTE};
+            proxy_request_buffering on;
+            proxy_pass http://127.0.0.1:{desk_port}/;
+        }}
         location / {{ return 403; }}
     }}
 }}

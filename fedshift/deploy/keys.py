@@ -15,6 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from fedshift.common.errors import UserError
 
 _VALID = timedelta(days=3650)
+_MAKE_A_KEY = "Make one with: ssh-keygen -t ecdsa -b 384 -N '' -f site.key"
 _USAGES = ("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement")
 _MORE_USAGES = ("key_cert_sign", "crl_sign", "encipher_only", "decipher_only")
 
@@ -69,7 +70,20 @@ def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
     except (OSError, ValueError, UnsupportedAlgorithm) as error:
         raise UserError(f"{path} is not a public key in OpenSSH's format: {error}") from error
     if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise UserError(f"{path} is not an ECDSA key. Make one with: ssh-keygen -t ecdsa -b 384 -N '' -f site.key")
+        raise UserError(f"{path} is not an ECDSA key. {_MAKE_A_KEY}")
+    return key
+
+
+def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        key = serialization.load_ssh_private_key(path.read_bytes(), password=None)
+    except OSError as error:
+        advice = "In a container, set FEDSHIFT_USER to its owner."
+        raise UserError(f"Cannot read {path}: {error.strerror}. {advice}") from error
+    except (ValueError, TypeError, UnsupportedAlgorithm) as error:
+        raise UserError(f"{path} is not a private key in OpenSSH's format, without a passphrase: {error}") from error
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise UserError(f"{path} is not an ECDSA key. {_MAKE_A_KEY}")
     return key
 
 

@@ -6,16 +6,15 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import ray
 
-from fedshift.common.config.presets import cores
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import RunError
+from fedshift.common.machine import cores, memory
 from fedshift.launch.supervisor import ALLOCATOR, PRIVACY_SWITCHES
 
 _WORKER_MEMORY = 2 * 2**30
-_WORKER_GPU_MEMORY = 16 * 2**30
+_WORKER_GPU_MEMORY = 14 * 2**30  # for each 16 GB on a card's label: it reports up to a tenth less
 _MOST_PER_GPU = 4
 
 
@@ -36,7 +35,7 @@ def local_pool(settings: Settings, busy: int, gpu_memory: list[int]) -> Pool:
 
     Small models leave a card idle between kernels, so several clients share a large one.
     """
-    fitting = min(cores() // settings.threads, psutil.virtual_memory().available // _WORKER_MEMORY)
+    fitting = min(cores() // settings.threads, memory() // _WORKER_MEMORY)
     if gpu_memory:
         per_card = min(max(min(gpu_memory) // _WORKER_GPU_MEMORY, 1), _MOST_PER_GPU)
         fitting = min(max(fitting, len(gpu_memory)), per_card * len(gpu_memory))

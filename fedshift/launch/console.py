@@ -22,6 +22,7 @@ class ConsoleObserver(Observer):
         columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
         self._task = self._bar.add_task("starting", total=None)
+        self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -62,7 +63,9 @@ class ConsoleObserver(Observer):
         self._console.print(text, soft_wrap=True)
 
     def warn(self, text: str) -> None:
-        self.say(f"Warning: {text}")
+        if text not in self._warned:
+            self.say(f"Warning: {text}")
+        self._warned.add(text)
 
     def conclude(self, results: dict[str, Any], folder: Path) -> None:
         self._console.print(_matrix(results) if "steps" in results else _target_table(results))

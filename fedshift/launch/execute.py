@@ -12,6 +12,7 @@ from fedshift.common.config.settings import is_pretrained
 from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import locate
 from fedshift.common.record.folder import RunFolder
+from fedshift.common.training.devices import device_warning
 from fedshift.launch.console import ConsoleObserver
 from fedshift.launch.inline import InlineGrid
 from fedshift.server_app.observer import Observer
@@ -35,6 +36,8 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         # The workers would find the same faults, but only after the engine has started.
         if is_pretrained(job.config.settings.backbone):
             locate(job.config.settings.backbone)
+        if warning := device_warning(job.config.settings.device):  # Ray hides an unusable card from its workers.
+            observer.warn(warning)
         observer.say("Reading the images.")
         job = replace(job, config=SimulatedSite(job.config).config)
         observer.introduce(job.config)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]:
     import torch
 
+    from fedshift.common.training.devices import pick_device
     from fedshift.launch import cluster
     from fedshift.launch.ray_grid import RayGrid
     from fedshift.server_app.run import serve
@@ -33,7 +34,7 @@ def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]
     if settings.ray_address:
         pool = cluster.join(settings, busy)
     else:
-        cards = range(0 if settings.device == "cpu" else torch.cuda.device_count())
+        cards = range(torch.cuda.device_count() if pick_device(settings.device).type == "cuda" else 0)
         pool = cluster.local_pool(settings, busy, [torch.cuda.get_device_properties(n).total_memory for n in cards])
         cluster.start_private(scratch, pool)
     observer.say(f"Flower on Ray: {pool.workers} worker(s) with {settings.threads} thread(s), {pool.gpus} GPU(s).")

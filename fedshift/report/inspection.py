@@ -36,7 +36,7 @@ class Inspection:
     embeddings: list[Embedding]
 
 
-def inspect(record: Record) -> Inspection:
+def inspect(record: Record, device: str = "auto") -> Inspection:
     """Raises a UserError with the reason if the run's own images are not at hand."""
     folder = RunFolder(record.run.folder)
     if record.config.get("engine") == "deployment":
@@ -45,7 +45,7 @@ def inspect(record: Record) -> Inspection:
         raise UserError("its method is outside code, which a report does not run")
     if not (folder.model.exists() and folder.checkpoint.exists()):
         raise UserError("its folder holds no model")
-    site = SimulatedSite(resolve(Request([record.config, {"device": "auto", "compile": False}]), find_method))
+    site = SimulatedSite(resolve(Request([record.config, {"device": device, "compile": False}]), find_method))
     if site.roster.fingerprint != load_groups(folder.checkpoint)[1]["progress"]["images"]:
         raise UserError("its images have changed since it ran")
     settings, classes = site.config.settings, site.corpus.classes

@@ -40,7 +40,7 @@ _OF_BENCHMARKS = {
 _DPI = 144
 
 
-def as_page(benchmarks: list[Benchmark], notes: list[str], inspected: int) -> str:
+def as_page(benchmarks: list[Benchmark], notes: list[str], inspected: int, device: str = "auto") -> str:
     """The first run of each of a benchmark's `inspected` best rows is also looked at through its images."""
     parts = [_HEAD, *(f"<p>{escape(note)}</p>" for note in notes)]
     if len(benchmarks) > 1:
@@ -50,7 +50,8 @@ def as_page(benchmarks: list[Benchmark], notes: list[str], inspected: int) -> st
         for number, benchmark in enumerate(benchmarks):
             parts += [f'<h2 id="b{number}">{escape(benchmark.title)}</h2>', as_html(table_of(benchmark))]
             parts += [_picture(title, draw, benchmark) for title, draw in _OF_BENCHMARKS.items()]
-            parts += [_inspection(group) for group in sorted(benchmark.groups, key=_score, reverse=True)[:inspected]]
+            best = sorted(benchmark.groups, key=_score, reverse=True)[:inspected]
+            parts += [_inspection(group, device) for group in best]
     return "\n".join(parts)
 
 
@@ -58,13 +59,13 @@ def _score(group: Group) -> float:
     return fmean(r.results.get("last", r.results.get("target_accuracy")) or 0 for r in group.records)
 
 
-def _inspection(group: Group) -> str:
+def _inspection(group: Group, device: str) -> str:
     from fedshift.report.inspection import inspect
 
     record = group.first
     name = f"{group.label}, seed {record.seed}" + (f", target {record.target}" if record.target else "")
     try:
-        inspection = inspect(record)
+        inspection = inspect(record, device)
     except UserError as error:
         return f"<p>No confusion matrix or t-SNE for {escape(name)}: {escape(str(error))}</p>"
     drawn = {"Confusion matrix": figures.confusion, "t-SNE": figures.embeddings}

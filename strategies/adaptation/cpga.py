@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedshift.common.method import Batch
+from fedshift.common.method import Batch, to_device
 from fedshift.strategies.adaptation.bottleneck import WIDTH
 from fedshift.strategies.adaptation.parts import entropy, mlp
 from fedshift.strategies.adaptation.source_free import (
@@ -44,7 +44,7 @@ def memory_loss(predictions: Tensor, memory: Tensor) -> Tensor:
 
 def neighbour_loss(features: Tensor, bank: Tensor, index: Tensor) -> Tensor:
     """The entropy of each image's similarity to all other target images. `index` is its own row of the bank."""
-    itself = F.one_hot(index.to(bank.device), len(bank)).bool()
+    itself = F.one_hot(index, len(bank)).bool()
     return entropy((cosine(features, bank) / 0.05).masked_fill(itself, -1e4)).mean()
 
 
@@ -90,7 +90,7 @@ class CPGAClient(SourceFreeClient):
 
     def target_loss(self, batch: Batch) -> Tensor:
         """Stage 2. For InfoNCE, each image meets one of the two prototypes of each class, drawn at random."""
-        index, features = batch.index, self.member.features(batch.x)
+        index, features = to_device(batch.index, self.device), self.member.features(batch.x)
         similarity = (cosine(self.projector(features), self.projector(self.prototypes)) / _TAU).unflatten(1, (2, -1))
         drawn = torch.where(torch.rand_like(similarity[:, 0]) < 0.5, similarity[:, 0], similarity[:, 1])
         alignment = (self.confidence[index] * F.cross_entropy(drawn, self.labels[index], reduction="none")).mean()

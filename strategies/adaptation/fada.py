@@ -29,6 +29,7 @@ from fedshift.common.method import (
     UserError,
     average,
     frozen_copy,
+    to_device,
 )
 from fedshift.strategies.adaptation.bottleneck import WIDTH
 from fedshift.strategies.adaptation.parts import entropy, mlp
@@ -101,13 +102,14 @@ class FADAClient(AdaptationClient):
         classes = F.cross_entropy(self.model.classifier(invariant), batch.y)
         classes = classes + F.cross_entropy(helpers.class_identifier(specific), batch.y)
 
-        target = shared[torch.randint(len(shared), (len(features),))]
+        target = shared[to_device(torch.randint(len(shared), (len(features),)), self.device)]
         identify = F.softplus(-helpers.domain_identifier(features.detach())) + F.softplus(
             helpers.domain_identifier(target)
         )
         align = F.softplus(-fixed(helpers.domain_identifier, features)).mean()
 
-        pairs = parts, torch.cat([invariant, specific[torch.randperm(len(specific))]], dim=1)
+        shuffled = specific[to_device(torch.randperm(len(specific)), self.device)]
+        pairs = parts, torch.cat([invariant, shuffled], dim=1)
         disentangle = (
             -entropy(fixed(helpers.class_identifier, specific)).mean()
             + mutual_information(*(fixed(helpers.critic, pair) for pair in pairs))
@@ -133,7 +135,11 @@ class FADAClient(AdaptationClient):
     def target_loss(self, batch: Batch) -> Tensor:
         features = self.model.trunk(batch.x)
         each = torch.stack([F.softplus(-identifier(features)).mean() for identifier in self.identifiers])
-        return self.options.adversarial_weight * each @ each.new_tensor(self.attention)
+        return (
+            self.options.adversarial_weight
+            * each
+            @ to_device(torch.tensor(self.attention, dtype=each.dtype), self.device)
+        )
 
 
 class FADAServer(AdaptationServer):

@@ -19,6 +19,7 @@ from fedshift.common.method import (
     Setup,
     Trunk,
     UserError,
+    to_device,
 )
 from fedshift.strategies.adaptation import fdac_losses as losses
 from fedshift.strategies.adaptation.parts import mlp
@@ -144,7 +145,8 @@ class FDACClient(AdaptationClient):
         trunk, original = self.model.trunk, self.options.augmentation == "ssrt-original"
         places = [number - trunk.frozen_blocks for number in (0, 4, 8)]
         start = _one_of([place for place in places if 0 <= place < len(trunk.blocks)] or [0])
-        moved = losses.offset_tokens(states[start], torch.randperm(len(logits)), -0.3 if original else 1.0)
+        partner = to_device(torch.randperm(len(logits)), self.device)
+        moved = losses.offset_tokens(states[start], partner, -0.3 if original else 1.0)
         perturbed = self.model.classify(trunk.finish(moved, start))
         if not original:
             return losses.divergence_loss(logits, perturbed)

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedshift.common.method import to_device
+
 
 class Vote(NamedTuple):
     labels: Tensor
@@ -33,7 +35,7 @@ class Mix(NamedTuple):
     def draw(cls, x: Tensor, concentration: float, per_image: bool) -> "Mix":
         share = torch.distributions.Beta(concentration, concentration).sample((len(x) if per_image else 1,))
         drawn = share.expand(len(x)).contiguous(), torch.randperm(len(x))
-        return cls(*(tensor.to(x.device, non_blocking=True) for tensor in drawn))
+        return cls(*(to_device(tensor, x.device) for tensor in drawn))
 
     def __call__(self, values: Tensor) -> Tensor:
         share = self.share.view(-1, *[1] * (values.ndim - 1))

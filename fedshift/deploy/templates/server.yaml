@@ -16,7 +16,7 @@ services:
       - state:/state
     healthcheck:
       test: [CMD, fedshift, deploy, health, /state]
-      interval: 15s
+      interval: 10s
       start_period: 90s
     restart: unless-stopped
     logging: { driver: local } # It rotates.

@@ -15,7 +15,7 @@ services:
       test: [CMD, fedshift, deploy, health, /state]
       interval: 30s
       start_period: 90s
-    restart: unless-stopped # After a crash, the SuperLink refuses the site for about a minute.
+    restart: unless-stopped
     logging: { driver: local } # It rotates.
     init: true
     read_only: true

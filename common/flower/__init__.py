@@ -1,0 +1,1 @@
+"""Code that uses Flower's internals, which may change with any minor version of Flower."""

@@ -1,0 +1,140 @@
+"""What `fedshift deploy check` finds out about a site before its first run. It changes nothing."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+from cryptography import x509
+
+from fedshift.client_app.node import Node
+from fedshift.common.errors import RunError, UserError
+from fedshift.common.machine import memory
+from fedshift.common.sites import Note, Software
+from fedshift.common.training.devices import describe_device, device_warning, pick_device
+from fedshift.datasets.decode import decode_each, name_unreadable
+from fedshift.datasets.site_data import list_site
+from fedshift.deploy.contact import SET_THE_CLOCK, Answer, CertificateError, Contact
+from fedshift.deploy.site_bundle import SiteBundle
+
+# A decoded image of 256 px, and a small transformer's output for it at half precision.
+_BYTES_PER_IMAGE = 3 * 256**2 + 2 * 257 * 384
+_BYTES_FOR_MODELS = 2 * 10**9
+_LEAST_MEMORY = 2 * 10**9
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "warning", "problem", "unknown"]
+    topic: str
+    text: str
+
+
+def check_site(folder: Path, data: Path, state: Path) -> Iterator[Finding]:
+    """The slow look at every image comes last."""
+    bundle = SiteBundle.read(folder, data, state)
+    bundle.use_proxy()
+    node = bundle.node
+    yield Finding("ok", "bundle", f"It is that of the site {node.site}, whose role is '{node.role}'.")
+    yield from _server(bundle)
+    yield _device(node)
+    try:
+        listed = list_site(node.site, node.data, node.domains)
+    except UserError as error:
+        yield _disk(state, 0)
+        yield Finding("problem", "data", str(error))
+        return
+    paths = [item.path for items in listed.values() for item in items]
+    yield _disk(state, len(paths))
+    yield _images(node, paths)
+
+
+def _server(bundle: SiteBundle) -> Iterator[Finding]:
+    contact = Contact(bundle)
+    try:
+        answer = contact.tell(Note.of(bundle.node.site))
+    except RunError as error:
+        if isinstance(error, CertificateError):
+            yield Finding("ok", "server", f"Something answers at {bundle.server}, reached {contact.way()}.")
+            yield Finding("problem", "certificate", str(error))
+        else:
+            yield Finding("problem", "server", str(error))
+            yield Finding("unknown", "certificate", "It can be checked once the server answers.")
+        yield Finding("unknown", "clock", "It can be compared once the server answers.")
+        return
+    ends = x509.load_pem_x509_certificate(bundle.authority).not_valid_after_utc
+    yield Finding("ok", "server", f"{bundle.server} answers, reached {contact.way()}.")
+    yield Finding("ok", "certificate", f"The server's is signed by this federation, and lasts until {ends:%Y-%m-%d}.")
+    yield _clock(answer)
+    yield from _welcome(answer)
+
+
+def _clock(answer: Answer) -> Finding:
+    if problem := answer.clock_problem():
+        return Finding("problem", "clock", problem)
+    if abs(answer.clock_ahead) >= 2:
+        return Finding("warning", "clock", f"{answer.describe_clock()}, which is still accepted. {SET_THE_CLOCK}")
+    return Finding("ok", "clock", "It agrees with the server's.")
+
+
+def _welcome(answer: Answer) -> Iterator[Finding]:
+    if problem := answer.key_problem():
+        yield Finding("problem", "key", problem)
+        return
+    if answer.software is None:
+        yield Finding("warning", "version", "The server runs an older fedshift. Ask the operator to upgrade it.")
+        return
+    yield Finding("ok", "key", "The server knows it.")
+    ours, theirs = Software.own().version, answer.software.version
+    if problem := answer.version_problem():
+        yield Finding("problem", "version", problem)
+    elif ours != theirs:
+        yield Finding("warning", "version", f"This is fedshift {ours} and the server runs {theirs}. Use one on both.")
+    else:
+        yield Finding("ok", "version", f"Both run fedshift {ours}.")
+
+
+def _device(node: Node) -> Finding:
+    try:
+        device = pick_device(node.device)
+        torch.nn.Conv2d(3, 8, 3, device=device)(torch.ones(2, 3, 8, 8, device=device)).sum().backward()
+    except UserError as error:
+        return Finding("problem", "device", f"{error} A container needs compose.gpu.yaml to see a card.")
+    except RuntimeError as error:
+        return Finding("problem", "device", f'A trial step failed: {error}\nTo do without a card, set device = "cpu".')
+    if warning := device_warning(node.device):
+        return Finding("warning", "device", warning)
+    if memory() < _LEAST_MEMORY:
+        return Finding("warning", "device", f"Only {_size(memory())} of memory is free. Allow {_size(_LEAST_MEMORY)}.")
+    found = f"{describe_device(device)}, with {node.threads} thread(s) and {_size(memory())} of free memory."
+    unseen = device.type == "cpu" and node.device == "auto"
+    return Finding(
+        "ok", "device", f"{found} No card is visible; a container needs compose.gpu.yaml." if unseen else found
+    )
+
+
+def _disk(state: Path, images: int) -> Finding:
+    existing = next(folder for folder in (state, *state.parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        return Finding("problem", "disk", f"Cannot write to {existing}. Give --state a folder that this user owns.")
+    free, needed = shutil.disk_usage(existing).free, _BYTES_FOR_MODELS + images * _BYTES_PER_IMAGE
+    text = f"{_size(free)} is free for {state}. A run at 224 px needs about {_size(needed)}."
+    if free < needed:
+        return Finding("problem" if free < _BYTES_FOR_MODELS / 10 else "warning", "disk", f"{text} Make room there.")
+    return Finding("ok", "disk", text)
+
+
+def _images(node: Node, paths: list[str]) -> Finding:
+    decoded = zip(paths, decode_each(paths, 8), strict=True)
+    unreadable = {path: result for path, result in decoded if isinstance(result, str)}
+    if not unreadable:
+        return Finding("ok", "data", f"All {len(paths):,} images can be read.")
+    if node.skip_unreadable and len(unreadable) < len(paths):
+        return Finding("warning", "data", f"{name_unreadable(unreadable)}\nThey will be left out.")
+    advice = "Mend or remove them, or set skip-unreadable = true in site.toml."
+    return Finding("problem", "data", f"{name_unreadable(unreadable)}\n{advice}")
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB"

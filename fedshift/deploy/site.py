@@ -1,0 +1,206 @@
+"""A site's service: it fetches messages from the server, has a worker answer them, and says what it is doing."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import httpx
+from flwr.app import Error, Message
+from flwr.common.constant import ErrorCode
+
+from fedshift.client_app.real_site import log_reply
+from fedshift.common.activity import activity
+from fedshift.common.errors import RunError
+from fedshift.common.flower.download import LostMessageError
+from fedshift.common.flower.fleet import OFFLINE_AFTER, Announcement, App, Fleet, RunEndedError
+from fedshift.common.sites import IDLE, Note
+from fedshift.common.training.devices import describe_device, device_warning, pick_device
+from fedshift.datasets.site_data import list_site
+from fedshift.deploy.contact import SET_THE_CLOCK, CertificateError, Contact, UnreachableError
+from fedshift.deploy.environment import note_health, service_state
+from fedshift.deploy.site_bundle import SiteBundle
+from fedshift.deploy.worker import Worker
+
+_ONLINE_FILE = "online"  # It holds the node's id while the SuperLink counts the site as online.
+_NOTE_EVERY = _RETRY_AFTER = 2  # seconds
+_ASK_ABOUT_RUNS_EVERY = 5
+
+
+def run_site(folder: Path, data: Path, state: Path) -> NoReturn:
+    """Check this site's settings and images, then serve until it is stopped or turned away."""
+    bundle = SiteBundle.read(folder, data, state)
+    bundle.use_proxy()
+    node = bundle.node
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
+    with service_state(folder, state):
+        held = {name: len(items) for name, items in list_site(node.site, node.data, node.domains).items()}
+        _say(f"{node.site} holds {', '.join(f'{name} ({count} images)' for name, count in held.items())}.")
+        if warning := device_warning(node.device):
+            _say(f"Warning: {warning}")
+        _say(f"It computes on {describe_device(pick_device(node.device))}, with {node.threads} thread(s).")
+        _Service(bundle).serve()
+
+
+class _Service:
+    def __init__(self, bundle: SiteBundle) -> None:
+        self._bundle, self._node = bundle, bundle.node
+        self._contact = Contact(bundle)
+        self._fleet = Fleet(bundle.server, bundle.authority, bundle.key, self._on_trouble)
+        self._spare = Worker()
+        self._runs: dict[int, tuple[App, Worker]] = {}
+        self._asked_about_runs = time.monotonic()
+        self._trouble = ""
+        self._stopping = threading.Event()
+        # What the notes say:
+        self._activity, self._message = activity, ""
+        self._idle_for = 0.0
+
+    def serve(self) -> NoReturn:
+        try:
+            with self._online():
+                while True:
+                    self._answer_next()
+        finally:
+            for worker in (self._spare, *(worker for _, worker in self._runs.values())):
+                worker.end()
+
+    @contextmanager
+    def _online(self) -> Iterator[None]:
+        marker = self._node.state / _ONLINE_FILE
+        self._await_welcome()
+        if marker.exists() and marker.read_text().isdigit():  # We crashed, and the SuperLink has not noticed yet.
+            self._fleet.leave(int(marker.read_text()))
+        self._join()
+        marker.write_text(str(node_id := self._fleet.node.node_id))
+        _say(f"Connected to {self._bundle.server} {self._contact.way()}. SuperNode ID: {node_id}")
+        in_touch = threading.Thread(target=self._keep_in_touch, daemon=True)
+        in_touch.start()
+        try:
+            yield
+        finally:
+            self._stopping.set()
+            in_touch.join(1)  # A heartbeat after leaving would bring the node back online.
+            if self._fleet.leave(node_id):
+                marker.unlink()
+
+    def _await_welcome(self) -> None:
+        while True:
+            try:
+                self._contact.require_welcome(Note.of(self._node.site))
+                return
+            except UnreachableError as error:
+                self._wait_out(error)
+
+    def _join(self) -> None:
+        deadline = time.monotonic() + OFFLINE_AFTER + 10
+        while not self._fleet.join():
+            if time.monotonic() > deadline:
+                raise RunError("The server does not let this key in. Another machine is using it, or it was revoked.")
+            self._wait_out(
+                RunError("The server counts this site as online already. After a crash, that lasts a minute.")
+            )
+
+    def _on_trouble(self, error: httpx.HTTPError) -> None:
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == httpx.codes.UNAUTHORIZED:
+            self._await_welcome()  # It raises the reason, if it can find one.
+            raise RunError(
+                f"The server turns this site away. Its key was revoked, or its clock is off. {SET_THE_CLOCK}"
+            )
+        explained = self._contact.explain(error)
+        if isinstance(explained, CertificateError):
+            raise explained from error
+        self._wait_out(explained)
+
+    def _wait_out(self, trouble: RunError) -> None:
+        if str(trouble) != self._trouble:
+            _say(f"{trouble} Trying again.")
+        self._trouble = str(trouble)
+        time.sleep(_RETRY_AFTER)
+
+    def _keep_in_touch(self) -> None:
+        """Whatever stands in the way here, the main thread meets it too and deals with it."""
+        while not self._stopping.is_set():
+            if self._fleet.beat():
+                if self._trouble:
+                    _say("The server answers.")
+                self._trouble = ""
+                with suppress(OSError):  # On a full disk the site stays online, and says why it cannot answer.
+                    note_health(self._node.state)
+            with suppress(RunError):
+                self._contact.tell(Note.of(self._node.site, self._activity, self._message, self._idle_for))
+            self._stopping.wait(_NOTE_EVERY)
+
+    def _begin(self, doing: str) -> None:
+        """Work of this process, as against a worker's."""
+        activity.begin(doing)
+        self._activity = activity
+
+    def _answer_next(self) -> None:
+        try:
+            announced = self._await_message()
+            self._message, self._idle_for = announced.download.id, 0.0
+            self._begin("receiving")
+            message = self._fleet.receive(announced)
+            kind, started = message.metadata.message_type, time.monotonic()
+            reply = self._work_on(message)
+            self._begin("sending its reply")
+            self._fleet.send(reply)
+            _say(f"Answered a {kind} message of Flower's run {announced.run} in {time.monotonic() - started:.1f} s.")
+        except RunEndedError:
+            _say("The run has ended, so its last message goes unanswered.")
+        except (LostMessageError, httpx.HTTPStatusError) as error:
+            _say(f"Warning: a message was lost: {error}")
+            time.sleep(_RETRY_AFTER)
+
+    def _await_message(self) -> Announcement:
+        self._begin(IDLE)
+        first_look = None
+        while (announced := self._fleet.poll()) is None:
+            first_look = first_look or time.monotonic()
+            self._idle_for = time.monotonic() - first_look
+            self._end_finished_runs()
+            time.sleep(min(0.1 + self._idle_for / 10, 1.0))  # The next message often follows a reply at once.
+        return announced
+
+    def _work_on(self, message: Message) -> Message:
+        run = message.metadata.run_id
+        app, worker = self._worker_of(run)
+        self._begin("starting")
+        try:
+            worker.give(app, message)
+            while (reply := worker.reply(patience=0.5)) is None:
+                self._activity = worker.activity()
+                self._end_finished_runs()
+                if run not in self._runs:
+                    raise RunEndedError
+        except (EOFError, ConnectionError):
+            reason = f"its worker died with status {worker.end()}; if memory ran out, lower batch-size"
+            _say(f"Warning: {reason}.")
+            reply = Message(Error(ErrorCode.UNKNOWN, reason), reply_to=message)
+            log_reply(self._node, dict(message.content.config_records.get("config") or {}), reply)
+        return reply
+
+    def _worker_of(self, run: int) -> tuple[App, Worker]:
+        if run in self._runs and not self._runs[run][1].is_alive():
+            self._runs.pop(run)[1].end()
+        if run not in self._runs:
+            self._end_finished_runs(at_once=True)  # They may hold the card's memory.
+            app = self._fleet.app(run, self._node.as_config())
+            self._runs[run], self._spare = (app, self._spare), Worker()
+        return self._runs[run]
+
+    def _end_finished_runs(self, at_once: bool = False) -> None:
+        if at_once or time.monotonic() - self._asked_about_runs > _ASK_ABOUT_RUNS_EVERY:
+            for run in [run for run in self._runs if not self._fleet.is_running(run)]:
+                self._runs.pop(run)[1].end()
+            self._asked_about_runs = time.monotonic()
+
+
+def _say(text: str) -> None:
+    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}", flush=True)

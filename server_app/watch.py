@@ -1,0 +1,66 @@
+"""What the real sites are doing while the server waits for them, from the notes that they leave at its desk."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fedshift.common.sites import IDLE, NOTES_VARIABLE, Note
+from fedshift.server_app.observer import Observer
+
+_SILENT_AFTER = _STILL_AFTER = 15  # seconds, after which it is worth a mention
+_LOST_AFTER = 10  # seconds for which a site has asked for messages in vain, while we wait for its reply
+_LOOK_EVERY = 1
+
+
+def latest_note(site: str) -> tuple[Note, float] | None:
+    """A site's last note, and when it arrived. A site on fedshift 0.1 leaves none."""
+    if NOTES_VARIABLE not in os.environ:
+        return None
+    path = Path(os.environ[NOTES_VARIABLE], f"{site}.json")
+    try:
+        arrived = path.stat().st_mtime
+        return Note.model_validate_json(path.read_bytes()), arrived
+    except (OSError, ValidationError):
+        return None
+
+
+class Watch:
+    """It follows one exchange, which is `step` of the run, with the sites that are `asked`."""
+
+    def __init__(self, observer: Observer, step: str, asked: Sequence[str]) -> None:
+        self._observer, self._step, self._asked = observer, step, sorted(asked)
+        self._began, self._looked = time.time(), 0.0
+
+    def look(self, pending: Mapping[str, str]) -> dict[str, str]:
+        """Given the sites by the ids of their unanswered messages, say which messages are lost, and why."""
+        if time.time() - self._looked < _LOOK_EVERY:
+            return {}
+        self._looked = time.time()
+        doing, lost = dict.fromkeys(self._asked, "has replied"), {}
+        for key, site in pending.items():
+            doing[site] = "has not replied yet"
+            if (latest := latest_note(site)) is None:
+                continue
+            note, arrived = latest
+            doing[site] = _describe(note, key, time.time() - arrived)
+            if min(note.idle_for, arrived - self._began) > _LOST_AFTER:
+                lost[key] = "it was restarted, or its link lost the message"
+        self._observer.waiting(self._step, self._began, doing)
+        return lost
+
+
+def _describe(note: Note, message: str, age: float) -> str:
+    if note.doing == IDLE:
+        text = "has not fetched its message yet"
+    elif note.message != message:
+        text = "is busy with an earlier message"
+    else:
+        text = f"is {note.doing}" + (f", {note.images:,} images so far" if note.images else "")
+    if age > _SILENT_AFTER:
+        return f"has not been heard from for {age:.0f} s"
+    if note.doing != IDLE and note.still_for > _STILL_AFTER:
+        return f"{text}; no progress for {note.still_for:.0f} s"
+    return text

@@ -1,0 +1,29 @@
+"""The demo of docs/deployment.md, with the commands as they stand there."""
+
+import json
+import re
+import secrets
+
+from containers import Project, call
+from helpers import ROOT
+from rig import wait_for
+
+
+def test_the_demo_completes_its_runs_and_keeps_them(tmp_path):
+    (offline := tmp_path / "offline.json").write_text(json.dumps({"networks": {"default": {"internal": True}}}))
+    demo = Project(f"fedshift-test-{secrets.token_hex(4)}", ROOT, [ROOT / "docker-compose.yml", offline], {})
+    documented = re.search(
+        r"^docker compose (exec server .*--dataset demo.*)$", (ROOT / "docs/deployment.md").read_text(), re.M
+    )
+    try:
+        demo.compose("up", "--detach")
+        assert call("docker", "wait", demo.container("first-run")).strip() == "0", demo.compose("logs")
+        assert "Last" in demo.compose("logs", "first-run")
+        assert "last-round accuracy" in demo.compose(*documented[1].split(), "--set", "rounds=2")
+        wait_for(lambda: demo.compose("ps", "--format", "{{.Health}}").split() == ["healthy"] * 4, 90)
+
+        demo.compose("down")
+        demo.compose("run", "--rm", "--no-deps", "site-c", "sh", "-c", "test -s runs/fdac-*/predictions.csv")
+        assert len(demo.compose("run", "--rm", "--no-deps", "server", "ls", "runs").split()) == 2
+    finally:
+        demo.remove()

@@ -1,0 +1,131 @@
+"""A server and three sites from their own bundles, each site with a few of its own Office-Caltech10 images."""
+
+import shutil
+import time
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from containers import IMAGE, Federation, call, fedshift_in_image
+from helpers import ROOT, Finished, fedshift, hub_backbone, same, set_flags
+from rig import wait_for
+
+from fedshift.datasets.archives import unpacked
+from fedshift.datasets.folders import image_files
+
+# Named as a simulation names its clients, so that both make the same random draws.
+SITES = {"client-0000": "amazon", "client-0001": "webcam", "client-0002": "dslr"}
+SHORT = {"rounds": 2, "local-epochs": 1, "threads": 1}
+ONE_CLIENT_A_DOMAIN = {"clients": 1, "clients-per-round": 1, "new-clients": 1, "transition": 0}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, real_data):
+    """data/<site>/<class>/<image>, and the bundles with a pretrained backbone in them."""
+    folder = tmp_path_factory.mktemp("containers")
+    (images,) = unpacked(real_data / "office-caltech10.tar.gz").glob("**/amazon")
+    for site, domain in SITES.items():
+        for source in (images.parent / domain).iterdir():
+            (destination := folder / "data" / site / source.name).mkdir(parents=True)
+            for path in image_files(source)[:4]:
+                shutil.copy(path, destination)
+    fedshift_in_image(folder, "deploy", "init", "federation", "--host", "server", "--sites", ",".join(SITES))
+    for file in folder.glob("federation/sites/*/site.toml"):
+        file.write_text(file.read_text().replace("# threads = 4", "threads = 1"))
+    hub_backbone("dinov2-small")
+    assert fedshift("deploy", "backbone", folder / "federation", "dinov2-small").returncode == 0
+    return folder
+
+
+@pytest.fixture(scope="module")
+def federation(folder):
+    with Federation(folder / "federation", {name: folder / "data" / name for name in SITES}) as federation:
+        federation.up()
+        yield federation
+
+
+def simulated(folder, name, *words):
+    fedshift_in_image(folder, "run", "--data", "data", "--engine", "inline", "--out", name, *words)
+    return Finished(folder / name)
+
+
+@pytest.mark.parametrize("method", ["reffil", "fedridge"])
+def test_an_incremental_run_gives_the_simulations_weights(federation, folder, tmp_path, method):
+    words = ["--method", method, *set_flags(SHORT | ONE_CLIENT_A_DOMAIN)]
+    federation.run("--out", method, *words)
+    deployed, expected = Finished(federation.fetch(method, tmp_path / "run")), simulated(folder, method, *words)
+    assert same(expected.weights, deployed.weights) and deployed.results["steps"] == expected.results["steps"]
+
+
+def test_fdac_on_a_bundled_backbone_outlives_faults_and_gives_the_simulations_weights(federation, folder, tmp_path):
+    """The target keeps its optimiser's momentum between rounds, so the weights also show that its state lasted."""
+    target = federation.sites["client-0002"]
+    settings = SHORT | {"rounds": 8, "image-size": 56, "trainable-blocks": 1, "quorum": 1}
+    words = ["--method", "fdac", "--target", "client-0002", *set_flags(settings)]
+
+    def await_round(after):
+        wait_for(lambda: federation.rounds("fdac") > after)
+
+    running = federation.operate("run", "--out", "fdac", *words)
+    await_round(0)
+    call("docker", "kill", target.container())
+    call("docker", "start", target.container())
+    await_round(federation.rounds("fdac"))
+    federation.disconnect(target)
+    time.sleep(5)
+    federation.reconnect(target)
+    await_round(federation.rounds("fdac"))
+    call("docker", "kill", federation.server.container())
+    printed = running.communicate()[0]
+    assert running.returncode and "round 8/8  " not in printed, printed
+
+    for project in federation.projects:
+        project.compose("down")
+    federation.up()
+    assert "resuming after round" in federation.run("--resume", "--out", "fdac")
+    backbone = "backbone=federation/server/backbones/facebook--dinov2-small"
+    expected = simulated(folder, "fdac", *words, "--set", backbone)
+    assert same(expected.weights, Finished(federation.fetch("fdac", tmp_path / "run")).weights)
+    assert len(target.compose("exec", "site", "sh", "-c", "cat runs/fdac-*/predictions.csv").splitlines()) == 41
+    assert not federation.server.compose("exec", "server", "find", "/state", "-name", "*.jpg", "-o", "-name", "*.u8")
+
+
+def check(project, *options):
+    words = ["fedshift", "deploy", "check", "/bundle", "--data", "/data"]
+    return project.start("run", "--rm", *options, "site", *words).communicate()[0]
+
+
+def test_a_parquet_file_or_a_manifest_can_be_a_sites_data(federation, folder):
+    images = image_files(data := folder / "data/client-0001")
+    columns = {"image": [path.read_bytes() for path in images], "label": [path.parent.name for path in images]}
+    pq.write_table(pa.table(columns), folder / "images.parquet")
+    assert "All 40 images can be read" in check(federation.site("client-0001", folder / "images.parquet"))
+
+    data = shutil.copytree(data, folder / "listed")
+    rows = [f"{path.parent.name}/{path.name},{path.parent.name},ward" for path in images[:30]]
+    (data / "labels.csv").write_text("\n".join(["path,label,domain", *rows]))
+    assert "manifest =" in check(federation.site("client-0001", data / "labels.csv"))
+    settings = federation.folder / "sites/client-0001/site.toml"
+    original = settings.read_text()
+    settings.write_text(f'{original}manifest = "labels.csv"\n')
+    printed = check(federation.site("client-0001", data))
+    settings.write_text(original)
+    assert "All 30 images can be read" in printed and "The site is ready" in printed
+
+
+def test_a_site_reaches_the_server_through_a_proxy(federation):
+    script = ["--volume", f"{ROOT / 'benchmarks/proxy.py'}:/proxy.py:ro", IMAGE, "python3", "/proxy.py"]
+    network = ["--network", federation.network, "--network-alias", "proxy"]
+    proxy = call("docker", "run", "--detach", *network, *script, "server:8443", "3128").strip()
+    try:
+        printed = check(federation.sites["client-0000"], "--env", "https_proxy=http://user:secret@proxy:3128")
+    finally:
+        call("docker", "rm", "--force", proxy)
+    assert "server:8443 answers, reached through the proxy proxy:3128" in printed and "secret" not in printed
+
+
+def test_a_cpu_quota_limits_the_workers_and_a_missing_compiler_is_no_fault():
+    confined = ["--rm", "--network", "none", "--cpus", "1", "--read-only", "--tmpfs", "/tmp", "--tmpfs", "/state"]
+    words = ["--method", "finetune", "--domains", "plain", "--set", "rounds=1", "--set", "compile=true"]
+    printed = call("docker", "run", *confined, IMAGE, "sh", "-c", 'fedshift run "$@" 2>&1', "-", *words)
+    assert "1 worker(s)" in printed and "without compile=true" in printed and "Last" in printed
