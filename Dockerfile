@@ -26,7 +26,7 @@ COPY docker/requirements.txt /opt/requirements.txt
 RUN python3 -m pip install --requirement /opt/requirements.txt
 
 COPY . /opt/source
-RUN python3 -m pip install --no-index --no-build-isolation "/opt/source[data]"
+RUN python3 -m pip install --no-deps --no-build-isolation /opt/source
 
 ENV HOME=/state USER=fedshift PYTHONUNBUFFERED=1
 USER 1000:1000

@@ -20,7 +20,7 @@ from PIL import Image
 SIDE = 64
 
 
-def write_images(root: Path, count: int) -> None:
+def write_images(root: Path, count: int, domains: int = 4) -> None:
     rng, files = np.random.default_rng(0), []
     for _ in range(97):
         Image.fromarray(rng.integers(256, size=(8, 8, 3), dtype=np.uint8)).resize((SIDE, SIDE)).save(
@@ -28,7 +28,7 @@ def write_images(root: Path, count: int) -> None:
         )
         files.append(content.getvalue())
     for number in range(count):
-        path = root / f"domain-{number % 4}" / f"class-{number // 4 % 50}" / f"{number:07d}.jpg"
+        path = root / f"domain-{number % domains}" / f"class-{number // 4 % 50}" / f"{number:07d}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(files[number % len(files)])
 

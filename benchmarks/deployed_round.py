@@ -1,7 +1,7 @@
 """What a deployed round costs when nothing is trained: fedshift beside stock Flower's FedAvg, with a 20 MB model.
 
-Both use the same SuperLink and gateway, over TLS on loopback. Each has two sites, started as its own docs say. The
-first round of each is not counted.
+Both use the same SuperLink and gateway, over TLS on loopback. Each has two sites, started as its own docs say.
+fedshift is also timed on larger sites, and with a frozen pretrained backbone. The first round is never counted.
 Usage: python benchmarks/deployed_round.py
 """
 
@@ -18,16 +18,21 @@ from statistics import median
 from subprocess import DEVNULL
 from typing import Any
 
-from rig import Rig, copy_domains, free_port, wait_for
+from data_scale import write_images
+from rig import Rig, free_port, wait_for
 
-from fedshift.datasets.demo import demo_folder
 from fedshift.deploy import bundles
 from fedshift.deploy.control import control
 from fedshift.deploy.submit import follow, start
 from fedshift.launch.supervisor import PRIVACY_SWITCHES
 
 APPS = Path(__file__).with_name("overhead")
-ROUNDS = 6
+ROUNDS, OUR_ROUNDS = 6, 16
+SITE_SIZES = (1_000, 100_000)
+BACKBONES: dict[str, dict[str, object]] = {
+    "no frozen backbone": {},
+    "DINOv2-small frozen": {"backbone": "dinov2-small", "trainable-blocks": 0},
+}
 
 
 def start_stock_node(rig: Rig, name: str) -> None:
@@ -43,33 +48,48 @@ def start_stock_node(rig: Rig, name: str) -> None:
     rig.callback(node.terminate)
 
 
+def time_fedshift(rig: Rig, out: Path, backbone: dict[str, object]) -> list[float]:
+    """The time at which each round ended. One more is run, since the last also scores."""
+    settings = backbone | {"rounds": OUR_ROUNDS + 1, "image-size": 56, "test-fraction": 0.001}
+    flags = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+    run = rig.submit("--method", f"{APPS / 'idle.py'}:Idle", "--domains", "domain-0", "--out", out, *flags)
+    printed = run.communicate()[0]
+    assert run.returncode == 0, printed
+    rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert all(len(row["stages"][0]["clients"]) == 2 for row in rows) and rows[0]["bytes_down"] > 2 * 19e6
+    return [row["seconds"] for row in rows[:-1]]
+
+
+def time_flower(rig: Rig, times: Path) -> list[float]:
+    for name, site in rig.sites.items():
+        site.stop()
+        bundles.revoke(rig.deployment, name)
+        start_stock_node(rig, f"stock-{name}")
+    wait_for(lambda: list(rig.status().values()) == ["online"] * 2)
+    with control(rig.deployment / "server") as client, contextlib.redirect_stdout(io.StringIO()) as log:
+        files = {path.name: path.read_bytes() for path in APPS.glob("job_*.py")}
+        follow(client, start(client, files, {"rounds": str(ROUNDS), "times": str(times)}))
+    assert log.getvalue().count("2 results and 0 failures") == ROUNDS, log.getvalue()
+    return json.loads(times.read_text())
+
+
+def show(name: str, ends: list[float]) -> float:
+    rounds = [later - earlier for earlier, later in pairwise(ends)]
+    print(f"{name:<45} median {median(rounds):.2f} s a round, from {min(rounds):.2f} to {max(rounds):.2f}", flush=True)
+    return median(rounds)
+
+
 def main(scratch: Path) -> None:
-    with Rig(scratch, copy_domains(demo_folder(), scratch / "data", {"a": ["plain"], "b": ["plain"]})) as rig:
-        wait_for(lambda: set(rig.status().values()) == {"online"})
-        # One more round, since the last also scores.
-        settings = ["--set", f"rounds={ROUNDS + 1}", "--set", "backbone-width=64", "--out", scratch / "ours"]
-        run = rig.submit("--method", f"{APPS / 'idle.py'}:Idle", *settings)
-        printed = run.communicate()[0]
-        assert run.returncode == 0, printed
-        rows = [json.loads(line) for line in (scratch / "ours/metrics.jsonl").read_text().splitlines()]
-        ends = {"fedshift": [row["seconds"] for row in rows[:-1]]}
-        print(f"fedshift's model: {rows[0]['bytes_down'] / 2e6:.1f} MB")
-
-        for name, site in rig.sites.items():
-            site.stop()
-            bundles.revoke(rig.deployment, name)
-            start_stock_node(rig, f"stock-{name}")
-        wait_for(lambda: list(rig.status().values()) == ["online"] * 2)
-        with control(rig.deployment / "server") as client, contextlib.redirect_stdout(io.StringIO()) as log:
-            files = {path.name: path.read_bytes() for path in APPS.glob("job_*.py")}
-            follow(client, start(client, files, {"rounds": str(ROUNDS), "times": str(scratch / "times")}))
-        assert log.getvalue().count("2 results and 0 failures") == ROUNDS, log.getvalue()
-        ends["flower"] = json.loads((scratch / "times").read_text())
-
-    seconds = {name: [later - earlier for earlier, later in pairwise(times)] for name, times in ends.items()}
-    for name, rounds in seconds.items():
-        print(f"{name:<9} median {median(rounds):.1f} s a round   ({', '.join(f'{each:.1f}' for each in rounds)})")
-    print(f"ratio {median(seconds['fedshift']) / median(seconds['flower']):.2f}")
+    ours = []
+    for count in SITE_SIZES:
+        folder = scratch / str(count)
+        write_images(folder / "data", count, domains=1)
+        with Rig(folder, dict.fromkeys("ab", folder / "data")) as rig:
+            for name, backbone in BACKBONES.items():
+                ours.append(show(f"fedshift, {count:,} images, {name}", time_fedshift(rig, folder / name, backbone)))
+            if count == SITE_SIZES[-1]:
+                flower = show("stock Flower", time_flower(rig, scratch / "times"))
+    print(f"fedshift's slowest is {max(ours) / min(ours):.2f} of its fastest, and {max(ours) / flower:.2f} of Flower's")
 
 
 if __name__ == "__main__":

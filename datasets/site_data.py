@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedshift.common.config.settings import Scenario, Settings
+from fedshift.common.errors import UserError
 from fedshift.common.names import agree, match_domain
 from fedshift.common.sites import DomainReport, trained_on
 from fedshift.datasets.corpus import UNLABELLED, Corpus, decode_domains

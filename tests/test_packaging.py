@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -12,6 +13,9 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, copy_checkout
+from packaging.requirements import Requirement
+
+from fedshift.common.version import VERSION
 
 
 def call(*arguments, cwd):
@@ -81,3 +85,16 @@ def test_looking_up_flowers_components_imports_nothing_of_ours():
     )
     printed = subprocess.check_output([sys.executable, "-P", "-c", script, ROOT, *components.values()], text=True)
     assert printed.strip() == "[True, True] False"
+
+
+def test_the_version_and_the_images_packages_agree_with_the_project():
+    """The image installs fedshift without looking at its dependencies."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["version"] == VERSION
+    pins = dict(
+        re.findall(
+            r"([\w-]+)==([\w.]+)", (ROOT / "docker/requirements.txt").read_text() + (ROOT / "Dockerfile").read_text()
+        )
+    )
+    for needed in map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["data"]]):
+        assert pins[needed.name] in needed.specifier

@@ -1,24 +1,30 @@
 """The protocol between the server and real sites, played in this process."""
 
+import filecmp
 import json
 import shutil
 import stat
 import subprocess
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from flwr.app import Array, Error, Message
-from helpers import ROOT, Finished, Traffic, configure, same, short_settings
+from helpers import ROOT, Finished, Traffic, configure, hub_backbone, same, short_settings
 from rig import copy_domains
 from test_pitfalls import garbage
 from typer.testing import CliRunner
 
 from fedshift.cli import app
+from fedshift.common.config import resolve
 from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import Job, plan
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.models.pretrained import locate
 from fedshift.common.sites import trained_on
+from fedshift.common.version import VERSION
 from fedshift.common.wire import pack, unpack
+from fedshift.datasets import site_data
 from fedshift.datasets.folders import image_files
 from fedshift.deploy.bundles import enrolled
 from fedshift.launch.inline import InlineGrid
@@ -275,3 +281,38 @@ def test_git_takes_no_key(tmp_path):
 def test_bad_names_write_nothing(tmp_path, host, names):
     assert deploy("init", tmp_path / "new", "--host", host, "--sites", names).exit_code == 2
     assert not (tmp_path / "new").exists()
+
+
+def test_a_site_lists_its_images_and_builds_its_backbone_once_per_run(sites, monkeypatch, tiny_vit):
+    listing, building = Mock(wraps=site_data.list_site), Mock(wraps=resolve.build_backbone)
+    monkeypatch.setattr(site_data, "list_site", listing)
+    monkeypatch.setattr(resolve, "build_backbone", building)
+    sites(ONE_EACH).run("fdac", tiny_vit)
+    assert (listing.call_count, building.call_count) == (3, 3 + 1)  # The server builds it too.
+
+
+def test_another_version_is_recorded_and_another_protocol_is_refused(sites, caplog):
+    def claiming(**claims):
+        def intercept(message, reply):
+            if message.metadata.message_type == "query" and message.content["config"]["client"] == "b":
+                reply.content["config"]["report"] = json.dumps(json.loads(reply.content["config"]["report"]) | claims)
+            return reply
+
+        return intercept
+
+    federation = sites(TWO_AND_ONE)
+    results = federation.run("finetune", intercept=claiming(version="7.1")).results
+    assert results["site_versions"] == {"a": VERSION, "b": "7.1"} and "but b runs 7.1" in caplog.text
+    with pytest.raises(RunError, match=r"b: The site runs fedshift 8\.0 \(protocol 99\)"):
+        federation.run("finetune", out="other", intercept=claiming(version="8.0", protocol=99))
+
+
+def test_a_bundled_backbone_is_found_by_its_name_and_reaches_later_sites(tmp_path, monkeypatch):
+    original = hub_backbone("dinov2-small")
+    assert deploy("init", tmp_path, "--host", "h", "--sites", "a").exit_code == 0
+    assert deploy("backbone", tmp_path, "dinov2-small").exit_code == deploy("add", tmp_path, "b").exit_code == 0
+    for bundle in ("server", "sites/a", "sites/b"):
+        monkeypatch.setenv("FEDSHIFT_BACKBONES", str(tmp_path / bundle / "backbones"))
+        copy = locate("facebook/dinov2-small")
+        assert copy.is_relative_to(tmp_path / bundle)
+        assert filecmp.cmp(copy / "model.safetensors", original / "model.safetensors", shallow=False)

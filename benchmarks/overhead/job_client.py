@@ -1,5 +1,6 @@
 """Stock Flower's client, as its PyTorch quickstart writes one, without the training."""
 
+import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from torch import nn
@@ -16,5 +17,8 @@ def network() -> nn.Module:
 def train(message: Message, context: Context) -> Message:
     model = network()
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    with torch.no_grad():  # Flower would send equal arrays only once.
+        for parameter in model.parameters():
+            parameter.add_(torch.rand(()))
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": MetricRecord({"num-examples": 1})})
     return Message(content, reply_to=message)

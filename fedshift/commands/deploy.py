@@ -129,7 +129,8 @@ def status(bundle: ServerBundle, as_json: Annotated[bool, typer.Option("--json",
     from fedshift.deploy.status import as_lines, read_status
 
     found = read_status(bundle)
-    print(json.dumps(found, indent=2) if as_json else "\n".join(as_lines(found)))
+    for line in [json.dumps(found, indent=2)] if as_json else as_lines(found):
+        print(line)
 
 
 @app.command()

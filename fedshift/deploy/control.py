@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import httpx
@@ -29,6 +30,7 @@ class Submission:
     """A run that the SuperLink knows. Unless `deploy run` started it, it has no folders."""
 
     id: int
+    submitted: datetime
     folder: Path | None = None
     scratch: Path | None = None
 
@@ -57,17 +59,19 @@ def unfinished(client: ControlHttpClient) -> list[Submission]:
         if run.status.status == "finished":
             continue
         config = {key: value.string for key, value in run.override_config.items()}
+        submitted = datetime.fromisoformat(run.pending_at)
         if config.keys() >= {"request", "outcome"}:
-            found.append(Submission(number, Request.from_json(config["request"]).out, Path(config["outcome"]).parent))
+            folder, scratch = Request.from_json(config["request"]).out, Path(config["outcome"]).parent
+            found.append(Submission(number, submitted, folder, scratch))
         else:
-            found.append(Submission(number))
+            found.append(Submission(number, submitted))
     return found
 
 
-def end_orphaned_runs(bundle: Path) -> None:
-    """For a server that has just started. The runs from before died with it, but sites would go on serving them."""
+def end_orphaned_runs(bundle: Path, started: datetime) -> None:
+    """The runs from before the server `started` died with it, but sites would go on serving them."""
     with control(bundle) as client:
-        for run in unfinished(client):
+        for run in [run for run in unfinished(client) if run.submitted < started]:
             with suppress(httpx.HTTPStatusError):  # The SuperLink has noticed it too.
                 client.StopRun(StopRunRequest(run_id=run.id))
             if run.folder:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NoReturn
 
@@ -57,10 +58,10 @@ def run_server(bundle: Path, state: Path) -> NoReturn:
 
 
 def _await_superlink(bundle: Path, superlink: subprocess.Popen[bytes]) -> str:
-    deadline = time.monotonic() + _START_WAIT
+    started, deadline = datetime.now(UTC), time.monotonic() + _START_WAIT
     while superlink.poll() is None:
         try:
-            end_orphaned_runs(bundle)
+            end_orphaned_runs(bundle, started)
             return _follow_keys(bundle, "")
         except (RunError, UserError, OSError):  # It is still starting, or the bundle is being copied.
             if time.monotonic() > deadline:
