@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
@@ -18,6 +19,7 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    torch.set_num_threads(1)  # as under `fedshift run`: a solve rounds differently on more threads
     submitted = context.run_config.get("request")
     outcome = Path(str(context.run_config.get("outcome")))
     observer = SubmittedObserver(outcome.parent) if submitted else Observer()
