@@ -19,7 +19,7 @@ from fedshift.common.activity import activity
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Config, resolve
 from fedshift.common.config.validation import validate
-from fedshift.common.errors import UserError
+from fedshift.common.errors import DiskFullError, UserError
 from fedshift.common.method import Method, Tensors, Turn, Update
 from fedshift.common.sites import Charter, Software
 from fedshift.common.training.devices import describe_device
@@ -77,7 +77,10 @@ def _simulated_site(order: dict[str, Any]) -> Site:
 
 def _real_site(site: Site | None, order: dict[str, Any], node: Node) -> Site:
     if not isinstance(site, RealSite):
-        site = RealSite(node, _config_at(node, order))
+        config = _config_at(node, order)
+        if config.settings.reading != node.reading.reading and "charter" not in order:
+            raise UserError("A new run must read its files as its administrator was shown. Leave out `reading`.")
+        site = RealSite(node, config)
     if "charter" in order and site.charter is None:
         site.join(_config_at(node, order), Charter.model_validate_json(order["charter"]))
     return site
@@ -103,7 +106,7 @@ def _answer(message: Message, context: Context, handle: Handler) -> Message:
         site = _site(order, node)
         torch.set_num_threads(site.config.settings.threads)
         reply = Message(handle(site, order, _on(site.device, unpack_all(message.content))), reply_to=message)
-    except UserError as error:
+    except (UserError, DiskFullError) as error:
         reply = Message(Error(_CLIENT_RAISED, f"{REFUSAL}{error}"), reply_to=message)
     except Exception as error:
         reply = Message(Error(_CLIENT_RAISED, discreet(error) if node else traceback.format_exc()), reply_to=message)
@@ -140,6 +143,7 @@ def _run_stage(site: Site, order: dict[str, Any], received: dict[str, Tensors]) 
     if WEIGHTS in received:
         model.load_state_dict(received[WEIGHTS])
     activity.begin("training")
+    state = store.load(step, at_least=json.loads(order.get("stored", "{}")).get(name))
     with seeded(settings.seed, turn.task, turn.round, turn.stage, name):
         client = site.config.method.client(
             setup=site.setup,
@@ -150,18 +154,18 @@ def _run_stage(site: Site, order: dict[str, Any], received: dict[str, Tensors]) 
             data=site.images(rows, labelled=name != settings.target),
             held=tuple(sorted({settings.domains.index(site.name_in_run(domain)) for domain in rows})),
             received=received,
-            state=_on(site.device, store.load(step)),
+            state=_on(site.device, state),
         )
         update = getattr(client, turn.stage)()
     _refuse_undeclared(update, site.config.method, template)
-    if all_finite(client.state):  # State from a diverged round would spoil every later one.
-        store.save(step, client.state)
+    # State from a diverged round would spoil every later one.
+    is_stored = all_finite(client.state) and store.save(step, client.state)
 
     metrics = MetricRecord({"examples": int(update.examples)})
     if client.losses:
         metrics["loss"] = torch.stack(client.losses).mean().item()
     records = {key: pack(tensors) for key, tensors in update.records.items()}
-    config = ConfigRecord({"client": name, "device": describe_device(site.device)})
+    config = ConfigRecord({"client": name, "device": describe_device(site.device), "stored": is_stored})
     return RecordDict({**records, "metrics": metrics, "config": config})
 
 

@@ -4,18 +4,17 @@ import sys
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import Field, field_validator
 
-from fedshift.common.config.settings import MethodOptions, split_names
+from fedshift.common.config.options import split_names
+from fedshift.common.config.reading import FileSettings, Reading
 from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
 from fedshift.common.sites import Name, Role
 
 
-class Node(BaseModel):
+class Node(FileSettings):
     """The keys of a SuperNode's node config, as docs/deployment.md describes them."""
-
-    model_config = MethodOptions.model_config
 
     site: Name
     data: Path
@@ -25,7 +24,6 @@ class Node(BaseModel):
     backbones: Path | None = None
     min_shard: int = Field(0, ge=0)
     allow_per_image: bool = False
-    skip_unreadable: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int = Field(default_factory=cores, ge=1)
 
@@ -33,7 +31,13 @@ class Node(BaseModel):
 
     def as_config(self) -> dict[str, Any]:
         """Flower's node config holds no lists."""
-        return self.model_dump(mode="json", by_alias=True) | {"domains": ",".join(self.domains)}
+        lists = {"domains": ",".join(self.domains), "ignore": ",".join(self.ignore)}
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True) | lists
+
+    @property
+    def reading(self) -> Reading:
+        """How a new run reads this site's files."""
+        return Reading(**self.model_dump(include=set(FileSettings.model_fields)))
 
     def overrule(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The server's settings, with this site's own paths, limits and consent in place of the server's."""
@@ -41,7 +45,9 @@ class Node(BaseModel):
             raise UserError(
                 f"{self.site} is a real site, and takes no part in a simulation. Use `fedshift deploy run`."
             )
-        own = self.model_dump(by_alias=True, include={"allow_per_image", "skip_unreadable", "device", "threads"})
+        own = self.model_dump(
+            by_alias=True, include={"allow_per_image", "device", "threads", *FileSettings.model_fields}
+        )
         own["min-shard"] = max(asked["min-shard"], self.min_shard)
         own |= {"method": _sent_method(asked["method"]), "backbone": self._backbone(asked["backbone"])}
         return {key: value for key, value in asked.items() if key != "data"} | own

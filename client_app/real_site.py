@@ -24,7 +24,7 @@ from fedshift.common.record.tensor_files import save_tensors
 from fedshift.common.sites import Charter, SiteReport, Software
 from fedshift.common.wire import Tensors, layout_of
 from fedshift.datasets.decode import name_unreadable
-from fedshift.datasets.site_data import SiteData
+from fedshift.datasets.site_data import SiteData, describe_site
 
 SENT_LOG = "sent.jsonl"
 _LOG_VERSION = 1
@@ -43,6 +43,7 @@ class RealSite(Site):
         except UserError as error:  # File names may identify people, so they stay here.
             print(f"Error: {error}", file=sys.stderr)
             raise UserError("its images cannot be read; its own log says why") from None
+        print(*describe_site(self.data.dataset), sep="\n", flush=True)
         if self.data.skipped:
             print(f"Warning: {name_unreadable(self.data.skipped)}", file=sys.stderr)
 
@@ -65,6 +66,8 @@ class RealSite(Site):
             domains=self.data.report(),
             images=self.data.fingerprint(),
             frozen=backbone.fingerprint if backbone.frozen else "",
+            passed_over=self.data.dataset.passed_over.count(),
+            lost=self.data.dataset.account(self.data.classes).lost,
         )
         return {"report": report.model_dump_json()}
 

@@ -96,7 +96,7 @@ class Site(ABC):
     def _stored(self, domain: str, rows: np.ndarray) -> Tensor:
         pixels = self.corpus.domains[domain].pixels
         if not self._caches_frozen:
-            return torch.from_numpy(pixels.images[rows])
+            return torch.from_numpy(pixels.take(rows))
         if domain not in self._frozen:
             self._frozen[domain] = FrozenCache(pixels, self.backbone, self.device)
         return self._frozen[domain][rows]

@@ -1,8 +1,11 @@
 """What a client keeps between messages, on its own disk, in a form that a resumed run can roll back."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from fedshift.common.errors import UserError
+from fedshift.common.files import flush, naming_a_full_disk
 from fedshift.common.record.tensor_files import load_groups, save_groups
 from fedshift.common.wire import Tensors
 
@@ -15,21 +18,35 @@ class StateStore:
     def __init__(self, root: Path, client: str) -> None:
         self._folder = root / quote(client, safe="")
 
-    def load(self, step: Step) -> dict[str, Tensors]:
-        """The state as it was before `step`. Anything later is from an attempt that the server did not keep."""
+    def load(self, step: Step, at_least: Sequence[int] | None = None) -> dict[str, Tensors]:
+        """The state as it was before `step`. Anything later is from an attempt that the server did not keep.
+
+        `at_least` is the last step at which the server knows that this client stored its state.
+        """
         files = self._files()
+        if at_least and not any(tuple(at_least) <= saved < step for saved in files):
+            raise UserError(f"{self._file(at_least)} is missing, and the run needs the state in it. Restore it.")
         for stale in [saved for saved in files if saved >= step]:
             files.pop(stale).unlink()
         return load_groups(files[max(files)])[0] if files else {}
 
-    def save(self, step: Step, state: dict[str, Tensors]) -> None:
+    def save(self, step: Step, state: dict[str, Tensors]) -> bool:
+        """False for a client that has never had any state."""
         files = self._files()
         if not (state or files):
-            return
-        self._folder.mkdir(parents=True, exist_ok=True)
-        save_groups(self._folder / f"{step[0]}-{step[1]}.safetensors", state)
+            return False
+        if not files:
+            with naming_a_full_disk(self._folder):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                for folder in self._folder.parents[:2]:
+                    flush(folder)
+        save_groups(self._file(step), state)
         for superseded in sorted(saved for saved in files if saved[0] < step[0])[:-1]:
             files[superseded].unlink()
+        return True
+
+    def _file(self, step: Sequence[int]) -> Path:
+        return self._folder / f"{step[0]}-{step[1]}.safetensors"
 
     def _files(self) -> dict[Step, Path]:
         named = {path: path.stem.split("-") for path in self._folder.glob("*-*.safetensors")}

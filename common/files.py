@@ -1,34 +1,82 @@
-"""Reading and writing files. A crash leaves either the old file or folder, or the new one."""
+"""Reading and writing files. A crash or a power cut leaves either the old file or the new one."""
 
+import errno
 import hashlib
 import os
-import shutil
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from fedshift.common.errors import DiskFullError, UserError
 
-from fedshift.common.errors import UserError
+
+@contextmanager
+def naming_a_full_disk(what: object, advice: str = "Make room there, and try again.") -> Iterator[None]:
+    """The operating system does not say which file it could not write. Of nested uses, the outermost names it."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise DiskFullError(error.errno, f"The disk is full, so {what} cannot be written. {advice}") from error
+
+
+def partial_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_of(path)
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with naming_a_full_disk(path):
+            partial.write_bytes(content)
+            flush(partial)
+            partial.replace(path)
+            flush(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def require_writable(path: Path, flag: str) -> None:
-    """Called before the work whose result goes to `path`."""
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise UserError(f"Cannot write {path}: {flag} needs the name of a file in a folder that exists.")
+def flush(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot do it for a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+class Output:
+    """A file that the user has named after `flag`. Made before the work, it refuses what it could not write then.
+
+    An existing file is replaced only if it is empty, or if `is_earlier_output` says so of it.
+    """
+
+    def __init__(self, path: Path, flag: str, is_earlier_output: Callable[[Path], bool]) -> None:
+        self.path = path
+        if path.is_dir() or not path.absolute().parent.is_dir():
+            raise UserError(f"Cannot write {path}: {flag} needs the name of a file in a folder that exists.")
+        if path.is_file() and path.stat().st_size and not is_earlier_output(path):
+            raise UserError(
+                f"{path} exists, and is not an earlier output of {flag}. Choose another name, or remove it."
+            )
+
+    def write(self, content: bytes) -> None:
+        if self.path.exists() and not self.path.is_file():  # a pipe or a device, such as /dev/stdout
+            with naming_a_full_disk(self.path):
+                self.path.write_bytes(content)
+        else:
+            write_atomically(self.path.resolve(), content)
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
 
 
 def read_toml(path: Path, version: int, advice: Mapping[type[OSError], str] | None = None) -> dict[str, Any]:
@@ -58,31 +106,3 @@ def files_key(paths: Iterable[str]) -> str:
         except (OSError, ValueError):  # Whoever reads the file will name it.
             key.update(ascii(path).encode())
     return key.hexdigest()[:32]
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("FEDSHIFT_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedshift"
-
-
-def cached_folder(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
-    """Return a folder in the cache, which `fill` writes once however many processes ask at the same time."""
-    folder = cache_root() / kind / key
-    if folder.is_dir():
-        return folder
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write the cache: {error}. Set FEDSHIFT_CACHE to a writable folder.") from error
-    with FileLock(folder.with_name(f"{key}.lock")):
-        if not folder.is_dir():
-            partial = folder.with_name(f"{key}.partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
-            try:
-                fill(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    return folder

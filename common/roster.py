@@ -10,6 +10,15 @@ class Member(BaseModel, frozen=True):
     scored: tuple[int, ...]  # the images that it scores in each task
 
 
+class Account(BaseModel, frozen=True):
+    """What became of the user's files."""
+
+    reading: str = ""  # a line that says what was taken for domains, classes and splits
+    passed_over: str = ""  # a line that counts the files that are not used, by the reason
+    lost: int = 0  # those of them that may be images which their owner wants used
+    listing: str = ""  # a fingerprint of the files' names, labels and splits
+
+
 class Roster(BaseModel, frozen=True):
     domains: tuple[str, ...]
     classes: tuple[str, ...]
@@ -19,4 +28,5 @@ class Roster(BaseModel, frozen=True):
     # Of each domain whose test images are cut from its own: a later run can score it only while it is unchanged.
     cut: dict[str, str]
     earlier: str = ""  # the fingerprint that a run on the earlier domains alone would have
-    notes: tuple[str, ...] = ()  # what the user should know about how the data was read
+    notes: tuple[str, ...] = ()  # what the user should be warned of
+    account: Account = Account()

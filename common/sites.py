@@ -16,7 +16,7 @@ Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]
 
 Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+!_-]{1,60}$")]
 
-PROTOCOL = 1  # Server and sites must agree on it.
+PROTOCOL = 2  # Server and sites must agree on it.
 IDLE = "idle"
 NOTES_VARIABLE = "FEDSHIFT_NOTES"  # The server names the folder of the sites' notes here, for the runs that it starts.
 
@@ -73,6 +73,8 @@ class SiteReport(Software, frozen=True):
     domains: dict[Text, DomainReport] = Field(min_length=1)
     images: str  # a fingerprint of the data
     frozen: str  # a fingerprint of the backbone's frozen part
+    passed_over: NonNegativeInt = 0  # files
+    lost: NonNegativeInt = 0  # those of them that may be images
 
 
 class Charter(BaseModel, frozen=True):

@@ -12,6 +12,7 @@ from torch import Tensor
 Tensors = dict[str, Tensor]
 
 WEIGHTS = "weights"
+RESERVED = frozenset({"config", "metrics"})  # the names of the records in a message that are not tensors
 REFUSAL = "fedshift refuses: "  # Starts the reason of an error reply that the user can mend.
 WITHHELD = "withheld"  # The only metric of a client that has too few images to answer: their number.
 _LAYOUT = "layout"

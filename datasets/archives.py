@@ -9,10 +9,9 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import IO
 
-from fedshift.common.errors import UserError
-from fedshift.common.files import cached_folder, files_key
-
-SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+from fedshift.common.cache import cached_folder
+from fedshift.common.errors import DiskFullError, UserError
+from fedshift.common.files import files_key, naming_a_full_disk
 
 # An archive may unpack to this much, or to _RATIO times its own size if that is more. Images hardly compress.
 _ALLOWANCE, _RATIO = 2**30, 20
@@ -43,7 +42,7 @@ def _unpack(archive: Path, folder: Path) -> None:
 
     def write(path: Path, content: IO[bytes]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with content, path.open("wb") as file:
+        with content, naming_a_full_disk(path), path.open("wb") as file:
             shutil.copyfileobj(content, file)
 
     try:
@@ -60,7 +59,9 @@ def _unpack(archive: Path, folder: Path) -> None:
                 for entry, path in [(entry, admit(_name(entry), entry.file_size)) for entry in files]:
                     write(path, zipped.open(entry))
         else:
-            raise UserError(f"{archive} is not a folder, a zip or tar archive, a CSV manifest or a Parquet file.")
+            raise UserError(f"{archive} is not a folder, a zip or tar archive, a manifest or a Parquet file.")
+    except DiskFullError:
+        raise
     except _FAULTS as error:
         raise UserError(f"Cannot unpack {archive}: {error}") from error
 

@@ -3,42 +3,69 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from fedshift.common.files import cached_folder, files_key
+from fedshift.common.cache import Entry, cached_folder
+from fedshift.common.config.reading import Reading
+from fedshift.common.errors import UserError
+from fedshift.common.files import files_key
 from fedshift.datasets.decode import decode_each
 
+_KIND = "pixels-3"
+_DEFAULT = Reading()
 
-@dataclass(frozen=True)
+
 class Pixels:
-    images: np.ndarray  # (count, side, side, 3) uint8, memory-mapped
-    digests: np.ndarray  # (count,) uint64: a hash of each image's pixels
+    def __init__(self, folder: Path, side: int) -> None:
+        self.digests: np.ndarray = np.load(folder / "digests.npy", allow_pickle=False)  # a hash of each image's pixels
+        shape = len(self.digests), side, side, 3
+        self.images: np.ndarray = (
+            np.memmap(folder / "images.u8", np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
+        )
+        self._folder, self._checked = folder, np.zeros(len(self.digests), dtype=bool)
 
     @property
     def fingerprint(self) -> str:
         return hashlib.sha256(self.digests.tobytes()).hexdigest()[:32]
 
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        """Each image is held to its hash when it is first used, which finds what a failing disk does unannounced."""
+        images = self.images[rows]
+        for place in np.flatnonzero(~self._checked[rows]):
+            if int.from_bytes(_digest(images[place])) != int(self.digests[rows[place]]):
+                Entry(self._folder).discard()
+                raise UserError(f"The cache entry {self._folder} is damaged. Run again or resume, and it is rebuilt.")
+        self._checked[rows] = True
+        return images
 
-def cached_pixels(paths: Sequence[str], side: int) -> tuple[Pixels, dict[str, str]]:
+
+def cached_pixels(paths: Sequence[str], side: int, reading: Reading = _DEFAULT) -> tuple[Pixels, dict[str, str]]:
     """The pixels of the files that can be read, in order, and why each of the others cannot."""
+    key, is_fresh = f"{files_key(paths)}-{side}-{reading.fit}-{reading.pixel_rule}", False
 
     def fill(folder: Path) -> None:
-        digests, unreadable = bytearray(), {}
+        nonlocal is_fresh
+        digests, unreadable, is_fresh = bytearray(), {}, True
         with (folder / "images.u8").open("wb") as file:
-            for path, image in zip(paths, decode_each(paths, side), strict=True):
+            for path, image in zip(paths, decode_each(paths, side, reading), strict=True):
                 if isinstance(image, str):
                     unreadable[path] = image
                 else:
-                    file.write(content := image.tobytes())
-                    digests += hashlib.sha256(content).digest()[:8]
+                    file.write(image.tobytes())
+                    digests += _digest(image)
         np.save(folder / "digests.npy", np.frombuffer(digests, dtype=">u8").astype(np.uint64))
         (folder / "unreadable.json").write_text(json.dumps(unreadable))
 
-    folder = cached_folder("pixels-2", f"{files_key(paths)}-{side}", fill)
-    digests = np.load(folder / "digests.npy", allow_pickle=False)
-    shape = len(digests), side, side, 3
-    images = np.memmap(folder / "images.u8", np.uint8, "r", shape=shape) if len(digests) else np.empty(shape, np.uint8)
-    return Pixels(images, digests), json.loads((folder / "unreadable.json").read_text())
+    folder = cached_folder(_KIND, key, fill)
+    unreadable = json.loads((folder / "unreadable.json").read_text())
+    retried = decode_each(list(unreadable), side, reading) if unreadable and not is_fresh else ()
+    if not all(isinstance(result, str) for result in retried):
+        Entry(folder).discard()  # A share has come back, or a decoder has been installed.
+        return cached_pixels(paths, side, reading)
+    return Pixels(folder, side), unreadable
+
+
+def _digest(image: np.ndarray) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(image).data).digest()[:8]

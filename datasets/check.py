@@ -1,71 +1,107 @@
-"""What `fedshift data check` finds out about a dataset."""
+"""What `fedshift data check` finds out about a dataset. Whether it passes is decided by the code of a run."""
 
-import math
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
-
+from fedshift.common.config.settings import Scenario, Settings
 from fedshift.common.errors import UserError
 from fedshift.common.names import agree
+from fedshift.datasets import formats
 from fedshift.datasets.cache import cached_pixels
-from fedshift.datasets.items import Item, files_below
-from fedshift.datasets.sources import list_domains
+from fedshift.datasets.contact_sheet import SIDE, draw_sheet
+from fedshift.datasets.corpus import corpus_of
+from fedshift.datasets.items import Item
+from fedshift.datasets.population import TooManyClientsError, populate
+from fedshift.datasets.sources import read_dataset
+from fedshift.datasets.suspects import suspects_by_content, suspects_by_name, warn_of_masks
 
 FORMAT_VERSION = 1
-_SIDE = 64
-_UNREAD = (".avif", ".dcm", ".heic", ".heif", ".jfif", ".jp2", ".jxl", ".ndpi", ".nii", ".nii.gz", ".svg", ".svs")
 _NO_LABEL = "(no label)"
-_SHEET_CLASSES, _SHEET_SAMPLES = 60, 4
+_ONE_CLIENT = {"clients": 1, "new_clients": 0, "transition": 1.0}
 
 
 class Check:
-    def __init__(self, data: Path) -> None:
-        self.data, self.listed = data, list_domains(data)
-        self.agreement = agree({name: {i.label for i in items if i.label} for name, items in self.listed.items()})
+    """Without a `scenario`, it is adaptation if a domain lacks labels, and that domain is the target."""
+
+    def __init__(self, settings: Settings, scenario: Scenario | None = None) -> None:
+        self.settings = settings.model_copy(update={"image_size": SIDE, "augment": "none"})
+        self.dataset = dataset = read_dataset(Path(str(settings.data)), settings, settings.domains)
+        self.advice: list[str] = []
+        self.refusal = self._try_a_run(scenario)
+        self.agreement = agree(dataset.labels, fixed=settings.classes, reading=settings.reading)
         self.pixels, self.unreadable = {}, dict[str, str]()
-        for name, items in self.listed.items():
-            self.pixels[name], bad = cached_pixels([item.path for item in items], _SIDE)
-            self.listed[name] = [item for item in items if item.path not in bad]
+        for name in dataset.domains:
+            items = dataset.keep(name, lambda item: self._class(item) != "", formats.OTHER_CLASS)
+            self.pixels[name], bad = cached_pixels([item.path for item in items], SIDE, settings)
             self.unreadable |= bad
+            dataset.keep(name, lambda item: item.path not in self.unreadable, formats.UNREADABLE)
+
+    def _try_a_run(self, scenario: Scenario | None) -> str | None:
+        settings = self.settings
+        bare = [name for name, items in self.dataset.domains.items() if any(item.label is None for item in items)]
+        if scenario is None and bare and len(self.dataset.domains) > 1:
+            scenario, settings = "adaptation", settings.model_copy(update={"target": bare[0]})
+            self.advice.append(f"'{bare[0]}' lacks labels, so only adaptation can use it: --target {bare[0]}.")
+        try:
+            corpus = corpus_of(self.dataset.copy(), settings, scenario or "incremental")
+            try:
+                populate(corpus, settings)
+            except TooManyClientsError as error:  # The data is sound if fewer clients would do.
+                populate(corpus, settings.model_copy(update=_ONE_CLIENT))
+                self.advice.append(str(error))
+        except UserError as error:
+            return str(error)
+        return None
 
     def _class(self, item: Item) -> str | None:
-        return item.label and self.agreement.spellings[item.label]
+        """Empty for a class that was not chosen."""
+        return item.label and self.agreement.spellings.get(item.label, "")
 
     def report(self) -> dict[str, Any]:
-        domains = {}
-        for name, items in self.listed.items():
-            counts = Counter(map(self._class, items))
-            test, unlabelled = sum(item.test for item in items), counts.pop(None, 0)
-            domains[name] = {
-                "images": len(items),
-                "train": len(items) - test,
-                "test": test,
-                "unlabelled": unlabelled,
-                "classes": {label: counts[label] for label in self.agreement.classes if label in counts},
-                "missing_classes": [label for label in self.agreement.classes if counts and label not in counts],
-            }
-        files = files_below(self.data) if self.data.is_dir() else []
+        dataset, classes = self.dataset, self.agreement.classes
         return {
             "format_version": FORMAT_VERSION,
-            "classes": list(self.agreement.classes),
-            "domains": dict(sorted(domains.items())),
+            "reading": dataset.describe(classes),
+            "refusal": self.refusal,
+            "classes": list(classes),
+            "domains": {name: self._counts(items) for name, items in sorted(dataset.domains.items())},
             "unreadable": [{"path": path, "reason": reason} for path, reason in self.unreadable.items()],
-            "passed_over": [path for path in files if path.lower().endswith(_UNREAD)],
+            "passed_over": [*dataset.passed_over[formats.OTHER_FORMAT], *dataset.passed_over[formats.VOLUME]],
+            "not_used": {reason: paths for reason, paths in dataset.passed_over.items() if paths},
+            "non_samples": [{"path": path, "reason": reason} for path, reason in self._non_samples().items()],
             "duplicates": self._duplicates(),
-            "notes": self.agreement.notes,
+            "notes": [*self.agreement.notes, *dataset.notes, *warn_of_masks(dataset.domains)],
+            "advice": self.advice,
         }
+
+    def _counts(self, items: list[Item]) -> dict[str, Any]:
+        counts, splits = Counter(map(self._class, items)), Counter(item.split for item in items)
+        unlabelled = counts.pop(None, 0)
+        return {
+            "images": len(items),
+            **{split: splits[split] for split in ("train", "validation", "test")},
+            "unlabelled": unlabelled,
+            "classes": {label: counts[label] for label in self.agreement.classes if label in counts},
+            "missing_classes": [label for label in self.agreement.classes if counts and label not in counts],
+        }
+
+    def _non_samples(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for name, items in self.dataset.domains.items():
+            found |= suspects_by_content(items, self.pixels[name].images)
+            found |= dict.fromkeys(suspects_by_name(items), "it is named like a mask or a thumbnail")
+        return found
 
     def _duplicates(self) -> list[dict[str, Any]]:
         groups: dict[int, list[tuple[str, Item]]] = defaultdict(list)
-        for name, items in self.listed.items():
+        for name, items in self.dataset.domains.items():
             for digest, item in zip(self.pixels[name].digests.tolist(), items, strict=True):
                 groups[digest].append((name, item))
         return [
             {
                 "paths": [item.path for _, item in group],
-                "across_splits": len({item.test for _, item in group}) > 1,
+                "across_splits": len({item.split for _, item in group}) > 1,
                 "across_domains": len({name for name, _ in group}) > 1,
                 "across_classes": len({self._class(item) for _, item in group} - {None}) > 1,
             }
@@ -73,38 +109,9 @@ class Check:
             if len(group) > 1
         ]
 
-    def draw(self, path: Path) -> None:
-        """A contact sheet: a row per class and a block per domain, with images spread evenly over each."""
+    def draw(self, path: Path) -> bytes:
         rows: dict[tuple[str, str], list[int]] = defaultdict(list)
-        for name, items in self.listed.items():
+        for name, items in self.dataset.domains.items():
             for row, item in enumerate(items):
                 rows[name, self._class(item) or _NO_LABEL].append(row)
-        labels = sorted({label for _, label in rows})
-        labels = labels[:: math.ceil(len(labels) / _SHEET_CLASSES) or 1]
-        font, step, top = _font(), _SIDE + 2, 26
-        left, block = (
-            16 + round(max((font.getlength(label) for label in labels), default=0)),
-            _SHEET_SAMPLES * step + 12,
-        )
-        sheet = Image.new("RGB", (left + block * len(self.listed), top + step * len(labels) + 4), "#e8e8e8")
-        pen = ImageDraw.Draw(sheet)
-        for place, label in enumerate(labels):
-            pen.text((6, top + place * step + _SIDE // 2), label, "black", font, "lm")
-        for column, name in enumerate(self.listed):
-            pen.text((left + column * block, top // 2), name, "black", font, "lm")
-            for place, label in enumerate(labels):
-                found = rows[name, label]
-                for number, row in enumerate(found[:: max(len(found) // _SHEET_SAMPLES, 1)][:_SHEET_SAMPLES]):
-                    corner = left + column * block + number * step, top + place * step
-                    sheet.paste(Image.fromarray(self.pixels[name].images[row]), corner)
-        try:
-            sheet.save(path)
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot write the contact sheet {path}: {error}") from error
-
-
-def _font() -> ImageFont.FreeTypeFont:
-    """Matplotlib's font covers many more scripts than Pillow's own."""
-    from matplotlib import get_data_path
-
-    return ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 14)
+        return draw_sheet({name: pixels.images for name, pixels in self.pixels.items()}, rows, path)

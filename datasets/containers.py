@@ -7,9 +7,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+from fedshift.common.cache import cached_folder
 from fedshift.common.errors import UserError
-from fedshift.common.files import cached_folder, files_key
-from fedshift.datasets.items import Item, in_folder_order
+from fedshift.common.files import files_key
+from fedshift.datasets.items import Item, Split, in_folder_order
+from fedshift.datasets.survey import Survey
 
 _PER_FOLDER = 10_000
 
@@ -18,10 +20,10 @@ class Record(NamedTuple):
     content: bytes  # an encoded image
     domain: str
     label: str | None
-    test: bool
+    split: Split
 
 
-def extracted(files: Sequence[Path], read: Callable[[Path], Iterator[Record]]) -> dict[str, list[Item]]:
+def extracted(survey: Survey, files: Sequence[Path], read: Callable[[Path], Iterator[Record]]) -> dict[str, list[Item]]:
     """The items of these files by domain. Names in them never become paths, so they cannot point anywhere."""
 
     def fill(folder: Path) -> None:
@@ -33,11 +35,12 @@ def extracted(files: Sequence[Path], read: Callable[[Path], Iterator[Record]]) -
                 (folder / name).write_bytes(record.content)
                 index.write(json.dumps([name, *record[1:]]) + "\n")
 
-    folder = cached_folder("extracted-1", files_key(map(str, files)), fill)
+    survey.used.update(map(str, files))
+    folder = cached_folder("extracted-2", files_key(map(str, files)), fill)
     domains: dict[str, list[Item]] = {}
     with (folder / "index.jsonl").open(encoding="utf-8") as index:
-        for name, domain, label, test in map(json.loads, index):
-            domains.setdefault(domain, []).append(Item(f"{folder}/{name}", label, test))
+        for name, domain, label, split in map(json.loads, index):
+            domains.setdefault(domain, []).append(Item(f"{folder}/{name}", label, split))
     return {domain: in_folder_order(items) for domain, items in domains.items()}
 
 
@@ -50,8 +53,8 @@ def _checked(read: Callable[[Path], Iterator[Record]], file: Path) -> Iterator[R
         raise UserError(f"Cannot read {file}: {type(error).__name__}: {error}") from error
 
 
-def from_extra(module: str, file: Path) -> ModuleType:
+def from_extra(module: str, file: Path, extra: str = "data") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UserError(f"Reading {file} needs {error.name}. Install it with: pip install 'fedshift[data]'") from error
+        raise UserError(f"Reading {file} needs {error.name}: pip install 'fedshift[{extra}]'") from error

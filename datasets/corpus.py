@@ -1,20 +1,25 @@
 """All the images of a run, decoded, with one list of classes for every domain."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
+from fedshift.common.config.reading import Reading
 from fedshift.common.config.settings import Scenario, Settings
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import agree, check_classes, match_domain
+from fedshift.common.roster import Account
+from fedshift.common.text import shown
 from fedshift.common.training.pixels import stored_side
+from fedshift.datasets import formats
 from fedshift.datasets.cache import Pixels, cached_pixels
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.demo import demo_folder
 from fedshift.datasets.items import Item
-from fedshift.datasets.sources import list_domains
+from fedshift.datasets.sources import Dataset, read_dataset
+from fedshift.datasets.suspects import warn_of_masks
 
 UNLABELLED = -1
 
@@ -23,10 +28,20 @@ UNLABELLED = -1
 class Domain:
     pixels: Pixels
     labels: np.ndarray  # class ids, or UNLABELLED
-    test: np.ndarray  # true for images that came from a test folder
+    test: np.ndarray  # true for the images that the data itself sets aside for testing
+    validation: np.ndarray  # likewise
+
+    @property
+    def train(self) -> np.ndarray:
+        return ~(self.test | self.validation)
+
+    def content(self) -> bytes:
+        """Data without validation images keeps the fingerprints that it has in stored runs."""
+        validation = self.validation.tobytes() if self.validation.any() else b""
+        return self.pixels.digests.tobytes() + self.labels.tobytes() + validation
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.pixels.digests.tobytes() + self.labels.tobytes()).hexdigest()[:32]
+        return hashlib.sha256(self.content()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -35,7 +50,8 @@ class Corpus:
     classes: tuple[str, ...]
     target: str | None
     earlier: tuple[str, ...] = ()  # what the run in `init-from` learnt; these need not be among `domains`
-    notes: tuple[str, ...] = ()  # what the user should know about how the data was read
+    notes: tuple[str, ...] = ()  # what the user should be warned of
+    account: Account = field(default_factory=Account)
 
     @property
     def order(self) -> tuple[str, ...]:
@@ -46,51 +62,64 @@ class Corpus:
         digest = hashlib.sha256(ascii(self.classes).encode())
         for name, domain in self.domains.items():
             if name == self.target:
-                digest.update(np.sort(domain.pixels.digests[~domain.test]).tobytes())
+                digest.update(np.sort(domain.pixels.digests[domain.train]).tobytes())
             else:
-                digest.update(domain.pixels.digests.tobytes() + domain.labels.tobytes() + domain.test.tobytes())
+                digest.update(domain.content() + domain.test.tobytes())
         return digest.hexdigest()[:32]
 
 
 def load_corpus(settings: Settings, scenario: Scenario) -> Corpus:
-    data, earlier = Path(settings.data) if settings.data else demo_folder(), settings.earlier_domains
-    listed = list_domains(data, settings.domains, earlier, settings.split_lists)
-    if listed.keys() <= set(earlier):
+    data = Path(settings.data) if settings.data else demo_folder()
+    return corpus_of(read_dataset(data, settings, settings.domains, settings.earlier_domains), settings, scenario)
+
+
+def corpus_of(dataset: Dataset, settings: Settings, scenario: Scenario) -> Corpus:
+    """Raises a UserError for data that no run with these settings could use."""
+    earlier, listing = settings.earlier_domains, dataset.fingerprint()
+    dataset.require_every_class(settings.classes)
+    if dataset.domains.keys() <= set(earlier):
         raise UserError(f"There is no new domain to learn: the run in --init-from has learnt {', '.join(earlier)}.")
-    target = _target(settings, list(listed)) if scenario == "adaptation" else None
-    require_labels(listed, target)
-    held = {name: {item.label for item in items if item.label} for name, items in listed.items()}
-    agreement = agree(held, target, settings.earlier_classes or settings.classes)
+    target = _target(settings, list(dataset.domains)) if scenario == "adaptation" else None
+    require_labels(dataset.domains, target)
+    held = dataset.labels
+    agreement = agree(held, target, settings.earlier_classes or settings.classes, settings.reading)
     check_classes(agreement, held, target, settings.classes)
-    notes = list(agreement.notes)
+    notes = [*agreement.notes, *dataset.notes, *warn_of_masks(dataset.domains)]
     if absent := [name for name in settings.classes if name not in agreement.spellings.values()]:
         notes.append(f"There are no images of these chosen classes: {', '.join(absent)}.")
     ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
-    domains, skipped = decode_domains(listed, ids, settings)
+    domains, skipped = decode_domains(dataset, ids, settings, stored_side(settings.image_size, settings.augment))
     if skipped:
         notes.append(f"{name_unreadable(skipped)}\nThey are left out, as skip-unreadable=true.")
-    return Corpus(domains, agreement.classes, target, earlier, tuple(notes))
+    account = dataset.account(agreement.classes).model_copy(update={"listing": listing})
+    return Corpus(domains, agreement.classes, target, earlier, tuple(notes), account)
 
 
 def decode_domains(
-    listed: dict[str, list[Item]], ids: dict[str, int], settings: Settings
+    dataset: Dataset, ids: dict[str, int], reading: Reading, side: int
 ) -> tuple[dict[str, Domain], dict[str, str]]:
     """The images that are unlabelled or of a class in `ids`, and the reasons for those that had to be skipped.
 
-    Afterwards `listed` holds only the images that were kept, one for each row.
+    Afterwards the dataset lists only the images that were kept, one for each row, and has passed the others over.
     """
     domains, unreadable = {}, dict[str, str]()
-    for name, items in listed.items():
-        items = [item for item in items if item.label is None or item.label in ids]
-        pixels, bad = cached_pixels([item.path for item in items], stored_side(settings.image_size, settings.augment))
-        listed[name] = items = [item for item in items if item.path not in bad]
+    listed_labels = {label for labels in dataset.labels.values() for label in labels if label in ids}
+    for name in dataset.domains:
+        items = dataset.keep(name, lambda item: item.label is None or item.label in ids, formats.OTHER_CLASS)
+        pixels, bad = cached_pixels([item.path for item in items], side, reading)
+        unreadable.update(bad)
+        items = dataset.keep(name, lambda item: item.path not in unreadable, formats.UNREADABLE)
         labels = np.array([UNLABELLED if item.label is None else ids[item.label] for item in items], dtype=np.int64)
-        domains[name] = Domain(pixels, labels, np.array([item.test for item in items], dtype=bool))
-        unreadable |= bad
-    if unreadable and not settings.skip_unreadable:
+        test, validation = (np.array([item.split == split for item in items], bool) for split in ("test", "validation"))
+        domains[name] = Domain(pixels, labels, test, validation)
+    if unreadable and not reading.skip_unreadable:
         raise UserError(f"{name_unreadable(unreadable)}\nMend or remove them, or use --set skip-unreadable=true.")
     if empty := [name for name, domain in domains.items() if not len(domain.labels)]:
         raise UserError(f"The domain '{empty[0]}' has no readable image of any class of this run.")
+    kept = {ids[label] for labels in dataset.labels.values() for label in labels}
+    vanished = sorted(label for label in listed_labels if ids[label] not in kept)
+    if vanished and reading.reading > 1 and not reading.classes:
+        raise UserError(f"The class '{vanished[0]}' would vanish. {name_unreadable(unreadable)}")
     return domains, unreadable
 
 
@@ -98,9 +127,9 @@ def require_labels(listed: dict[str, list[Item]], target: str | None) -> None:
     for name, items in listed.items():
         if name != target and (path := next((item.path for item in items if item.label is None), None)):
             raise UserError(
-                f"'{name}' has images that are not in class folders, or have no label in the manifest, such as {path}. "
-                "The layout is <domain>/<class>/<image>, and only the target of an adaptation run may go without. "
-                "To leave a domain out, name the others in --domains."
+                f"'{name}' has images that are not in class folders, or have no label in the manifest, such as "
+                f"{shown(path)}. The layout is <domain>/<class>/<image>, and only the target of an adaptation run "
+                "may go without. To leave a domain out, name the others in --domains."
             )
 
 

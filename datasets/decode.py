@@ -3,49 +3,116 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
 
 from fedshift.common.activity import activity
+from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
+from fedshift.common.text import counted, listed
+from fedshift.datasets.dicom import read_dicom
+from fedshift.datasets.formats import is_dicom, is_volume
 
 MOST_PIXELS = 100_000_000
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # Some of Pillow's others start outside programs.
 _CHUNK, _RUN = 256, 8
+_DEPTHS = (8, 10, 12, 14, 16)
+_DEFAULT = Reading()
+# Pillow keeps only the high byte of 16-bit colour. Told of the other byte order, it keeps the low one.
+_OTHER_ORDER = {f"{mode};16{a}": f"{mode};16{b}" for mode in ("RGB", "RGBA") for a, b in ("BL", "LB", "NB")}
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MOST_PIXELS is the limit here.
 
 
-def decode(path: Path | str, side: int) -> np.ndarray:
-    """One image as (side, side, 3): upright, with transparency laid on white, and stretched to a square."""
-    with Image.open(path, formats=_FORMATS) as opened:
-        if opened.width * opened.height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        image = ImageOps.exif_transpose(opened)
-    if image.mode.startswith("I;16") or (image.mode == "I" and opened.format == "PPM"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Pillow would clip these at 255.
-    elif image.mode in ("I", "F"):
-        raise ValueError("its pixels are 32-bit or signed, so their range is unknown; save it with 8 or 16 bits")
+def decode(path: Path | str, side: int, reading: Reading = _DEFAULT) -> np.ndarray:
+    """One image as (side, side, 3): upright, with transparency laid on white, and fitted to a square."""
+    with open(path, "rb") as file:  # noqa: PTH123
+        image = Image.fromarray(read_dicom(path, MOST_PIXELS)) if is_dicom(file) else _picture(file, reading.pixel_rule)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.asarray(image.convert("RGB").resize((side, side), Image.Resampling.BICUBIC))
+    return np.asarray(_fitted(image.convert("RGB"), side, reading.fit))
 
 
-def decode_each(paths: Sequence[Path | str], side: int) -> Iterator[np.ndarray | str]:
+def _picture(file: BinaryIO, rule: int) -> Image.Image:
+    with Image.open(file, formats=_FORMATS) as opened:
+        if opened.width * opened.height > MOST_PIXELS:
+            raise OverflowError
+        if rule > 1 and opened.format == "TIFF":
+            _refuse_a_stack(opened)
+        has_deep_colour = rule > 1 and _raw_mode(opened) in _OTHER_ORDER
+        image = ImageOps.exif_transpose(opened)
+    if image.mode.startswith("I;16") or (image.mode == "I" and opened.format == "PPM"):
+        values = np.asarray(image)
+        return Image.fromarray(_to_8_bits(values) if rule > 1 else (values >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its pixels are 32-bit or signed, so their range is unknown; save it with 8 or 16 bits")
+    if has_deep_colour:
+        values = 256 * np.asarray(image).astype(np.uint16) + _low_bytes(file)
+        return Image.fromarray(np.dstack([_to_8_bits(values[..., :3]), (values[..., 3:] >> 8).astype(np.uint8)]))
+    return image
+
+
+def _to_8_bits(values: np.ndarray) -> np.ndarray:
+    """Keep the top 8 bits of the least depth that holds the image's brightest value."""
+    depth = next(depth for depth in _DEPTHS if int(values.max()) < 2**depth)
+    return (values >> (depth - 8)).astype(np.uint8)
+
+
+def _raw_mode(opened: ImageFile.ImageFile) -> object:
+    arguments = opened.tile[0][3] if opened.tile else None
+    return arguments[0] if isinstance(arguments, tuple) else arguments
+
+
+def _low_bytes(file: BinaryIO) -> np.ndarray:
+    with Image.open(file, formats=_FORMATS) as opened:
+        other = _OTHER_ORDER[str(_raw_mode(opened))]
+        tiles: list[Any] = opened.tile
+        opened.tile = [
+            tile._replace(args=other if opened.format == "PNG" else (other, *tile.args[1:])) for tile in tiles
+        ]
+        return np.asarray(ImageOps.exif_transpose(opened))
+
+
+def _refuse_a_stack(opened: Image.Image) -> None:
+    """Smaller further pages are thumbnails, or the levels of a pyramid."""
+    sizes = [page.size for page in islice(ImageSequence.Iterator(opened), 2)]
+    opened.seek(0)
+    if len(sizes) == 2 and sizes[0] == sizes[1]:
+        raise ValueError("it is a volume: a stack of pages; save the pages that matter as single images")
+
+
+def _fitted(image: Image.Image, side: int, fit: str) -> Image.Image:
+    if fit == "stretch":
+        return image.resize((side, side), Image.Resampling.BICUBIC)
+    if fit == "crop":
+        return ImageOps.fit(image, (side, side), Image.Resampling.BICUBIC)
+    width, height = (max(1, round(side * length / max(image.size))) for length in image.size)
+    square = Image.new("RGB", (side, side))
+    square.paste(image.resize((width, height), Image.Resampling.BICUBIC), ((side - width) // 2, (side - height) // 2))
+    return square
+
+
+def decode_each(paths: Sequence[Path | str], side: int, reading: Reading = _DEFAULT) -> Iterator[np.ndarray | str]:
     """Decode in order, on every core. For a file that cannot be read, yield the reason."""
 
     def attempt(path: Path | str) -> np.ndarray | str:
         try:
-            return decode(path, side)
-        except Image.DecompressionBombError:
+            return decode(path, side, reading)
+        except (Image.DecompressionBombError, OverflowError):
             return f"it is larger than the size limit of {MOST_PIXELS:,} pixels; cut it into tiles"
         except UnidentifiedImageError:
+            if is_volume(str(path)):
+                return "it is a volume; save the slices that matter as single images"
             return "it is not an image in a format that fedshift reads"
-        except Exception as error:  # Pillow's decoders raise errors of many types.
-            return getattr(error, "strerror", None) or str(error) or repr(error)
+        except UserError:  # A package is missing, so every such file would fail.
+            raise
+        except Exception as error:  # The decoders raise errors of many types.
+            return " ".join((getattr(error, "strerror", None) or str(error) or repr(error)).split())
 
     with ThreadPoolExecutor(cores()) as pool:
         for start in range(0, len(paths), _CHUNK):
@@ -55,17 +122,6 @@ def decode_each(paths: Sequence[Path | str], side: int) -> Iterator[np.ndarray |
                 yield from results
 
 
-def decode_all(paths: Sequence[Path], side: int) -> Iterator[np.ndarray]:
-    """Like `decode_each`, but unreadable files are all named in one error, at the end."""
-    unreadable = {}
-    for path, result in zip(paths, decode_each(paths, side), strict=True):
-        if isinstance(result, str):
-            unreadable[str(path)] = result
-        elif not unreadable:
-            yield result
-    if unreadable:
-        raise UserError(name_unreadable(unreadable))
-
-
 def name_unreadable(reasons: Mapping[str, str]) -> str:
-    return "\n".join(["These images cannot be read:", *(f"  {path}: {reason}" for path, reason in reasons.items())])
+    lines = (f"{path}: {reason}" for path, reason in reasons.items())
+    return listed(f"{counted(len(reasons), 'image')} cannot be read:", lines)

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fedshift.common.cache import cached_folder
 from fedshift.common.config.catalogue import CATALOGUE
-from fedshift.common.files import cached_folder
 
 _SIDE = 16
 

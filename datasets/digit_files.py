@@ -10,6 +10,7 @@ from PIL import Image
 
 from fedshift.datasets.containers import Record, extracted, from_extra
 from fedshift.datasets.items import Item, Listing
+from fedshift.datasets.survey import Survey
 
 # Where a domain comes in several forms, the first one that is present counts.
 _FORMS = [
@@ -30,16 +31,18 @@ _MAT_KEYS = {
 }
 
 
-def list_digit_files(files: list[Path]) -> Listing:
+def list_digit_files(survey: Survey, files: list[Path]) -> Listing:
     by_name, listing = {file.name.lower(): file for file in files}, Listing()
     for domain, names in _FORMS:
         if names[0] in by_name:
-            listing.setdefault(domain, partial(_read, domain, [by_name[name] for name in names if name in by_name]))
+            listing.setdefault(
+                domain, partial(_read, survey, domain, [by_name[name] for name in names if name in by_name])
+            )
     return listing
 
 
-def _read(domain: str, files: list[Path]) -> list[Item]:
-    return extracted(files, partial(_records, domain)).get(domain, [])
+def _read(survey: Survey, domain: str, files: list[Path]) -> list[Item]:
+    return extracted(survey, files, partial(_records, domain)).get(domain, [])
 
 
 def _records(domain: str, file: Path) -> Iterator[Record]:
@@ -49,7 +52,7 @@ def _records(domain: str, file: Path) -> Iterator[Record]:
         for image, digit in zip(images, digits, strict=True):
             pixels = np.squeeze(image * scale).round().clip(0, 255).astype(np.uint8)
             Image.fromarray(pixels).save(content := io.BytesIO(), "BMP")
-            yield Record(content.getvalue(), domain, str(digit), test)
+            yield Record(content.getvalue(), domain, str(digit), "test" if test else "train")
 
 
 def _arrays(file: Path) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:

@@ -9,22 +9,23 @@ from typing import Any
 
 from fedshift.common.errors import UserError
 from fedshift.datasets.containers import Record, extracted, from_extra
-from fedshift.datasets.items import Item, Listing
+from fedshift.datasets.items import Item, Listing, Split, split_named
+from fedshift.datasets.survey import Survey
 
-_SPLIT = re.compile(r"(?<![a-z])(train|test|extra|validation|val|dev)(?![a-z])")
+_SPLIT = re.compile(r"(?<![a-z])(train|test|extra|validation|valid|val|dev)(?![a-z])")
 _WITHIN_A_REPOSITORY = ("data", "default", "cropped_digits", "train", "test", "extra", "validation")
 
 
-def list_parquet(files: list[Path]) -> Listing:
-    """Files of splits other than train and test are not read. Without a domain column, the folder names the domain."""
+def list_parquet(survey: Survey, files: list[Path]) -> Listing:
+    """Files of the split `extra` are not read. Without a domain column, the folder names the domain."""
     repositories: dict[Path, list[Path]] = {}
     for file in files:
-        if _split(file) in ("train", "test"):
+        if _split(file) in ("train", "test") or (_split(file) and survey.reading.reading > 1):
             folder = next(parent for parent in file.absolute().parents if parent.name not in _WITHIN_A_REPOSITORY)
             repositories.setdefault(folder, []).append(file)
     listing: Listing = {}
     for folder, group in repositories.items():
-        contents = cache(partial(extracted, group, _records))
+        contents = cache(partial(extracted, survey, group, _records))
         for domain in {domain for file in group for domain in _domains(file)}:
             if (domain or folder.name) in listing:
                 raise UserError(f"There are Parquet files for the domain '{domain or folder.name}' in two folders.")
@@ -36,10 +37,10 @@ def _of(contents: Any, domain: str) -> list[Item]:
     return contents().get(domain, [])
 
 
-def _split(file: Path) -> str:
+def _split(file: Path) -> Split | None:
     """The split is a word in the file's name, or the name of its folder."""
     found = _SPLIT.search(file.name.lower()) or _SPLIT.fullmatch(file.parent.name.lower())
-    return found[1] if found else "train"
+    return split_named(found[1]) if found else "train"
 
 
 def _open(file: Path) -> Any:
@@ -74,4 +75,4 @@ def _records(file: Path) -> Iterator[Record]:
         domains, labels = (_text(table, name, values.get(name, [None] * len(batch))) for name in ("domain", "label"))
         for image, domain, label in zip(values["image"], domains, labels, strict=True):
             content = image["bytes"] if isinstance(image, dict) else image
-            yield Record(content or b"", domain or "", label, _split(file) == "test")
+            yield Record(content or b"", domain or "", label, _split(file) or "train")

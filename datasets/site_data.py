@@ -6,27 +6,28 @@ from pathlib import Path
 
 import numpy as np
 
+from fedshift.common.config.reading import Reading
 from fedshift.common.config.settings import Scenario, Settings
 from fedshift.common.errors import UserError
 from fedshift.common.names import agree, match_domain
 from fedshift.common.sites import DomainReport, trained_on
+from fedshift.common.training.pixels import stored_side
 from fedshift.datasets.corpus import UNLABELLED, Corpus, decode_domains
-from fedshift.datasets.folders import domain_items
-from fedshift.datasets.items import Item, entries
 from fedshift.datasets.population import Holdings, adaptation_rows, split
-from fedshift.datasets.sources import list_domains
+from fedshift.datasets.sources import Dataset, read_dataset
+from fedshift.datasets.suspects import warn_of_masks
 
 
 class SiteData:
     def __init__(self, name: str, data: Path, picked: tuple[str, ...], settings: Settings, scenario: Scenario) -> None:
         self.name, self.settings, self.scenario = name, settings, scenario
-        listed = list_site(name, data, picked, settings.split_lists)
-        held = {domain: {item.label for item in items if item.label} for domain, items in listed.items()}
-        agreement = agree(held, fixed=settings.classes)
+        self.dataset = dataset = list_site(name, data, picked, settings)
+        agreement = agree(dataset.labels, fixed=settings.classes, reading=settings.reading)
         ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
         self.classes = agreement.classes
-        self.domains, self.skipped = decode_domains(listed, ids, settings)
-        self.paths = {domain: [item.path for item in items] for domain, items in listed.items()}
+        side = stored_side(settings.image_size, settings.augment)
+        self.domains, self.skipped = decode_domains(dataset, ids, settings, side)
+        self.paths = {domain: [item.path for item in items] for domain, items in dataset.domains.items()}
 
     def fingerprint(self) -> str:
         corpus = Corpus(self.domains, self.classes, None)
@@ -48,7 +49,7 @@ class SiteData:
 
     def join(self, classes: tuple[str, ...], settings: Settings) -> tuple[Corpus, Holdings]:
         """The images under the run's class ids and, in an incremental run, under its names for the domains."""
-        spellings = agree({"": self.classes}, fixed=classes).spellings
+        spellings = agree({"": self.classes}, fixed=classes, reading=settings.reading).spellings
         ids = np.array(
             [
                 *(classes.index(spellings[name]) if name in spellings else UNLABELLED for name in self.classes),
@@ -73,21 +74,25 @@ class SiteData:
         return Corpus(domains, classes, None), Holdings(train, [{n: rows[n][1] for n in names} for names in seen])
 
 
-def list_site(name: str, data: Path, picked: tuple[str, ...], split_lists: bool = True) -> dict[str, list[Item]]:
-    """A folder of classes, or of unlabelled images, is one domain with the site's name."""
-    if data.is_dir() and not picked and not entries(data)[0] and (flat := domain_items(data)):
-        return {name: flat}
-    listed = list_domains(data, picked, split_lists=split_lists)
-    if (
-        data.is_dir()
-        and not picked
-        and len(listed) > 1
-        and not any(i.label for items in listed.values() for i in items)
-    ):
-        return {name: domain_items(data)}
-    if data.is_file() and not any(Path(item.path).exists() for items in listed.values() for item in items):
+def list_site(name: str, data: Path, picked: tuple[str, ...], reading: Reading) -> Dataset:
+    """Data that names no domain is one, with the site's name."""
+    dataset = read_dataset(data, reading, picked, name=name)
+    dataset.require_every_class()
+    if data.is_file() and not any(Path(item.path).exists() for items in dataset.domains.values() for item in items):
         raise UserError(
             f"None of the images that {data} lists is there. A container sees only what is mounted: set FEDSHIFT_DATA "
             'to the folder that holds the manifest and the images, and manifest = "<its file name>" in site.toml.'
         )
-    return {domain or name: items for domain, items in listed.items()}  # At the root, no folder names a Parquet file.
+    return dataset
+
+
+def describe_site(dataset: Dataset) -> list[str]:
+    """For the site's administrator: how the files were read, and every name from them that the server will get."""
+    agreement = agree(dataset.labels)
+    lines = [dataset.describe(agreement.classes), dataset.passed_over.describe()]
+    lines += [f"Warning: {note}" for note in (*agreement.notes, *dataset.notes, *warn_of_masks(dataset.domains))]
+    lines.append("These names will be sent to the server, and no others:")
+    for domain, labels in dataset.labels.items():
+        classes = ", ".join(sorted({agreement.spellings[label] for label in labels}))
+        lines.append(f"  the domain {domain}, " + (f"with the classes {classes}" if classes else "without classes"))
+    return [line for line in lines if line]

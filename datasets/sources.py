@@ -1,123 +1,144 @@
-"""Recognising the form that `--data` has, and listing the domains that a run asks for."""
+"""The one reading of `--data`, which a run, `data check` and a real site share. No image is decoded here."""
 
-import tarfile
-import zipfile
-from collections.abc import Sequence
-from functools import partial
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError, suggest
-from fedshift.common.names import match_domain, spelling_key
-from fedshift.datasets.archives import SUFFIXES, unpacked
-from fedshift.datasets.digit_files import list_digit_files
-from fedshift.datasets.folders import domain_items, list_folders, unwrap
-from fedshift.datasets.items import EXTENSIONS, Item, Listing, entries
-from fedshift.datasets.manifest import list_manifest
-from fedshift.datasets.parquet import list_parquet
-from fedshift.datasets.split_lists import Folders, list_split_lists
-
-_MANY = 2000  # A folder with more entries than this holds images, and is not searched for other files.
+from fedshift.common.names import match_domain
+from fedshift.common.roster import Account
+from fedshift.common.text import counted, is_plain, shown, some
+from fedshift.datasets import formats
+from fedshift.datasets.discovery import ONLY_DOMAIN, find_domains, stem
+from fedshift.datasets.items import Item, Listing
+from fedshift.datasets.survey import PassedOver, Survey
 
 
-def list_domains(
-    data: Path, wanted: Sequence[str] = (), optional: Sequence[str] = (), split_lists: bool = True
-) -> dict[str, list[Item]]:
+@dataclass
+class Dataset:
+    data: Path
+    form: str
+    domains: dict[str, list[Item]]
+    passed_over: PassedOver
+    lost_classes: list[Path]  # folders of which nothing can be read
+    notes: list[str]
+
+    @property
+    def labels(self) -> dict[str, set[str]]:
+        """Each domain's class names, as it spells them."""
+        return {name: {item.label for item in items if item.label} for name, items in self.domains.items()}
+
+    def copy(self) -> "Dataset":
+        """One whose images can be passed over without a change to this one."""
+        passed_over = PassedOver({reason: list(paths) for reason, paths in self.passed_over.items()})
+        return replace(self, domains=dict(self.domains), passed_over=passed_over)
+
+    def describe(self, classes: Sequence[str]) -> str:
+        """What was taken for domains, classes and splits, in a line."""
+        splits = Counter(item.split for items in self.domains.values() for item in items)
+        held_out = [f"{splits[split]:,} for {split}" for split in ("validation", "test") if splits[split]]
+        labels = f"{counted(len(classes), 'class')} ({some(classes)})" if classes else "no labels"
+        return (
+            f"Read {shown(self.data)} as {self.form}: {counted(len(self.domains), 'domain')} ({some(self.domains)}), "
+            f"{labels}, {counted(splits.total(), 'image')}, "
+            + (f"of which {' and '.join(held_out)}." if held_out else "with no split given.")
+        )
+
+    def account(self, classes: Sequence[str]) -> Account:
+        lost = self.passed_over.count(*formats.LOSSES)
+        return Account(reading=self.describe(classes), passed_over=self.passed_over.describe(), lost=lost)
+
+    def keep(self, domain: str, wanted: Callable[[Item], bool], reason: str) -> list[Item]:
+        """Pass over a domain's other images for that reason, and return the rest."""
+        items = self.domains[domain]
+        self.passed_over[reason] += [item.path for item in items if not wanted(item)]
+        self.domains[domain] = [item for item in items if wanted(item)]
+        return self.domains[domain]
+
+    def fingerprint(self) -> str:
+        """Changes with any file's name, domain, label or split. It is the same for every method and image size."""
+        digest = hashlib.sha256()
+        for name, items in sorted(self.domains.items()):
+            rows = sorted(f"{item.split}/{item.label}/{item.path.rpartition('/')[2]}" for item in items)
+            digest.update("\0".join([name, *rows]).encode(errors="surrogateescape"))
+        return digest.hexdigest()[:32]
+
+    def require_every_class(self, chosen: Sequence[str] = ()) -> None:
+        """Whoever has `chosen` the classes has said which ones count."""
+        if self.lost_classes and not chosen:
+            folder = self.lost_classes[0]
+            raise UserError(
+                f"The class '{shown(folder.name)}' would vanish: no file in {shown(folder)} is in a format that is "
+                f"read. Convert them to PNG or DICOM, or leave the class out with --set ignore={shown(folder.name)}.\n"
+                f"{self.passed_over.describe()}"
+            )
+
+
+def read_dataset(
+    data: Path, reading: Reading, wanted: Sequence[str] = (), optional: Sequence[str] = (), name: str = ""
+) -> Dataset:
     """The images of the `wanted` domains in that order, or of all domains in alphabetical order.
 
-    The `optional` domains come first, where they exist.
+    The `optional` domains come first, where they exist. Data that names no domain is one, called `name`. Without a
+    name it is called as the user asks, or after its folder or file.
     """
-    found = _find(data, wanted, split_lists)
-    names = {name: match_domain(name, found) for name in optional}
-    for name in wanted or sorted(found):
-        if (actual := match_domain(name, found)) is None and not match_domain(name, optional):
-            raise UserError(f"{data} has no domain '{name}'. {suggest(name, found)}")
-        if actual not in [names[earlier] for earlier in optional]:
-            names[name] = actual
-    domains = {name: found[actual]() for name, actual in names.items() if actual}
-    if empty := [name for name, items in domains.items() if not items and name not in optional]:
-        raise UserError(f"The domain '{empty[0]}' has no images. These are read: {' '.join(EXTENSIONS)}")
-    return {name: items for name, items in domains.items() if items}
-
-
-def _find(data: Path, wanted: Sequence[str], split_lists: bool) -> Listing:
-    if not data.exists():
-        raise UserError(f"The data path {data} does not exist.")
-    if data.is_dir():
-        found = _in_folder(data, wanted, split_lists)
-    elif (suffix := data.suffix.lower() or _suffix_by_content(data)) in (".csv", ".tsv", ".txt"):
-        found = list_manifest(data)
-    elif suffix == ".parquet":
-        found = list_parquet([data])
-    else:
-        found = list_digit_files([data]) or _in_folder(unpacked(data), wanted, split_lists)
+    survey = Survey(reading)
+    found = find_domains(survey, data, wanted)
+    if ONLY_DOMAIN in found:
+        asked = [domain for domain in wanted if not match_domain(domain, optional)]
+        own = data.absolute().name if data.is_dir() else stem(data)
+        found[name or (asked[0] if len(asked) == 1 and len(found) == 1 else own)] = found.pop(ONLY_DOMAIN)
     if not found:
-        raise UserError(f"{data} has no domain folders. The layout is <domain>/<class>/<image>.")
-    return found
+        raise UserError(f"{shown(data)} has no images where its layout puts them.")
+    chosen = _choose(data, found, wanted, optional)
+    domains = {domain: _usable(survey, found[actual]()) for domain, actual in chosen.items()}
+
+    others = found.keys() - chosen.values()
+    unplaced = formats.NO_PLACE if survey.form.endswith("folders") else formats.UNLISTED
+    in_use = {item.path for items in domains.values() for item in items}.union(*survey.passed_over.values())
+    survey.account(in_use, unplaced, others)
+
+    if empty := [domain for domain, items in domains.items() if not items and domain not in optional]:
+        read = " ".join(formats.EXTENSIONS)
+        lines = [f"The domain '{shown(empty[0])}' has no images. These are read: {read}", survey.passed_over.describe()]
+        raise UserError("\n".join(lines).strip())
+    domains = {domain: items for domain, items in domains.items() if items}
+    lost = survey.lost_classes if reading.reading > 1 else []
+    dataset = Dataset(data, survey.form, domains, survey.passed_over, lost, survey.notes)
+    for domain, labels in dataset.labels.items() if reading.reading > 1 else ():
+        _require_plain_names([domain, *labels])
+    return dataset
 
 
-def _suffix_by_content(file: Path) -> str:
-    """A file that is mounted into a container has lost its name."""
-    with file.open("rb") as opened:
-        if opened.read(4) == b"PAR1":
-            return ".parquet"
-    return ".tar" if tarfile.is_tarfile(file) or zipfile.is_zipfile(file) else ".csv"
+def list_domains(data: Path, wanted: Sequence[str] = (), split_lists: bool = True) -> dict[str, list[Item]]:
+    return read_dataset(data, Reading(split_lists=split_lists), wanted).domains
 
 
-def _in_folder(top: Path, wanted: Sequence[str], split_lists: bool) -> Listing:
-    root = unwrap(top)
-    files = list(dict.fromkeys(file for folder in dict.fromkeys([top, root]) for file in _files_near(folder)))
-    archives = {_stem(file): file for file in files if file.parent == root and file.name.lower().endswith(SUFFIXES)}
-    found = list_folders(root)
-    folders: Folders = {spelling_key(name): partial(_unpacked_domain, file) for name, file in archives.items()}
-    folders |= {spelling_key(name): partial(Path, root / name) for name in found if (root / name).is_dir()}
-    # A folder that holds only lists or files of many images is no domain of its own.
-    holders = {file.relative_to(root).parts[0] for file in files if root in file.parents[1:] and _is_side_file(file)}
-    found = {name: read for name, read in found.items() if name not in holders or read()}
-
-    described = list_digit_files(files)
-    try:
-        described |= list_parquet([file for file in files if file.suffix == ".parquet"])
-    except UserError:  # Beside folders of images, a table may be about anything.
-        if not found:
-            raise
-    described = {name: read for name, read in described.items() if not match_domain(name, found)}
-    described |= list_split_lists(files, folders, (top, root)) if split_lists else {}
-    consumed = [name for domain in described for name in (domain, f"{domain}_train", f"{domain}_test")]
-    found = {name: read for name, read in found.items() if not match_domain(name, consumed)} | described
-
-    if not found and len(archives) == 1:
-        return _in_folder(unpacked(*archives.values()), wanted, split_lists)
-    # Beside other domains, an archive may be a backup. It is a domain only if it is asked for.
-    packed = [name for name in archives if not found or (match_domain(name, wanted) and not match_domain(name, found))]
-    found |= {name: partial(_archived_items, archives[name]) for name in packed}
-    if not found and any(file.suffix == ".pkl" for file in files):
-        raise UserError(f"{top} holds pickles, which can run code and are never read. Use another copy of the data.")
-    return found
+def _choose(data: Path, found: Listing, wanted: Sequence[str], optional: Sequence[str]) -> dict[str, str]:
+    """From the run's name for each domain to the data's own."""
+    earlier = {name: actual for name in optional if (actual := match_domain(name, found))}
+    chosen = dict(earlier)
+    for name in wanted or sorted(found):
+        actual = match_domain(name, found)
+        if actual is None and not match_domain(name, optional):
+            raise UserError(f"{shown(data)} has no domain '{name}'. {suggest(name, found)}")
+        if actual is not None and actual not in earlier.values():
+            chosen[name] = actual
+    return chosen
 
 
-def _files_near(folder: Path, depth: int = 3) -> list[Path]:
-    """Files that are not images, in the top levels: lists, archives and files of many images."""
-    folders, files = entries(folder)
-    near = [Path(file) for file in files if not file.lower().endswith(EXTENSIONS)]
-    if depth and len(folders) <= 20 and len(files) < _MANY:
-        near += [file for child in folders for file in _files_near(Path(child), depth - 1)]
-    return near
+def _usable(survey: Survey, items: list[Item]) -> list[Item]:
+    if bare := [item.path for item in items if item.split == "validation" and item.label is None]:
+        survey.passed_over[formats.NO_LABEL] += bare
+        return [item for item in items if item.split != "validation" or item.label is not None]
+    return items
 
 
-def _is_side_file(file: Path) -> bool:
-    return file.suffix.lower() in (".txt", ".parquet", ".mat", ".h5", ".bz2", ".pkl")
-
-
-def _stem(archive: Path) -> str:
-    return archive.name[: -max(len(suffix) for suffix in SUFFIXES if archive.name.lower().endswith(suffix))]
-
-
-def _unpacked_domain(archive: Path) -> Path:
-    """An archive of one domain may or may not wrap its classes in a folder."""
-    folder = unpacked(archive)
-    inner = entries(folder)[0]
-    return Path(inner[0]) if len(inner) == 1 and match_domain(Path(inner[0]).name, [_stem(archive)]) else folder
-
-
-def _archived_items(archive: Path) -> list[Item]:
-    return domain_items(_unpacked_domain(archive))
+def _require_plain_names(names: list[str]) -> None:
+    """These names are printed, stored and sent. A file's own name may be anything."""
+    for name in names:
+        if not all(map(is_plain, name)):
+            raise UserError(f"The name '{shown(name)}' is not UTF-8, or holds a control character. Rename it.")

@@ -7,17 +7,19 @@ from pathlib import Path
 
 from fedshift.common.errors import UserError
 from fedshift.common.names import spelling_key
-from fedshift.datasets.items import Item, Listing, in_folder_order, is_image
+from fedshift.datasets.formats import EXTENSIONS
+from fedshift.datasets.items import Item, Listing, Split, in_folder_order
+from fedshift.datasets.survey import Survey
 
 # Not PACS's `_kfold` lists: their test part is the whole domain, and neither paper uses their folds.
 _NAME = re.compile(r"(?P<domain>.+)_train(?P<end>(_labels)?\.txt)")
 _LINE = re.compile(r"(?P<path>.+?)\s+(?P<number>\d+)")
 _LIST_FOLDERS = ("txt", "splits", "image_list")  # Lists in others, such as `splits_mini`, describe subsets.
 
-Folders = dict[str, Callable[[], Path]]  # a domain's spelling key -> the folder of its images
+Locations = dict[str, Callable[[], Path]]  # a domain's spelling key -> the folder of its images
 
 
-def list_split_lists(files: list[Path], folders: Folders, roots: tuple[Path, ...]) -> Listing:
+def list_split_lists(survey: Survey, files: list[Path], folders: Locations, roots: tuple[Path, ...]) -> Listing:
     """The domains that have both lists, and images for them to describe."""
     listing: Listing = {}
     for train in files:
@@ -28,21 +30,26 @@ def list_split_lists(files: list[Path], folders: Folders, roots: tuple[Path, ...
         placed = place in roots or place.name in _LIST_FOLDERS or spelling_key(place.name) == key
         folder = partial(Path, place) if (place / f"{domain}_train").is_dir() else folders.get(key)
         if placed and folder and test.is_file() and _is_list(train):
-            listing.setdefault(domain, partial(_read, domain, {"train": train, "test": test}, folder))
+            lists: dict[Split, Path] = {"train": train, "test": test}
+            if (validation := place / f"{domain}_val{name['end']}").is_file() and survey.reading.reading > 1:
+                lists["validation"] = validation
+            listing.setdefault(domain, partial(_read, survey, domain, lists, folder))
     return listing
 
 
 def _is_list(file: Path) -> bool:
     with file.open(encoding="utf-8-sig", errors="replace") as text:
         first = _LINE.fullmatch(text.readline(4096).strip())
-    return bool(first and is_image(first["path"]))
+    return bool(first and first["path"].lower().endswith(EXTENSIONS))
 
 
-def _read(domain: str, lists: dict[str, Path], locate: Callable[[], Path]) -> list[Item]:
+def _read(survey: Survey, domain: str, lists: dict[Split, Path], locate: Callable[[], Path]) -> list[Item]:
     """A class is named after its folder. Only an image that is in none takes the list's number."""
     folder, key, items = locate(), spelling_key(domain), []
+    survey.used.update(map(str, lists.values()))
     for split, file in lists.items():
-        flat = f"{domain}_{split}"
+        word = "val" if split == "validation" else split
+        flat = f"{domain}_{word}"
         top = folder / flat if (folder / flat).is_dir() else folder
         rows = []
         lines = enumerate(file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines(), 1)
@@ -52,12 +59,14 @@ def _read(domain: str, lists: dict[str, Path], locate: Callable[[], Path]) -> li
             *above, name = fields["path"].replace("\\", "/").removeprefix("./").split("/")
             start = next((n + 1 for n, part in enumerate(above) if part == flat or spelling_key(part) == key), 0)
             rows.append((above[start:], name, fields["number"]))
-        by_folder = not {tuple(inner) for inner, _, _ in rows} <= {(), (split,), ("images",)}  # Trains are a class too.
+        by_folder = not {tuple(inner) for inner, _, _ in rows} <= {(), (word,), ("images",)}  # Trains are a class too.
         for inner, name, label in rows:
-            items.append(
-                Item("/".join([str(top), *inner, name]), inner[-1] if by_folder and inner else label, split == "test")
-            )
-    if both := {item.path for item in items if item.test} & {item.path for item in items if not item.test}:
+            items.append(Item("/".join([str(top), *inner, name]), inner[-1] if by_folder and inner else label, split))
+    trained = {item.path for item in items if item.split == "train"}
+    # Some benchmarks' validation list repeats another.
+    repeated = trained.union(item.path for item in items if item.test)
+    items = [item for item in items if item.split != "validation" or item.path not in repeated]
+    if both := trained & {item.path for item in items if item.test}:
         raise UserError(
             f"{min(both)} is listed for both training and testing, in {lists['train'].parent}. "
             "To read the folders alone, use --set split-lists=false."

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import tempfile
+import warnings
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
@@ -42,11 +43,21 @@ class Run:
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         return [json.loads(line) for line in lines if line.endswith(b"\n")]
 
-    def predict(self, *paths: str | PathLike[str]) -> list[Prediction]:
-        """The path, label and confidence of each image in these files and folders."""
-        from fedshift.predict import find_images
+    def predict(self, *paths: str | PathLike[str], **settings: Any) -> list[Prediction]:
+        """The path, label and confidence of each image in these files, folders and manifests.
 
-        return self._predictor.predict(find_images([Path(path).expanduser() for path in paths])) if paths else []
+        `settings` say how to read files, as in `skip_unreadable=True`. A warning counts the files that are left out.
+        """
+        from fedshift.common.config.reading import FileSettings
+        from fedshift.common.config.validation import validate
+
+        if not paths:
+            return []
+        given = [Path(path).expanduser() for path in paths]
+        predictions, remarks = self._predictor.predict_files(given, validate(FileSettings, settings))
+        for remark in remarks:
+            warnings.warn(remark, stacklevel=2)
+        return predictions
 
     @cached_property
     def _predictor(self) -> "Predictor":

@@ -9,16 +9,18 @@ from typing import Annotated, Any
 import typer
 
 import fedshift
+from fedshift.commands import cache, deploy, experiments, options
 from fedshift.commands import data as data_commands
-from fedshift.commands import deploy, experiments, options
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
-from fedshift.common.files import require_writable
-from fedshift.launch.exits import interrupt_on_signals, reports_errors
+from fedshift.common.files import Output
+from fedshift.common.text import shown
+from fedshift.launch.exits import interrupt_on_signals, interrupt_when_input_ends, reports_errors
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(data_commands.app, name="data")
 app.add_typer(deploy.app, name="deploy")
+app.add_typer(cache.app, name="cache")
 
 
 def _show_version(wanted: bool) -> None:
@@ -41,7 +43,7 @@ def run(
     config: options.ConfigFile = None,
     method: options.Method = None,
     dataset: Annotated[str | None, text("NAME", "demo (the default), folder, or a catalogue name.")] = None,
-    data: Annotated[str | None, text("PATH", "<domain>/<class>/<image> folders, an archive, a CSV.")] = None,
+    data: Annotated[str | None, text("PATH", "<domain>/<class>/<image> folders, an archive, a manifest.")] = None,
     preset: options.Preset = None,
     domains: options.Domains = None,
     target: Annotated[str | None, text("DOMAIN", "The unlabelled domain of an adaptation run.")] = None,
@@ -51,6 +53,7 @@ def run(
     engine: Annotated[str | None, text("ray|inline", "Flower's simulation (the default), or one process.")] = None,
     resume: options.Resume = False,
     init_from: options.InitFrom = None,
+    end_with_input: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> int | None:
     """Train a model in a simulated federation."""
     from fedshift.launch.supervisor import PRIVACY_SWITCHES, supervise
@@ -60,6 +63,8 @@ def run(
         config, assignments, out, resume, target=target, engine=engine, init_from=init_from, **flags
     )
     interrupt_on_signals()
+    if end_with_input:
+        interrupt_when_input_ends()
     if request.get("engine") != "inline":
         return supervise(request)
     os.environ.update(PRIVACY_SWITCHES)
@@ -73,26 +78,36 @@ def run(
 @reports_errors
 def predict(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, or folders of them.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, folders of them, or manifests.")],
     csv: Annotated[Path | None, text("FILE", "Write the columns path, label and confidence here.")] = None,
     device: options.Device = "auto",
+    skip_unreadable: Annotated[bool, typer.Option("--skip-unreadable", help="Name them, and label the rest.")] = False,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="How to read files, such as ignore=*_mask*.")
+    ] = None,
 ) -> None:
     """Label images with a run's final model."""
-    from fedshift.common.record.predictions import as_csv
-    from fedshift.predict import Predictor, find_images
+    from fedshift.common.config.reading import FileSettings
+    from fedshift.common.config.request import parse_assignments
+    from fedshift.common.config.validation import validate
+    from fedshift.common.record.predictions import as_csv, holds_predictions
+    from fedshift.predict import Predictor
     from fedshift.terminal import plain_console
 
-    if csv is not None:
-        require_writable(csv, "--csv")
+    files = validate(FileSettings, {"skip-unreadable": skip_unreadable} | parse_assignments(assignments or []))
+    if csv is not None and csv.resolve() in [path.resolve() for path in paths]:
+        raise UserError(f"{csv} is also an input. Choose another name for --csv.")
+    output = Output(csv, "--csv", holds_predictions) if csv else None
     options.prepare_device(device)
-    images = find_images(paths)
-    with plain_console(stderr=True).status(f"Labelling {len(images)} images"):
-        predictions = Predictor(run, device).predict(images)
-    if csv is None:
-        print("\n".join(f"{p.path}\t{p.label}\t{p.confidence:.3f}" for p in predictions))
+    with plain_console(stderr=True).status("Labelling the images"):
+        predictions, remarks = Predictor(run, device).predict_files(paths, files)
+    if output is None:
+        print("\n".join(f"{shown(p.path)}\t{shown(p.label)}\t{p.confidence:.3f}" for p in predictions))
     else:
-        csv.write_bytes(as_csv(predictions))
+        output.write(as_csv(predictions))
         print(f"Wrote {len(predictions)} predictions to {csv}", file=sys.stderr)
+    for remark in remarks:
+        print(remark, file=sys.stderr)
 
 
 @app.command()
@@ -115,7 +130,7 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
             {
                 "name": name,
                 "scenario": method.scenario,
-                "sends": ["weights", *method.sends],
+                "sends": ["weights", *method.sends] if method.sends_weights else list(method.sends),
                 "description": (method.__doc__ or "").strip().partition("\n")[0],
                 "options": {f.alias: None if f.is_required() else f.default for f in fields},
             }

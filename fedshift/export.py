@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedshift.common.errors import RunError, UserError
-from fedshift.common.files import require_writable, write_atomically
+from fedshift.common.files import Output
 from fedshift.common.training.pixels import stored_side
 from fedshift.predict import Predictor
 
@@ -35,6 +35,16 @@ class _Whole(nn.Module):
         return self.model(self.frozen((images - self.mean) / self.std)).softmax(1)
 
 
+def _is_our_export(path: Path) -> bool:
+    import onnx
+
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception:  # It may be any file.
+        return False
+    return any(entry.key == "fedshift" for entry in model.metadata_props)
+
+
 def export_onnx(run: Path, path: Path, device: str = "cpu") -> float:
     """Return the largest difference between onnxruntime's probabilities and fedshift's, on random images."""
     try:
@@ -42,7 +52,7 @@ def export_onnx(run: Path, path: Path, device: str = "cpu") -> float:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise UserError(f"Exporting needs {error.name}. Install it with: pip install 'fedshift[onnx]'") from error
-    require_writable(path, "--onnx")
+    output = Output(path, "--onnx", _is_our_export)
     predictor = Predictor(run, device)
     whole, size = copy.deepcopy(_Whole(predictor)).cpu().eval(), predictor.settings.image_size
     pixels = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -63,6 +73,7 @@ def export_onnx(run: Path, path: Path, device: str = "cpu") -> float:
         assert program is not None
         described = {"format_version": FORMAT_VERSION, "classes": predictor.classes, "crop": size}
         described["resize"] = stored_side(size, predictor.settings.augment)
+        described |= predictor.settings.model_dump(include={"fit", "pixel_rule"})
         program.model.metadata_props["fedshift"] = json.dumps(described)
         for node in program.model.graph.all_nodes():  # Their stack traces name this machine's paths.
             node.metadata_props.clear()
@@ -76,5 +87,5 @@ def export_onnx(run: Path, path: Path, device: str = "cpu") -> float:
         expected = predictor.model(predictor.backbone.prepare(pixels.to(predictor.device))).softmax(1).cpu().numpy()
     if not (difference := float(np.abs(found - expected).max())) <= _TOLERANCE:
         raise RunError(f"onnxruntime's probabilities differ from fedshift's by {difference:.2g}; nothing was written.")
-    write_atomically(path, content)
+    output.write(content)
     return difference

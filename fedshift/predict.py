@@ -1,6 +1,6 @@
 """Labelling images with the model of a finished run. It needs only the run folder: no data, no model hub."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedshift.common.config.reading import FileSettings, Reading
 from fedshift.common.config.request import Request, read_config
 from fedshift.common.config.resolve import resolve
 from fedshift.common.errors import UserError
@@ -15,11 +16,16 @@ from fedshift.common.models.pretrained import Architecture
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.predictions import Prediction
 from fedshift.common.record.tensor_files import load_tensors
+from fedshift.common.text import shown
 from fedshift.common.training.devices import pick_device
 from fedshift.common.training.pixels import centre_crop, stored_side
 from fedshift.common.wire import mismatch
-from fedshift.datasets.decode import decode_all
-from fedshift.datasets.folders import image_files
+from fedshift.datasets import formats
+from fedshift.datasets.decode import decode_each, name_unreadable
+from fedshift.datasets.items import Item
+from fedshift.datasets.manifest import listed_images
+from fedshift.datasets.survey import Survey
+from fedshift.datasets.suspects import warn_of_masks
 from fedshift.strategies import find_method
 
 
@@ -43,24 +49,62 @@ class Predictor:
             self.backbone.frozen.to(self.device)
 
     @torch.no_grad()
-    def probabilities(self, paths: Sequence[Path], batch_size: int = 32) -> Tensor:
-        images, parts = decode_all(paths, stored_side(self.settings.image_size, self.settings.augment)), []
+    def probabilities(
+        self, paths: Sequence[Path], batch_size: int = 32, skipped: dict[str, str] | None = None
+    ) -> Tensor:
+        """Unreadable files are an error, unless there is a `skipped` to note them in. They then have no row."""
+        images, parts = self._decode(paths, skipped), []
         while batch := list(islice(images, batch_size)):
             pixels = centre_crop(torch.from_numpy(np.stack(batch)), self.settings.image_size).to(self.device)
             parts.append(self.model(self.backbone.prepare(pixels)).softmax(1).cpu())
         return torch.cat(parts)
 
-    def predict(self, paths: Sequence[Path]) -> list[Prediction]:
-        confidences, labels = (part.tolist() for part in self.probabilities(paths).max(1))
-        return [Prediction(*row) for row in zip(paths, [self.classes[i] for i in labels], confidences, strict=True)]
+    def predict(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> list[Prediction]:
+        confidences, labels = (part.tolist() for part in self.probabilities(paths, skipped=skipped).max(1))
+        read = [path for path in paths if str(path) not in (skipped or ())]
+        return [Prediction(*row) for row in zip(read, [self.classes[i] for i in labels], confidences, strict=True)]
+
+    def predict_files(self, given: Sequence[Path], files: FileSettings) -> tuple[list[Prediction], list[str]]:
+        """For images, folders and manifests. The second list says what was not labelled, and why."""
+        survey = Survey(Reading(**files.model_dump()))
+        paths = find_images(survey, given)
+        skipped: dict[str, str] = {}
+        predictions = self.predict(paths, skipped if files.skip_unreadable else None)
+        survey.passed_over[formats.UNREADABLE] += skipped
+        remarks = [*survey.notes, *warn_of_masks({"": [Item(str(path), None) for path in paths]})]
+        remarks += [name_unreadable(skipped)] if skipped else []
+        return predictions, [remark for remark in (*remarks, survey.passed_over.describe()) if remark]
+
+    def _decode(self, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[np.ndarray]:
+        """By the pixel rule and the fit that the model was trained with."""
+        side, unreadable = stored_side(self.settings.image_size, self.settings.augment), {}
+        for path, result in zip(paths, decode_each(paths, side, self.settings), strict=True):
+            if isinstance(result, str):
+                unreadable[str(path)] = result
+            elif skipped is not None or not unreadable:
+                yield result
+        if unreadable.keys() == set(map(str, paths)):
+            raise UserError(name_unreadable(unreadable))
+        if skipped is not None:
+            skipped |= unreadable
+        elif unreadable:
+            raise UserError(f"{name_unreadable(unreadable)}\nTo label the others, use --set skip-unreadable=true.")
 
 
-def find_images(paths: Sequence[Path]) -> list[Path]:
-    found = []
-    for path in paths:
+def find_images(survey: Survey, given: Sequence[Path]) -> list[Path]:
+    """A folder stands for every image at any depth below it. Its layout does not matter, since no label is read."""
+    found: list[str] = []
+    for path in given:
         if not path.exists():
-            raise UserError(f"{path} does not exist.")
-        if not (images := image_files(path) if path.is_dir() else [path]):
-            raise UserError(f"There are no images in {path}.")
+            raise UserError(f"{shown(path)} does not exist.")
+        if path.is_dir():
+            survey.roots.append(path)
+            images = survey.images_below(path)
+        else:
+            images = listed_images(survey, path) if path.suffix.lower() in formats.TABLES else [str(path)]
+        if not images:
+            survey.account(set(found), formats.UNLISTED)
+            raise UserError(f"There are no images in {shown(path)}. {survey.passed_over.describe()}".strip())
         found += images
-    return found
+    survey.account(set(found), formats.UNLISTED)
+    return [Path(path) for path in found]

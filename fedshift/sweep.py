@@ -15,10 +15,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedshift.common.config.request import CONFIG_FILE, Request, gather, normalise, read_config
+from fedshift.common.config.request import AS_BEFORE, CONFIG_FILE, Request, gather, normalise, read_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import UserError
-from fedshift.common.record.results import RESULTS_FILE, read_results
+from fedshift.common.record.results import RESULTS_FILE, flaws, read_results
 from fedshift.launch.child import start_run, stop_run
 from fedshift.strategies import find_method
 
@@ -80,7 +80,8 @@ def state_of(cell: Cell, folder: Path) -> str:
     if not (folder / CONFIG_FILE).exists():
         return "new"
     stored = gather(None, {}, folder, True).layers[0]
-    fresh = plan(Request([cell.settings]), find_method).config.as_table()
+    rules = {key: stored[key] for key in AS_BEFORE["reading"]}  # An older run keeps them.
+    fresh = plan(Request([rules, cell.settings]), find_method).config.as_table()
     plan(Request([stored, fresh], folder, True), find_method)
     return (
         "finished" if (folder / RESULTS_FILE).exists() and read_results(folder)["status"] == "completed" else "broken"
@@ -122,11 +123,13 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
                 continue
             time.sleep(0.1)
             for name in [name for name, process in running.items() if process.poll() is not None]:
+                stop_run(running[name])
                 if running.pop(name).returncode:
                     failed.append(name)
                     report(name, f"failed; see {out / name}.log")
                 else:
                     results = read_results(out / name)
                     figures = [key for key in ("avg", "last", "target_accuracy") if results.get(key) is not None]
-                    report(name, "  ".join(f"{key} {results[key]:.2f}" for key in figures) or "finished")
+                    outcome = "  ".join(f"{key} {results[key]:.2f}" for key in figures) or "finished"
+                    report(name, "; ".join([outcome, *flaws(results)]))
     return failed

@@ -3,7 +3,12 @@
 import io
 import sys
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
+
+from fedshift.common.text import shown
+
+_GAP = 2
 
 
 def plain_console(stderr: bool = False) -> Console:
@@ -14,3 +19,24 @@ def plain_console(stderr: bool = False) -> Console:
     if not stderr and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+
+
+def print_table(console: Console, lines: list[list[str]]) -> None:
+    """The first line is the header. No cell is cut: columns that do not fit go into further blocks, below."""
+    columns = [[shown(cell) for cell in column] for column in zip(*lines, strict=True)]
+    widths = [max(map(cell_len, column)) for column in columns]
+    blocks: list[list[int]] = []
+    for place in range(1, len(columns)):
+        if not blocks or sum(widths[each] + _GAP for each in (*blocks[-1], place)) + widths[0] > console.width:
+            blocks.append([])
+        blocks[-1].append(place)
+    for block in blocks:
+        for row, name in enumerate(columns[0]):
+            cells = [
+                " " * (_GAP + widths[place] - cell_len(columns[place][row])) + columns[place][row] for place in block
+            ]
+            console.print(
+                (set_cell_size(name, widths[0]) + "".join(cells)).rstrip(), style="" if row else "bold", soft_wrap=True
+            )
+        if block is not blocks[-1]:
+            console.print()

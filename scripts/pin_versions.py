@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 # Hatchling is there so that fedshift itself installs without a network.
-_WANTED = ["fedshift[data]", "hatchling"]
+_WANTED = ["fedshift[data,dicom]", "hatchling"]
 # The Dockerfile names PyTorch's version. What only PyTorch needs differs between its builds, and follows from that.
 _CHOSEN_BY_THE_DOCKERFILE = {"torch", "torchvision"}
 _HEADER = "# The image's packages, at tested versions. scripts/pin_versions.py writes this file.\n"

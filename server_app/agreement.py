@@ -5,7 +5,7 @@ import hashlib
 from fedshift.common.config.settings import Scenario, Settings
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import agree, check_classes, match_domain
-from fedshift.common.roster import Member, Roster
+from fedshift.common.roster import Account, Member, Roster
 from fedshift.common.sites import DomainReport, SiteReport, trained_on
 
 Held = dict[str, dict[str, DomainReport]]  # site -> the run's name for a domain -> what the site has of it
@@ -35,7 +35,7 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, scenario
         if name != target and (bare := [domain for domain, part in parts.items() if not part.labelled]):
             raise UserError(f"{name} has unlabelled images in '{bare[0]}'. Only the target of an adaptation run may.")
     classes = {name: {label for part in parts.values() for label in part.classes} for name, parts in held.items()}
-    agreement = agree(classes, target, settings.earlier_classes or settings.classes)
+    agreement = agree(classes, target, settings.earlier_classes or settings.classes, settings.reading)
     check_classes(agreement, classes, target, settings.classes)
     agreed = {name: {agreement.spellings[label] for label in labels} for name, labels in classes.items() if labels}
     for name, labels in agreed.items():
@@ -62,7 +62,15 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, scenario
         fingerprint=_digest([reports[name].images for name in held]),
         cut={domain: _digest(parts) for domain, parts in cuts.items() if any(parts)},
         notes=(*agreement.notes, *notes),
+        account=_account({name: reports[name] for name in held}),
     )
+
+
+def _account(reports: dict[str, SiteReport]) -> Account:
+    """Why a site passed a file over is in its own log."""
+    counts = [f"{report.passed_over:,} at {name}" for name, report in reports.items() if report.passed_over]
+    passed_over = f"Files that the sites passed over: {', '.join(counts)}. Their logs say why." if counts else ""
+    return Account(passed_over=passed_over, lost=sum(report.lost for report in reports.values()))
 
 
 def _digest(parts: object) -> str:

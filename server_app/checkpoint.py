@@ -28,6 +28,8 @@ class Progress(BaseModel):
     dropped_replies: int = 0
     withheld: dict[str, int] = {}  # "<task>/<client>" -> images
     devices: dict[str, str] = {}
+    stored: dict[str, tuple[int, int]] = {}  # client -> the last round and stage at which it stored state
+    warnings: list[str] = []
 
     def count(self, exchange: Exchange) -> None:
         self.bytes_up += exchange.bytes_up
@@ -54,7 +56,9 @@ def restore_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
     return progress
 
 
-def inherit_checkpoint(path: Path, server: Server, fresh: Progress, earlier_images: str) -> Progress:
+def inherit_checkpoint(
+    path: Path, server: Server, fresh: Progress, earlier_images: str, same_clients: bool
+) -> Progress:
     """Start from the last checkpoint of another run. Its scores go on; costs start again."""
     earlier, weights, state = _load(path)
     if earlier.method != fresh.method:
@@ -68,6 +72,7 @@ def inherit_checkpoint(path: Path, server: Server, fresh: Progress, earlier_imag
     unchanged = earlier.images == earlier_images  # The first release kept only this fingerprint, and no `cut`.
     new = {name: value for name, value in fresh.cut.items() if unchanged or name not in server.settings.earlier_domains}
     carried = {"scores": earlier.scores, "withheld": earlier.withheld, "cut": earlier.cut | new}
+    carried["stored"] = earlier.stored if same_clients else {}
     return fresh.model_copy(update={"earlier_rounds": earlier.earlier_rounds + earlier.rounds, **carried})
 
 

@@ -16,6 +16,7 @@ from fedshift.common.files import write_atomically
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.roster import Roster
 from fedshift.common.sites import Charter, SiteReport, Software
+from fedshift.common.version import VERSION
 from fedshift.common.wire import WEIGHTS, Tensors, pack
 from fedshift.server_app.agreement import roster_of_sites
 from fedshift.server_app.exchange import Exchange, Fault, exchange
@@ -129,7 +130,13 @@ class Deployment(Federation):
         answered = self.exchange((self.query(name, node) for name, node in nodes.items()), _report_fault)
         if left_out := [name for name in expected if name not in answered.replies]:
             kind = UserError if answered.refused else RunError
-            raise kind(f"{', '.join(left_out)} cannot take part.\n{answered.explain()}")
+            is_older = any(reason.startswith("Unknown setting") for reason in answered.dropped.values())
+            hint = (
+                f"\nA site that does not know a setting runs a fedshift older than {VERSION}. Upgrade it."
+                if is_older
+                else ""
+            )
+            raise kind(f"{', '.join(left_out)} cannot take part.\n{answered.explain()}{hint}")
         return {name: _report(reply) for name, reply in answered.replies.items()}
 
     def _await(self, names: Sequence[str], needed: int, patience: float) -> dict[str, int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from flwr.app import Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fedshift.common.flower.inbox import Inbox
@@ -20,6 +21,7 @@ class Exchange:
     replies: dict[str, Message] = field(default_factory=dict)  # in name order
     dropped: dict[str, str] = field(default_factory=dict)  # client -> reason
     refused: list[str] = field(default_factory=list)  # those of the dropped whose reason the user can mend
+    crashed: list[str] = field(default_factory=list)  # those of the dropped whose code raised, or whose worker died
     withheld: dict[str, int] = field(default_factory=dict)  # client -> images
     bytes_up: int = 0
     bytes_down: int = 0
@@ -28,7 +30,15 @@ class Exchange:
         """The outcome after those who were dropped have been asked again."""
         replies = dict(sorted((self.replies | retry.replies).items()))
         up, down = self.bytes_up + retry.bytes_up, self.bytes_down + retry.bytes_down
-        return Exchange(replies, retry.dropped, retry.refused, self.withheld | retry.withheld, up, down)
+        return Exchange(
+            replies,
+            retry.dropped,
+            retry.refused,
+            self.crashed + retry.crashed,
+            self.withheld | retry.withheld,
+            up,
+            down,
+        )
 
     def explain(self) -> str:
         """Why clients were left out, with each distinct reason once."""
@@ -46,6 +56,8 @@ class Exchange:
             reason = reply.error.reason or f"error {reply.error.code}"
             if reason.startswith(REFUSAL):
                 self.refused.append(client)
+            elif reply.error.code != ErrorCode.MESSAGE_UNAVAILABLE:
+                self.crashed.append(client)
             printable = "".join(char for char in reason.removeprefix(REFUSAL) if char.isprintable() or char == "\n")
             self.dropped[client] = printable.strip()
             return

@@ -90,10 +90,12 @@ class Simulation(Federation):
         return {client: self._nodes[place % len(self._nodes)] for place, client in enumerate(clients)}
 
     def exchange(self, messages: Iterable[Message], fault: Fault = no_fault) -> Exchange:
-        """What one simulated client refuses, all will, so the run ends."""
+        """What one simulated client refuses, all will, so the run ends. A crash here is a bug, so that ends it too."""
         result = super().exchange(messages, fault)
         if result.refused:
             raise UserError(result.dropped[min(result.refused)])
+        if result.crashed and not self.job.config.settings.allow_crashes:
+            raise RunError(f"A client crashed.\n{result.explain()}\nTo go on without such clients, set a quorum.")
         return result
 
     def _connected(self) -> list[int]:

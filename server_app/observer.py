@@ -14,6 +14,9 @@ from fedshift.common.method import Server
 class Observer:
     """Writes to Flower's log, which is what `flwr run --stream` shows."""
 
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
     def summarise(self, server: Server) -> None:
         server.summary()
 
@@ -40,4 +43,10 @@ class Observer:
         log(INFO, "%s", text)
 
     def warn(self, text: str) -> None:
+        """Each warning is shown once, and kept for results.json."""
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self.show_warning(text)
+
+    def show_warning(self, text: str) -> None:
         log(WARNING, "%s", text)

@@ -1,5 +1,6 @@
 """One round: its stages, and scoring."""
 
+import json
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -57,9 +58,15 @@ class Round:
                 return 0
             return max(1, asked if stage.needs == "all" else self._quorum(asked))
 
+        stored = self.progress.stored
         exchange = self._ask(
             list(clients),
-            {"stage": stage.name, "stage-number": place, "audience": stage.to},
+            {
+                "stage": stage.name,
+                "stage-number": place,
+                "audience": stage.to,
+                "stored": json.dumps({name: stored[name] for name in clients if name in stored}),
+            },
             lambda config: server.configure_train(self.number, arrays, config, self.federation.grid),
             partial(training_fault, server, clients),
             needed,
@@ -77,6 +84,8 @@ class Round:
             server.weights = unpack(aggregated)
         for client, reply in exchange.replies.items():
             self.progress.devices[client] = "".join(filter(str.isprintable, str(reply.content["config"].get("device"))))
+            if reply.content["config"].get("stored"):
+                stored[client] = self.progress.earlier_rounds + self.number, place
         loss = metrics.get("loss") if metrics else None
         return {
             "name": stage.name,

@@ -13,6 +13,7 @@ from fedshift.common.method import Turn
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import mark_ended, read_results, write_results
 from fedshift.common.record.tensor_files import save_tensors
+from fedshift.common.roster import Roster
 from fedshift.server_app.board import Board, require_tensorboard
 from fedshift.server_app.checkpoint import Progress, inherit_checkpoint, restore_checkpoint, save_checkpoint
 from fedshift.server_app.deployment import Deployment
@@ -47,6 +48,16 @@ def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
     return read_results(job.out)
 
 
+def _tell_of_the_data(observer: Observer, roster: Roster) -> None:
+    account = roster.account
+    if account.reading:
+        observer.say(account.reading)
+    if account.passed_over:
+        (observer.warn if account.lost else observer.say)(account.passed_over)
+    for note in roster.notes:
+        observer.warn(note)
+
+
 class _Run:
     def __init__(self, grid: Grid, job: Job, folder: RunFolder, observer: Observer) -> None:
         self.folder, self.observer, self.clock = folder, observer, time.monotonic()
@@ -54,8 +65,7 @@ class _Run:
             grid, job, observer
         )
         self.roster = self.federation.greet()
-        for note in self.roster.notes:
-            observer.warn(note)
+        _tell_of_the_data(observer, self.roster)
         self.config = job.config.completed_by(self.roster)
         method, self.settings = self.config.method, self.config.settings
         self.schedule = SCHEDULES[method.scenario](self.settings, self.roster)
@@ -77,7 +87,10 @@ class _Run:
             self.progress = restore_checkpoint(folder.checkpoint, self.server, self.progress)
         elif self.settings.init_from:
             earlier = RunFolder(Path(self.settings.init_from))
-            self.progress = inherit_checkpoint(earlier.checkpoint, self.server, self.progress, self.roster.earlier)
+            same_clients = earlier.enrolment.exists() == isinstance(self.federation, Deployment)
+            self.progress = inherit_checkpoint(
+                earlier.checkpoint, self.server, self.progress, self.roster.earlier, same_clients
+            )
         self.federation.check_backbone(self.progress.frozen)
         folder.write_config(self.config.as_table())
         self.federation.begin(folder)
@@ -104,6 +117,7 @@ class _Run:
             self.clock = now
             row |= self.progress.model_dump(include={"seconds", "bytes_up", "bytes_down"})
             self.folder.append_metrics(row)
+            self.progress.warnings = self._warnings()
             save_checkpoint(self.folder.checkpoint, self.server, self.progress)
             self._write_results("running")
             if self.board:
@@ -115,6 +129,10 @@ class _Run:
             if delivery.dropped:
                 self.observer.warn(f"Use --resume later to send the final model to {delivery.explain()}")
         self._write_results("completed")
+
+    def _warnings(self) -> list[str]:
+        """Those from before a resume too."""
+        return list(dict.fromkeys([*self.progress.warnings, *self.observer.warnings]))
 
     def _save_model(self, task: int | None) -> None:
         save_tensors(
@@ -131,6 +149,8 @@ class _Run:
         results |= self.roster.model_dump(include={"classes"}) | self.schedule.figures(progress.scores)
         results |= progress.model_dump(include={"rounds", "seconds", "bytes_up", "bytes_down", "dropped_replies"})
         results |= {"withheld_images": sum(progress.withheld.values()), "devices": progress.devices}
+        results |= {"unused_images": self.roster.account.lost, "warnings": self._warnings()}
+        results["fingerprints"] = {"training": progress.images, "listing": self.roster.account.listing}
         if self.settings.init_from:
             results |= self.settings.model_dump(include={"init_from", "earlier_domains"})
         write_results(self.folder.path, results | self.federation.facts())

@@ -16,6 +16,7 @@ class SubmittedObserver(Observer):
     """It keeps where the run stands in a file in `scratch`, and logs that too while a step takes long."""
 
     def __init__(self, scratch: Path) -> None:
+        super().__init__()
         self._file, self._round, self._said = scratch / STANDING_FILE, "before the first round", 0.0
 
     def started(self, folder: Path, done: int, total: int) -> None:

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedshift.common.method import Client, Images, MethodOptions, Sent, Server, Setup, Tensors, Trunk, Update
+from fedshift.common.method import Client, Images, Limit, MethodOptions, Sent, Server, Setup, Tensors, Trunk, Update
 
 SENDS = {"statistics": Sent("the sum of the features' outer products, and each class's feature sum and count")}
 
@@ -25,8 +25,8 @@ LOGIT_SCALE = 10  # Regression outputs lie near 0 and 1; this spreads their soft
 
 
 class RidgeOptions(MethodOptions):
-    expansion: int = Field(0, ge=0, le=16_384)
-    ridge: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
+    expansion: Annotated[int, Limit(8192)] = Field(0, ge=0, le=16_384)
+    ridge: Annotated[Annotated[float, Field(gt=0)] | Literal["auto"], Limit(1e9, least=1e-9)] = "auto"
 
 
 class RidgeNet(nn.Module):

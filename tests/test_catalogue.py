@@ -204,7 +204,7 @@ def test_lists_count_only_as_a_pair_for_a_domain_and_keep_its_class_names(tmp_pa
 
 
 def test_parquet_folders_name_the_domain_and_the_split_however_they_are_wrapped(tmp_path):
-    for name in ("a/train/0000", "a/test/0000", "b/data/b_train", "b/data/b_test", "b/data/val-0"):
+    for name in ("a/train/0000", "a/test/0000", "b/data/b_train", "b/data/b_test", "b/data/extra-0"):
         parquet(tmp_path / f"wrap/digits/{name}.parquet", {"image": [0], "label": [0]}, {})
     assert summary(tmp_path / "wrap/digits/b/data") == {"b": [("0", True), ("0", False)]}
     assert summary(tmp_path) == dict.fromkeys("ab", [("0", True), ("0", False)])  # noqa: RUF024

@@ -6,22 +6,17 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from helpers import configure, short_settings
+from helpers import configure
+from inputs import corpus
 from PIL import Image
 
 from fedshift.common.errors import UserError
 from fedshift.common.training.pixels import random_crop
 from fedshift.datasets import cache
-from fedshift.datasets.corpus import load_corpus
 from fedshift.datasets.decode import decode
 from fedshift.datasets.demo import demo_folder
 from fedshift.datasets.folders import image_files
 from fedshift.datasets.sources import list_domains
-
-
-def corpus(data, method="finetune", **settings):
-    config = configure(**short_settings(method, {"data": str(data), **settings}))
-    return load_corpus(config.settings, config.method.scenario)
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
@@ -75,7 +70,7 @@ def test_bad_layouts_are_explained(own_digits):
     with pytest.raises(UserError, match="Did you mean 'tinted'"):
         corpus(own_digits, "fdac", target="tint")
     with pytest.raises(UserError, match="not in class folders"):
-        corpus(own_digits / "plain")
+        corpus(own_digits / "plain/0")
     (own_digits / "tinted" / "3").rename(own_digits / "tinted" / "three")
     with pytest.raises(UserError, match="'three' that no source has"):
         corpus(own_digits, "fdac")

@@ -12,8 +12,8 @@ import zipfile
 import numpy as np
 import pytest
 from helpers import fedshift
+from inputs import corpus
 from PIL import Image
-from test_data import corpus
 from typer.testing import CliRunner
 
 from fedshift.cli import app
@@ -177,7 +177,7 @@ def test_a_manifest_gives_splits_and_an_unlabelled_folder(own_digits, run):
         ("path,label,domain\na.png,cat,\n", "line 2: the domain is empty"),
         ("path,label,domain\na.png,cat\0,x\n", "line 2: the label .* holds a control character"),
         ("path,label,domain\na,b.png,cat,x\n", "line 2 has more fields"),
-        ("path,label,domain,split\na.png,cat,x,val\n", "line 2: the split is 'val'"),
+        ("path,label,domain,split\na.png,cat,x,fold1\n", "line 2: the split is 'fold1'"),
         ("path,label,domain\na.png,cat,x\n./a.png,dog,x\n", "line 3: ./a.png is already listed on line 2"),
         ("path,label,domain\na.png,cat,x\nb.png,,x\n", r"no label in the manifest, such as .*b\.png"),
         ("path,label,domain\na.png,cat,x\nb.png,dog,x\n", r"a\.png: No such file"),
@@ -190,8 +190,8 @@ def test_a_bad_manifest_is_explained(tmp_path, text, message):
 
 
 def test_an_ascii_terminal_gets_escaped_names(digits, tmp_path):
-    first, second = image_files(digits / "plain")[:2]
-    (tmp_path / "m.csv").write_text(f"path,label,domain\n{first},café,a\n{second},tea,a\n", encoding="utf-8")
+    rows = f"{digits}/plain/0,café,a\n{digits}/plain/1,tea,a\n"
+    (tmp_path / "m.csv").write_text(f"path,label,domain\n{rows}", encoding="utf-8")
     done = fedshift("data", "check", tmp_path / "m.csv", env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0, done.stderr
     assert r"caf\xe9" in done.stdout
@@ -205,7 +205,7 @@ def test_data_check_finds_each_kind_of_fault(own_digits, digits, tmp_path):
     (tmp_path / "train").rename(own_digits / "plain" / "train")
     Image.open(original := image_files(own_digits / "plain")[0]).save(test / "[red]copy.bmp")
     (own_digits / "tinted" / "1" / "bad.png").touch()
-    (own_digits / "tinted" / "1" / "scan.dcm").touch()
+    (own_digits / "tinted" / "1" / "scan.heic").touch()
 
     done = CliRunner().invoke(app, ["data", "check", str(own_digits), "--json"])
     report = json.loads(done.stdout)
@@ -213,7 +213,7 @@ def test_data_check_finds_each_kind_of_fault(own_digits, digits, tmp_path):
     assert report["domains"]["plain"]["classes"] == {"0": 7, "1": 6, "2": 6, "3": 6}
     assert [domain["missing_classes"] for domain in report["domains"].values()] == [[], ["2"], []]
     assert [file["path"] for file in report["unreadable"]] == [str(own_digits / "tinted/1/bad.png")]
-    assert report["passed_over"] == [str(own_digits / "tinted/1/scan.dcm")]
+    assert report["passed_over"] == [str(own_digits / "tinted/1/scan.heic")]
     (group,) = report["duplicates"]
     assert group["paths"] == [str(test / "[red]copy.bmp"), str(original)]
     assert (group["across_splits"], group["across_domains"], group["across_classes"]) == (True, False, False)

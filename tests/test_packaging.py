@@ -96,5 +96,12 @@ def test_the_version_and_the_images_packages_agree_with_the_project():
             r"([\w-]+)==([\w.]+)", (ROOT / "docker/requirements.txt").read_text() + (ROOT / "Dockerfile").read_text()
         )
     )
-    for needed in map(Requirement, [*project["dependencies"], *project["optional-dependencies"]["data"]]):
+    for needed in map(
+        Requirement,
+        [
+            *project["dependencies"],
+            *project["optional-dependencies"]["data"],
+            *project["optional-dependencies"]["dicom"],
+        ],
+    ):
         assert pins[needed.name] in needed.specifier

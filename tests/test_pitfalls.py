@@ -90,7 +90,7 @@ def only_for(client, fault):
 
 @pytest.mark.parametrize("reason", BAD_REPLIES)
 def test_a_bad_reply_is_dropped_and_named(run, reason):
-    settings = {"domains": "plain", "round-timeout": 0.01}
+    settings = {"domains": "plain", "round-timeout": 0.01, "quorum": 0.1}
     spoilt = run("reffil", settings, intercept=only_for("client-0001", BAD_REPLIES[reason]))
     assert reason in spoilt.metrics[0]["stages"][0]["dropped"]["client-0001"]
     assert spoilt.results["dropped_replies"] == 2

@@ -8,8 +8,8 @@ import pytest
 from helpers import same
 from pretend_cuda import scenes
 
+from fedshift.common.cache import cache_root
 from fedshift.common.errors import RunError
-from fedshift.common.files import cache_root
 from fedshift.datasets.folders import image_files
 from fedshift.predict import Predictor
 from fedshift.strategies import method_references

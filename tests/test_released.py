@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 from helpers import ROOT, Finished
+from inputs import cli, first_release_data
+from PIL import Image
 from test_init_from import go_on
 
 import fedshift
@@ -25,3 +27,16 @@ def test_a_finished_run_predicts_is_reported_and_goes_on(tmp_path):
     assert [group.label for group in collect([RELEASED])[0][0].groups] == ["reffil"]
     continued = go_on(Finished(RELEASED / "finished"), tmp_path / "run", domains="tinted")
     assert list(continued.results["steps"][-1]["per_domain"]) == ["plain", "slanted", "tinted"]
+
+
+def test_a_run_keeps_the_reading_and_the_pixels_that_it_began_with(tmp_path):
+    """It is KD3A, whose clients' state and checkpoint have no checksums."""
+    stored = shutil.copytree(RELEASED.with_name("released-reading"), tmp_path / "stored")
+    data = first_release_data(stored / "data")
+    assert cli("run", "--resume", "--out", stored / "stopped").exit_code == 0
+    for name, tensor in Finished(stored / "finished").weights.items():
+        assert Finished(stored / "stopped").weights[name].numpy() == pytest.approx(tensor.numpy(), abs=1e-3)
+
+    Image.new("L", (8, 8)).save(black := tmp_path / "black.png")
+    deep, expected = fedshift.load(stored / "finished").predict(data / "north/benign/deep-0.png", black)
+    assert deep.confidence == pytest.approx(expected.confidence, abs=1e-6)

@@ -1,12 +1,17 @@
+import json
+import re
 import tomllib
 
 import pytest
-from helpers import ROOT, configure
+from helpers import ROOT, Traffic, configure
+from inputs import cli, tree
 
 from fedshift.common.config.request import Request, from_run_config, gather, parse_assignments, read_config
 from fedshift.common.config.resolve import plan, resolve
 from fedshift.common.config.settings import Settings, keys_of
 from fedshift.common.errors import UserError
+from fedshift.common.method import IncrementalMethod, Sent
+from fedshift.common.models.pretrained import locate
 from fedshift.common.record.folder import RunFolder
 from fedshift.strategies import find_method, method_references
 
@@ -58,7 +63,7 @@ def test_released_variant_brings_its_weights_unless_they_are_given():
         ({"gpl": "maybe"}, "gpl='maybe'"),
         ({"retain": "some"}, "'previous', 'none' or 'all'"),
         ({"target": "plain"}, "does not apply to reffil"),
-        ({"clients": 2}, "more than clients=2"),
+        ({"clients": 2, "clients-per-round": 3}, "more than clients=2"),
         ({"domains": "plain,plain"}, "named twice"),
         ({"dataset": "pacs"}, "needs --data"),
         ({"dataset": "demo", "data": "/images"}, "brings its own images"),
@@ -129,3 +134,58 @@ def test_every_setting_is_documented():
     )
     keys = keys_of(Settings).union(*(keys_of(find_method(name).options) for name in method_references()))
     assert [key for key in sorted(keys) if f"`{key}`" not in pages and f"`{key}=" not in pages] == []
+
+
+def test_defaults_give_way_to_what_the_user_chose(tiny_vit):
+    assert configure(data="/images", clients=2, new_clients=1).settings.clients_per_round == 2
+    assert configure(engine="deployment", clients_per_round=30).settings.clients_per_round == 30
+    sizes = {"vit-b16": 160, "vit-s16": 160, "vit_base_patch32_224": 160, "dinov2-small": 168, "resnet18": 168}
+    for backbone, size in (sizes | {tiny_vit["backbone"]: 168}).items():
+        assert configure(method="fdac", data="/images", backbone=backbone).settings.image_size == size
+
+
+@pytest.mark.parametrize("count", [2, 3, 10])
+def test_the_advice_for_few_images_works_when_followed(tmp_path, count):
+    words = ["run", "--engine", "inline", "--data", tree(tmp_path / "data", "{site}/{label}/{n}.png", count)]
+    words += ["--method", "finetune", "--set", "rounds=1", "--out", tmp_path / "run"]
+    advice = re.search(r"--set clients=.*", cli(*words).stderr)[0]
+    assert cli(*words, *advice.split()).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("values", "limit"),
+    [
+        ({"method": "fedridge", "ridge": "1e-30"}, "1e-09"),
+        ({"method": "fedridge", "expansion": 16384}, "8192"),
+        ({"method": "fedridge", "backbone-width": 20000}, "1024"),
+        ({"backbone-width": 1000}, "512"),
+        ({"lr": "1e40"}, "1000"),
+        ({"clients": 1000000}, "100000"),
+        ({"prompt-length": 10**9}, "1000"),
+        ({"method": "fedewc", "ewc-weight": "1e40"}, r"1e\+30"),
+    ],
+)
+def test_excess_is_refused_with_the_limit_but_a_stored_run_still_opens(tmp_path, values, limit):
+    with pytest.raises(UserError, match=f"the limit of {limit}"):
+        plan(Request([values]), find_method)
+    RunFolder(tmp_path).write_config(configure(**values).as_table())
+    assert plan(gather(None, {}, tmp_path, True), find_method).resume
+
+
+def test_a_timm_name_without_weights_says_so():
+    with pytest.raises(UserError, match="no pretrained weights for 'resnet200'"):
+        locate("resnet200")
+
+
+@pytest.mark.parametrize("name", ["metrics", "config"])
+def test_a_record_cannot_take_one_of_our_names(name):
+    method = type("Clashing", (IncrementalMethod,), {"sends": {name: Sent("anything")}})
+    with pytest.raises(UserError, match=f"declares a record '{name}'"):
+        resolve(Request([{}]), lambda reference: method)
+
+
+@pytest.mark.parametrize("method", ["fedridge", "fedridge-adapt", "reffil"])
+def test_the_list_of_methods_says_what_each_really_sends(run, method):
+    run(method, {"min-shard": 0}, intercept=(traffic := Traffic()))
+    (listed,) = [row for row in json.loads(cli("methods", "--json").stdout) if row["name"] == method]
+    assert set(listed["sends"]) == {record for _, _, sent in traffic for record in sent}

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from flwr.app import Array, Error, Message
 from helpers import ROOT, Finished, Traffic, configure, hub_backbone, same, short_settings
+from inputs import put
 from rig import copy_domains
 from test_pitfalls import garbage
 from typer.testing import CliRunner
@@ -316,3 +317,17 @@ def test_a_bundled_backbone_is_found_by_its_name_and_reaches_later_sites(tmp_pat
         copy = locate("facebook/dinov2-small")
         assert copy.is_relative_to(tmp_path / bundle)
         assert filecmp.cmp(copy / "model.safetensors", original / "model.safetensors", shallow=False)
+
+
+def test_a_site_reads_its_files_by_its_own_settings_and_shows_the_names_that_it_sends(sites, capsys):
+    federation = sites(TWO_AND_ONE)
+    shutil.rmtree(data := federation.data["b"])
+    put(data, *(f"{label}/patient-{label}{n}/scan.png" for label in "0123" for n in range(3)), "0/patient-00/scan.npy")
+    with pytest.raises(UserError, match="b: its images cannot be read"):
+        federation.run("finetune", {"layout": "domain/class"})
+    with pytest.raises(UserError, match="as its administrator was shown"):
+        federation.run("finetune", {"reading": 1})
+    federation.configs["b"]["layout"] = "class"
+    assert federation.run("finetune").results["unused_images"] == 1
+    assert "the domain b, with the classes 0, 1, 2, 3" in capsys.readouterr().out
+    assert "patient" not in json.dumps(federation.sent("b"))

@@ -3,14 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fedshift.common.config.reading import FileSettings
 from fedshift.common.config.request import CONFIG_FILE, Request, read_config
+from fedshift.common.config.settings import keys_of
 from fedshift.common.errors import UserError
 from fedshift.common.record.results import read_results
 
 # These decide what the stored weights mean, and which earlier images were held out.
 _FIXED = (
     *("preset", "seed", "backbone-width", "trainable-blocks", "token-width", "image-size", "augment", "mirror"),
-    *("test-fraction", "split-seed", "validation"),
+    *("test-fraction", "split-seed", "validation", "pixel-rule", "fit"),
 )
 
 
@@ -29,7 +31,9 @@ def continuing(request: Request) -> Request:
         if (value := request.get(key)) is not None and key in earlier and not _same(value, earlier[key]):
             raise UserError(f"A run in --init-from keeps its {key}, which was {earlier[key]}, not {value}.")
 
-    stale = {"domains", "order"}
+    stale = {"domains", "order", "reading"}
+    if request.get("data") not in (None, earlier.get("data")):  # These describe the earlier files.
+        stale |= keys_of(FileSettings) - {"skip-unreadable"}
     if request.get("dataset") not in (None, earlier["dataset"]):
         stale.add("data")
     elif request.get("data") and not request.get("dataset"):

@@ -3,21 +3,29 @@
 import json
 import re
 import shlex
+import sys
 import tomllib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fedshift.common.errors import UserError
-from fedshift.common.files import read_toml
+from fedshift.common.files import partial_of, read_toml
+from fedshift.common.text import shown
 
 CONFIG_FILE = "config.toml"
 CONFIG_VERSION = 1
+LOCK_FILE = ".lock"
+LEFTOVERS = {LOCK_FILE, partial_of(Path(CONFIG_FILE)).name}  # all that a run leaves if it is killed as it begins
 
-# The first release wrote no `precision` into a run's config. Such a run goes on, and repeats, as it ran then.
+# A run's config from before one of these settings existed goes on, and repeats, as it ran then.
 _IN_EVERY_RUN = {"options", "cache-frozen", "round-timeout", "allow-per-image", "workers"}
-_AS_IN_FIRST_RELEASE = {"precision": "fp32", "split-lists": False}
+AS_BEFORE: dict[str, dict[str, Any]] = {
+    "precision": {"precision": "fp32", "split-lists": False},
+    "reading": {"reading": 1, "pixel-rule": 1},
+}
 
 
 @dataclass(frozen=True)
@@ -49,16 +57,30 @@ def gather(
             out = config.expanduser().absolute().parent
         if out is None:
             raise UserError("--resume needs --out, the folder of the run to continue.")
-        if not (out / CONFIG_FILE).is_file():
-            raise UserError(f"There is no run to resume in {out}: it has no {CONFIG_FILE}.")
-        layers.insert(0, read_config(out / CONFIG_FILE))
+        if (out / CONFIG_FILE).is_file():
+            layers.insert(0, read_config(out / CONFIG_FILE))
+        else:
+            layers, resume = [*_as_begun(out), *layers], False
     return Request([*layers, normalise(values, Path.cwd(), app_folder)], out, resume)
+
+
+def _as_begun(out: Path) -> list[dict[str, Any]]:
+    """A run that was killed before its config was in place starts anew, with as much of its settings as was written."""
+    left = {path.name for path in out.glob("*")}
+    if not left or left - LEFTOVERS:
+        raise UserError(f"There is no run to resume in {out}: it has no {CONFIG_FILE}.")
+    with suppress(UserError):
+        if "options" in (written := read_config(partial_of(out / CONFIG_FILE))):  # That table comes last.
+            return [written]
+    print(f"Warning: the run in {out} had not begun, so it starts with the settings given now.", file=sys.stderr)
+    return []
 
 
 def read_config(path: Path) -> dict[str, Any]:
     values = read_toml(path, CONFIG_VERSION)
-    if values.keys() >= _IN_EVERY_RUN and "precision" not in values:
-        values |= _AS_IN_FIRST_RELEASE
+    for key, as_before in AS_BEFORE.items():
+        if values.keys() >= _IN_EVERY_RUN and key not in values:
+            values = as_before | values
     return normalise(values, path.parent)
 
 
@@ -109,4 +131,7 @@ def normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = N
     if file.endswith(".py"):
         folder = app_folder if app_folder and absolute(file, app_folder).is_file() else base
         layer["method"] = f"{absolute(file, folder)}:{name}"
+    for key, value in layer.items():
+        if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+            raise UserError(f"The {key} '{shown(value)}' is not UTF-8, so a run cannot store it. Rename it.")
     return layer

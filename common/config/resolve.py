@@ -12,14 +12,14 @@ from torch import nn
 
 from fedshift.common.config.catalogue import entry
 from fedshift.common.config.continuation import continuing
+from fedshift.common.config.limits import refuse_excess
+from fedshift.common.config.options import MethodOptions, dashed
 from fedshift.common.config.presets import preset_values
 from fedshift.common.config.request import Request
 from fedshift.common.config.settings import (
     OPERATIONAL,
-    MethodOptions,
     Settings,
     common_keys,
-    dashed,
     is_pretrained,
     keys_of,
 )
@@ -27,9 +27,10 @@ from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, Setup
 from fedshift.common.models.backbone import Backbone, build_backbone
-from fedshift.common.models.pretrained import Architecture
+from fedshift.common.models.pretrained import Architecture, fitting_size
 from fedshift.common.roster import Roster
 from fedshift.common.training.seeds import seeded
+from fedshift.common.wire import RESERVED
 
 FindMethod = Callable[[str | None], type[Method]]
 
@@ -84,6 +85,8 @@ def plan(request: Request, find_method: FindMethod) -> Job:
     config = resolve(request if request.resume else continuing(request), find_method)
     if request.resume:
         _refuse_changes(resolve(Request([request.layers[0], {"method": config.settings.method}]), find_method), config)
+    else:
+        refuse_excess(config.settings, config.options)
     name = f"{config.method.name}-{config.settings.dataset}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     return Job(config, request.out or Path.cwd() / "runs" / name, request.resume)
 
@@ -111,9 +114,25 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
         if layer.keys() >= common.keys() and layer["preset"] != preset:
             raise UserError(f"The {preset} preset would have no effect: the config file sets all that it sets.")
         _sort_keys(layer, method, common, own)
-    settings = validate(Settings, common)
+    settings = _give_way(validate(Settings, common), request.layers)
     _check_together(settings, method)
     return Config(method, settings, validate(method.options, own))
+
+
+def _give_way(settings: Settings, layers: list[dict[str, Any]]) -> Settings:
+    """Fit the values that the user did not choose to those that the user did."""
+
+    def chosen_in(key: str) -> int:
+        return max((place for place, layer in enumerate(layers) if key in layer), default=-1)
+
+    changes: dict[str, Any] = {}
+    if settings.engine != "deployment" and chosen_in("clients") > chosen_in("clients-per-round"):
+        changes["clients_per_round"] = min(settings.clients_per_round, settings.clients)
+    if chosen_in("quorum") > chosen_in("allow-crashes"):
+        changes["allow_crashes"] = True
+    if chosen_in("image-size") < 0:
+        changes["image_size"] = fitting_size(settings.backbone, settings.image_size)
+    return settings.model_copy(update=changes)
 
 
 def _sort_keys(layer: Mapping[str, Any], method: type[Method], common: dict[str, Any], own: dict[str, Any]) -> None:
@@ -150,8 +169,10 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError(f"A domain is named twice in {', '.join(settings.domains)}.")
     if len(set(settings.classes)) < len(settings.classes):
         raise UserError(f"A class is named twice in {', '.join(settings.classes)}.")
-    if settings.clients_per_round > settings.clients:
+    if settings.engine != "deployment" and settings.clients_per_round > settings.clients:
         raise UserError(f"clients-per-round={settings.clients_per_round} is more than clients={settings.clients}.")
+    if taken := RESERVED & method.sends.keys():
+        raise UserError(f"{method.name} declares a record '{min(taken)}', a name that fedshift uses itself. Rename it.")
     for sent in method.sends.values():
         if sent.per_image and not settings.allow_per_image:
             raise UserError(

@@ -1,33 +1,19 @@
 """The settings that every run has, and the base class of a method's own."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator
+from pydantic import BaseModel, Field, NonNegativeInt, field_validator
+
+from fedshift.common.config.options import Limit, dashed, split_names
+from fedshift.common.config.reading import Reading
 
 Scenario = Literal["incremental", "adaptation"]
 Augment = Literal["none", "crop", "crop-flip"]
+Rate = Annotated[float, Limit(1000)]
 
 
-def dashed(name: str) -> str:
-    return name.replace("_", "-")
-
-
-def split_names(value: Any) -> Any:
-    return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
-
-
-class MethodOptions(BaseModel):
-    """Base class of a method's own settings. Users spell the field `prompt_length` as `prompt-length`."""
-
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", alias_generator=dashed, populate_by_name=True, allow_inf_nan=False
-    )
-
-
-class Settings(BaseModel):
+class Settings(Reading):
     """The common settings, as docs/settings.md describes them. Presets supply those without a default."""
-
-    model_config = MethodOptions.model_config
 
     # What runs
     method: str
@@ -36,9 +22,6 @@ class Settings(BaseModel):
     preset: Literal["cpu", "paper"]
     domains: tuple[str, ...] = ()
     order: int = Field(1, ge=1, le=2)
-    classes: tuple[str, ...] = ()
-    split_lists: bool = True
-    skip_unreadable: bool = False
     target: str | None = None
     seed: int = Field(0, ge=0, lt=2**63)
 
@@ -51,13 +34,14 @@ class Settings(BaseModel):
     engine: Literal["ray", "inline", "deployment"] = "ray"
     sites: tuple[str, ...] = ()
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    workers: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    workers: Annotated[Annotated[int, Field(ge=1)] | Literal["auto"], Limit(4096)] = "auto"
     ray_address: str | None = None
     precision: Literal["auto", "fp32", "bf16"] = "fp32"
     compile: bool = False
-    threads: int = Field(1, ge=1)
-    round_timeout: float = Field(86_400, gt=0)
+    threads: Annotated[int, Limit(1024)] = Field(1, ge=1)
+    round_timeout: Annotated[float, Limit(1e12)] = Field(86_400, gt=0)
     quorum: float = Field(0.0, ge=0, le=1)
+    allow_crashes: bool = False
     eval_every: int = Field(0, ge=0)
     tensorboard: bool = False
     allow_per_image: bool = False
@@ -65,11 +49,11 @@ class Settings(BaseModel):
 
     # The network and its input
     backbone: str = Field(min_length=1)
-    backbone_width: int = Field(64, ge=1)
+    backbone_width: Annotated[int, Limit(1024)] = Field(64, ge=1)
     trainable_blocks: NonNegativeInt | Literal["all"] = "all"
     mirror: bool = True
     cache_frozen: bool = True
-    token_width: int = Field(256, ge=4, multiple_of=4)
+    token_width: Annotated[int, Limit(4096)] = Field(256, ge=4, multiple_of=4)
     image_size: int = Field(ge=8, le=2048)
     augment: Augment = "crop-flip"
 
@@ -78,29 +62,29 @@ class Settings(BaseModel):
     local_epochs: int = Field(ge=1)
     steps_per_epoch: int = Field(0, ge=0)
     batch_size: int = Field(ge=2)
-    lr: float = Field(gt=0)
-    backbone_lr_scale: float = Field(1.0, ge=0)
+    lr: Rate = Field(gt=0)
+    backbone_lr_scale: Rate = Field(1.0, ge=0)
     momentum: float = Field(0.9, ge=0, lt=1)
-    weight_decay: float = Field(ge=0)
+    weight_decay: Rate = Field(ge=0)
     clip_norm: float = Field(0.0, ge=0)
 
     # The incremental protocol
-    clients: int = Field(20, ge=1)
+    clients: Annotated[int, Limit(100_000)] = Field(20, ge=1)
     clients_per_round: int = Field(10, ge=1)
-    new_clients: int = Field(2, ge=0)
+    new_clients: Annotated[int, Limit(100_000)] = Field(2, ge=0)
     transition: float = Field(0.8, ge=0, le=1)
     retain: Literal["previous", "none", "all"] = "previous"
-    concentration: float = Field(1.0, gt=0)
+    concentration: Annotated[float, Limit(1e9, least=1e-3)] = Field(1.0, gt=0)
     test_fraction: float = Field(0.2, gt=0, lt=1)
     split_seed: int = Field(0, ge=0)
     validation: float = Field(0.0, ge=0, lt=1)
 
     # The target's optimiser
-    target_lr: float = Field(1e-2, gt=0)
-    target_backbone_lr_scale: float = Field(0.1, ge=0)
-    target_weight_decay: float = Field(1e-3, ge=0)
+    target_lr: Rate = Field(1e-2, gt=0)
+    target_backbone_lr_scale: Rate = Field(0.1, ge=0)
+    target_weight_decay: Rate = Field(1e-3, ge=0)
 
-    _split_names = field_validator("domains", "classes", "sites", mode="before")(split_names)
+    _split_names = field_validator("domains", "sites", mode="before")(split_names)
 
 
 ONLY_IN: dict[Scenario, frozenset[str]] = {
@@ -128,7 +112,7 @@ ONLY_IN: dict[Scenario, frozenset[str]] = {
 # These may change when a run is resumed. The checkpoint itself vouches for the method and the images.
 OPERATIONAL = frozenset(
     {"method", "data", "engine", "device", "workers", "threads", "round-timeout", "eval-every", "allow-per-image"}
-    | {"quorum", "ray-address", "precision", "compile", "tensorboard"}
+    | {"quorum", "allow-crashes", "ray-address", "precision", "compile", "tensorboard"}
 )
 
 SCRATCH_BACKBONE = "resnet10"

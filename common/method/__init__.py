@@ -1,6 +1,6 @@
 """Everything that a method is written against. The built-in methods import nothing else of ours."""
 
-from fedshift.common.config.settings import MethodOptions
+from fedshift.common.config.options import Limit, MethodOptions
 from fedshift.common.errors import UserError
 from fedshift.common.method.client import AdaptationClient, Client
 from fedshift.common.method.context import Sent, Setup, Stage, Turn, Update
@@ -23,6 +23,7 @@ __all__ = [
     "CosineNet",
     "Images",
     "IncrementalMethod",
+    "Limit",
     "Method",
     "MethodOptions",
     "Sent",

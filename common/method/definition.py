@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-from fedshift.common.config.settings import MethodOptions, Scenario
+from fedshift.common.config.options import MethodOptions
+from fedshift.common.config.settings import Scenario
 from fedshift.common.method.client import AdaptationClient, Client
 from fedshift.common.method.context import Sent, Setup
 from fedshift.common.method.server import AdaptationServer, Server
@@ -24,6 +25,8 @@ class Method:
     client: ClassVar[type[Client]]
     # Every record besides "weights" that the client half may send. The site refuses any other.
     sends: ClassVar[Mapping[str, Sent]] = {}
+    # False if no stage sends weights, which `fedshift methods` then says. A variant must say so itself.
+    sends_weights: ClassVar[bool] = True
     # Common or own settings, keyed by "<preset>", "<preset>/<dataset>" or "pretrained", which applies with such a
     # backbone. Each overrides those before it, and the user's choices override them all.
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
@@ -32,6 +35,7 @@ class Method:
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__dict__.get("name", cls.__name__.lower())  # A variant never runs under its parent's name.
+        cls.sends_weights = cls.__dict__.get("sends_weights", True)
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         """The network on top of `trunk`. Calling it gives logits, and its state dict holds all that it needs."""

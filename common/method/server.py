@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
+from fedshift.common.errors import UserError
 from fedshift.common.method.context import Setup, Stage, Turn, Update
 from fedshift.common.method.weights import average
 from fedshift.common.wire import WEIGHTS, Tensors, pack, unpack_all
@@ -78,6 +79,8 @@ class Server(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         records = {name: pack(tensors) for name, tensors in self.broadcast().items()}
+        if "config" in records:
+            raise UserError("`broadcast` returns a record 'config', a name that fedshift uses itself. Rename it.")
         return self._messages(MessageType.TRAIN, config, {WEIGHTS: arrays, **records} if arrays else records)
 
     def aggregate_train(

@@ -104,7 +104,10 @@ def _timm_trunk(architecture: Architecture, weights: dict[str, Tensor] | None, s
 
     patch = network.patch_embed.patch_size[0]
     if size % patch:
-        raise UserError(f"image-size={size} is not a multiple of {patch}, the patch size of '{name}'.")
+        raise UserError(
+            f"image-size={size} is not a multiple of {patch}, "
+            f"the patch size of '{name}'. Use --set image-size={size - size % patch or patch}."
+        )
     prefix = network.num_prefix_tokens
     if weights is not None and "pos_embed" in weights:
         # Without antialiasing, this is the interpolation that DINOv2 and transformers use.

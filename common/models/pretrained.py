@@ -51,6 +51,16 @@ def folder_name(backbone: str) -> str:
     return Path(backbone).name if Path(backbone).is_absolute() else _hub_id(backbone).replace("/", "--")
 
 
+def fitting_size(backbone: str, size: int) -> int:
+    """The image size nearest to `size` that a transformer's patches fill. Nothing is downloaded to find it."""
+    described = ALIASES.get(backbone, backbone)
+    if (config := Path(backbone, "config.json")).is_absolute() and config.is_file():
+        described = config.read_text(encoding="utf-8", errors="replace")
+    stated = re.search(r'"patch_size":\s*(\d+)', described) or re.search(r"(?:patch|vit[sbl])(\d+)", described)
+    patch = int(stated[1]) if stated else 14 if "dinov2" in described else 1
+    return patch * max(1, round(size / patch))
+
+
 def read(backbone: str) -> tuple[Architecture, dict[str, Tensor]]:
     """A backbone's architecture, and its weights under timm's names."""
     folder = locate(backbone)
@@ -89,12 +99,17 @@ def _hub_id(backbone: str) -> str:
     import timm
 
     try:
-        return str(timm.get_pretrained_cfg(backbone, allow_unregistered=False).hf_hub_id)
+        hub_id = timm.get_pretrained_cfg(backbone, allow_unregistered=False).hf_hub_id
     except RuntimeError as error:
         raise UserError(
             f"Unknown backbone '{backbone}'. {suggest(backbone, [*ALIASES, SCRATCH_BACKBONE, RANDOM_BACKBONE])} "
             "A timm name, a hub name (owner/model) or a folder also works."
         ) from error
+    if not hub_id:
+        raise UserError(
+            f"timm has no pretrained weights for '{backbone}'. Choose another, or give a folder of your own."
+        )
+    return str(hub_id)
 
 
 def _download(hub_id: str) -> Path:

@@ -9,11 +9,10 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
-from fedshift.common.config.request import CONFIG_FILE, CONFIG_VERSION
+from fedshift.common.config.request import CONFIG_FILE, CONFIG_VERSION, LEFTOVERS, LOCK_FILE
 from fedshift.common.errors import UserError
-from fedshift.common.files import write_atomically
+from fedshift.common.files import flush, naming_a_full_disk, write_atomically
 
-_LOCK = ".lock"
 _METRICS_VERSION = 1
 
 
@@ -34,13 +33,13 @@ class RunFolder:
     def require_unused(self) -> None:
         if self.config.exists():
             raise UserError(f"{self.path} already holds a run. Continue it with --resume, or choose another --out.")
-        if self.path.is_file() or (self.path.is_dir() and any(p.name != _LOCK for p in self.path.iterdir())):
+        if self.path.is_file() or (self.path.is_dir() and any(p.name not in LEFTOVERS for p in self.path.iterdir())):
             raise UserError(f"{self.path} is not an empty folder. Choose another --out.")
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
         """Create the folder, and keep other runs out of it."""
-        lock = FileLock(self.path / _LOCK)
+        lock = FileLock(self.path / LOCK_FILE)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=3)  # A run that was just killed may need a moment to go.
@@ -59,8 +58,10 @@ class RunFolder:
         write_atomically(self.config, tomli_w.dumps({"format-version": CONFIG_VERSION, **table}).encode())
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"format_version": _METRICS_VERSION, **row}) + "\n")
+        with naming_a_full_disk(self.metrics):
+            with self.metrics.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"format_version": _METRICS_VERSION, **row}) + "\n")
+            flush(self.metrics)
 
     def keep_metrics(self, rounds: int) -> None:
         """Drop the lines of rounds after the checkpoint, which will be run again."""

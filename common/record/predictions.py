@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from fedshift.common.files import first_bytes
+
 
 class Prediction(NamedTuple):
     path: Path
@@ -18,6 +20,11 @@ def inert(text: str, prefix: str = "'") -> str:
     """Put a prefix before text that a spreadsheet would run as a formula."""
     is_formula = text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"-[\d.]+", text)
     return prefix + text if is_formula else text
+
+
+def holds_predictions(path: Path) -> bool:
+    header = as_csv([])
+    return first_bytes(path, len(header)) == header
 
 
 def as_csv(predictions: Iterable[Prediction]) -> bytes:

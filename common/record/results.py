@@ -8,6 +8,7 @@ from typing import Any
 
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
+from fedshift.common.text import counted
 
 RESULTS_FILE = "results.json"
 FORMAT_VERSION = 1
@@ -36,6 +37,18 @@ def mark_ended(folder: Path, status: str, reason: str) -> None:
     """Record that a run which was under way has `failed` or was `stopped`."""
     if (folder / RESULTS_FILE).is_file() and (results := read_results(folder))["status"] == "running":
         write_results(folder, results | {"status": status, "reason": reason})
+
+
+def flaws(results: Mapping[str, Any]) -> list[str]:
+    """What nobody should read a run's figures without."""
+    found = []
+    if count := results.get("dropped_replies"):
+        found.append(f"{counted(count, 'reply')} dropped")
+    if count := results.get("withheld_images"):
+        found.append(f"{counted(count, 'image')} withheld")
+    if count := results.get("unused_images"):
+        found.append(f"{counted(count, 'image file')} not used")
+    return found
 
 
 def incremental_figures(steps: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:

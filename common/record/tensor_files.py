@@ -1,6 +1,7 @@
-"""Safetensors files that hold named groups of tensors and a versioned JSON header."""
+"""Safetensors files that hold named groups of tensors and a versioned JSON header, with a checksum of both."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ def save_tensors(path: Path, tensors: Tensors, **header: Any) -> None:
         name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
     }
     # One metadata key, since safetensors writes several in a random order and equal models should be equal files.
-    write_atomically(path, save(plain, {"fedshift": json.dumps({"format_version": FORMAT_VERSION, **header})}))
+    header = {"format_version": FORMAT_VERSION, **header}
+    write_atomically(path, save(plain, {"fedshift": json.dumps(header | {"checksum": _checksum(plain, header)})}))
 
 
 def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
@@ -31,9 +33,21 @@ def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise UserError(f"{path} is missing, damaged or not from fedshift: {error}") from error
+    stated = header.pop("checksum", None)  # Files from fedshift 0.1 have none.
+    if stated is not None and stated != _checksum(tensors, header):
+        raise UserError(f"{path} is damaged: its content does not match its checksum. Restore it from a backup.")
     if (version := header.pop("format_version", None)) != FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}; this fedshift reads {FORMAT_VERSION}. Upgrade it.")
     return tensors, header
+
+
+def _checksum(tensors: Tensors, header: Mapping[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps(header).encode())
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        if tensor.numel():
+            checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
 
 
 def save_groups(path: Path, groups: Mapping[str, Tensors], **header: Any) -> None:

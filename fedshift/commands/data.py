@@ -7,13 +7,22 @@ from typing import Annotated, Any
 
 import typer
 
+from fedshift.commands import options
 from fedshift.common.errors import UserError, suggest
-from fedshift.common.files import require_writable
+from fedshift.common.files import Output
+from fedshift.common.text import listed, shown_lines, some
+from fedshift.datasets import formats
 from fedshift.launch.exits import reports_errors
 
 app = typer.Typer(no_args_is_help=True, help="Check or download images.", rich_markup_mode=None)
 
-_SHOWN = 10
+_TOTALS = {
+    "unlabelled": "(no label)",
+    "images": "(all)",
+    "validation": "(of these, validation)",
+    "test": "(of these, test)",
+}
+_WORTH_LISTING = set(formats.LOSSES) - {formats.UNREADABLE}
 
 
 @app.command()
@@ -22,61 +31,83 @@ def check(
     path: Annotated[Path, typer.Argument(metavar="PATH", help="Anything that --data takes.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every finding.")] = False,
     contact_sheet: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw samples of each class.")] = None,
+    method: options.Method = None,
+    domains: options.Domains = None,
+    target: Annotated[str | None, options.text("DOMAIN", "With --method: the target of an adaptation run.")] = None,
+    assignments: options.Assignments = None,
 ) -> int:
-    """Count images, and find missing classes, unreadable files and duplicates. Unreadable files give status 2."""
+    """Show how the data is read, and find faults in it. The status is 2 if a run would refuse it."""
+    from fedshift.common.config.resolve import resolve
     from fedshift.datasets.check import Check
+    from fedshift.datasets.contact_sheet import is_sheet
+    from fedshift.strategies import find_method
 
-    if contact_sheet:
-        require_writable(contact_sheet, "--contact-sheet")
-    checked = Check(path.expanduser().resolve())
+    sheet = Output(contact_sheet, "--contact-sheet", is_sheet) if contact_sheet else None
+    request = options.request_of(
+        None, assignments, None, False, data=str(path), method=method, domains=domains, target=target
+    )
+    config = resolve(request, find_method)
+    checked = Check(config.settings, config.method.scenario if request.get("method") else None)
     report = checked.report()
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        _show(report)
-    if contact_sheet:
-        checked.draw(contact_sheet)
-    return 2 if report["unreadable"] else 0
+        _show(report, checked.dataset.passed_over.describe())
+    if sheet:
+        sheet.write(checked.draw(sheet.path))
+    return 2 if report["refusal"] else 0
 
 
-def _show(report: dict[str, Any]) -> None:
-    from rich.table import Table
+def _show(report: dict[str, Any], passed_over: str) -> None:
+    from fedshift.terminal import plain_console, print_table
 
-    from fedshift.terminal import plain_console
+    console, domains = plain_console(), report["domains"]
 
-    console, domains, table = plain_console(), report["domains"], Table(box=None)
-    for name in ("class", *domains):
-        table.add_column(name, justify="left" if name == "class" else "right", overflow="fold")
+    def say(text: str) -> None:
+        console.print(shown_lines(text), soft_wrap=True)
+
+    say(f"{report['reading']}\n{passed_over}".strip() + "\n")
+    lines = [["class", *domains]]
     for label in report["classes"]:
-        table.add_row(label, *(str(domain["classes"].get(label, "-")) for domain in domains.values()))
-    for key, title in (("unlabelled", "(no label)"), ("test", "(of these, test)"), ("images", "(all)")):
+        lines.append([label, *(str(domain["classes"].get(label, "-")) for domain in domains.values())])
+    for key, title in _TOTALS.items():
         if any(domain[key] for domain in domains.values()):
-            table.add_row(title, *(str(domain[key]) for domain in domains.values()))
-    console.print(table)
+            lines.append([title, *(str(domain[key]) for domain in domains.values())])
+    print_table(console, lines)
 
+    findings = {title: lines for title, lines in _findings(report).items() if lines}
+    for title, found in findings.items():
+        say(listed(f"\n{title} ({len(found)}):", found))
+    if any(len(found) > 10 for found in findings.values()):
+        say("\n--json lists them all.")
+    if groups := len(report["duplicates"]):
+        say(f"\nGroups of identical images: {groups}. A random test split can part such a group.")
+    if report["refusal"]:
+        say(f"\nA run would refuse this data. {report['refusal']}")
+    elif not (groups or findings):
+        say("\nNo problems found.")
+    for advice in report["advice"]:
+        say(f"\nNote: {advice}")
+
+
+def _findings(report: dict[str, Any]) -> dict[str, list[str]]:
     def duplicates(kind: str) -> list[str]:
         return [" = ".join(group["paths"]) for group in report["duplicates"] if group[kind]]
 
-    findings = {
-        "Missing classes": [
-            f"{n}: {', '.join(d['missing_classes'])}" for n, d in domains.items() if d["missing_classes"]
-        ],
-        "Class names": report["notes"],
-        "Unreadable files": [f"{file['path']}: {file['reason']}" for file in report["unreadable"]],
-        "Images in formats that are not read": report["passed_over"],
-        "Duplicates across train and test": duplicates("across_splits"),
+    def with_reasons(key: str) -> list[str]:
+        return [f"{file['path']}: {file['reason']}" for file in report[key]]
+
+    missing = {name: domain["missing_classes"] for name, domain in report["domains"].items()}
+    return {
+        "Missing classes": [f"{name}: {some(labels, 20)}" for name, labels in missing.items() if labels],
+        "Warnings": report["notes"],
+        "Unreadable files": with_reasons("unreadable"),
+        **{f"Passed over: {reason}": paths for reason, paths in report["not_used"].items() if reason in _WORTH_LISTING},
+        "Probably not samples": with_reasons("non_samples"),
+        "Duplicates across splits": duplicates("across_splits"),
         "Duplicates across domains": duplicates("across_domains"),
         "Duplicates with different labels": duplicates("across_classes"),
     }
-    for title, lines in findings.items():
-        if lines:
-            shown = lines if title == "Unreadable files" else lines[:_SHOWN]
-            more = [f"and {len(lines) - len(shown)} more; see --json"] if len(lines) > len(shown) else []
-            console.print("\n  ".join([f"\n{title} ({len(lines)}):", *shown, *more]), soft_wrap=True)
-    if groups := len(report["duplicates"]):
-        console.print(f"\nGroups of identical images: {groups}. A random test split can part such a group.")
-    elif not any(findings.values()):
-        console.print("\nNo problems found.")
 
 
 @app.command()

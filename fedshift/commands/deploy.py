@@ -40,7 +40,7 @@ def init(
     port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The port that sites connect to.")] = 8443,
 ) -> None:
     """Write the certificates, a key per site, and one bundle per machine."""
-    from fedshift.common.config.settings import split_names
+    from fedshift.common.config.options import split_names
     from fedshift.deploy.bundles import create
 
     create(folder, host, port, split_names(sites))

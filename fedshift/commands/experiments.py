@@ -9,7 +9,7 @@ import typer
 
 from fedshift.commands import options
 from fedshift.commands.options import text
-from fedshift.common.files import require_writable, write_atomically
+from fedshift.common.files import Output, first_bytes
 from fedshift.launch.exits import interrupt_on_signals, reports_errors
 
 
@@ -59,8 +59,8 @@ def report(
     from fedshift.report import tables
     from fedshift.report.groups import collect
 
-    if html:
-        require_writable(html, "--html")
+    page = Output(html, "--html", _is_a_report) if html else None
+    if page:
         options.prepare_device(device)
     benchmarks, notes = collect(folders)
     print(*(f"Warning: {note}\n" for note in notes), sep="", end="", file=sys.stderr)
@@ -70,11 +70,15 @@ def report(
     else:
         show = {"terminal": tables.as_text, "markdown": tables.as_markdown, "latex": tables.as_latex}[form]
         print("\n".join(map(show, made)), end="")
-    if html:
+    if page:
         from fedshift.report.page import as_page
 
-        write_atomically(html, as_page(benchmarks, notes, inspect, device).encode(errors="replace"))
+        page.write(as_page(benchmarks, notes, inspect, device).encode(errors="replace"))
         print(f"Wrote {html}", file=sys.stderr)
+
+
+def _is_a_report(path: Path) -> bool:
+    return b"<title>fedshift report</title>" in first_bytes(path, 1000)
 
 
 @reports_errors

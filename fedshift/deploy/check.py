@@ -15,7 +15,7 @@ from fedshift.common.machine import memory
 from fedshift.common.sites import Note, Software
 from fedshift.common.training.devices import describe_device, device_warning, pick_device
 from fedshift.datasets.decode import decode_each, name_unreadable
-from fedshift.datasets.site_data import list_site
+from fedshift.datasets.site_data import describe_site
 from fedshift.deploy.contact import SET_THE_CLOCK, Answer, CertificateError, Contact
 from fedshift.deploy.site_bundle import SiteBundle
 
@@ -40,13 +40,15 @@ def check_site(folder: Path, data: Path, state: Path) -> Iterator[Finding]:
     yield from _server(bundle)
     yield _device(node)
     try:
-        listed = list_site(node.site, node.data, node.domains)
+        dataset = bundle.list_images()
     except UserError as error:
         yield _disk(state, 0)
         yield Finding("problem", "data", str(error))
         return
-    paths = [item.path for items in listed.values() for item in items]
+    paths = [item.path for items in dataset.domains.values() for item in items]
     yield _disk(state, len(paths))
+    is_doubtful = dataset.notes or dataset.account([]).lost
+    yield Finding("warning" if is_doubtful else "ok", "names", "\n".join(describe_site(dataset)))
     yield _images(node, paths)
 
 
@@ -127,7 +129,10 @@ def _disk(state: Path, images: int) -> Finding:
 
 def _images(node: Node, paths: list[str]) -> Finding:
     decoded = zip(paths, decode_each(paths, 8), strict=True)
-    unreadable = {path: result for path, result in decoded if isinstance(result, str)}
+    try:
+        unreadable = {path: result for path, result in decoded if isinstance(result, str)}
+    except UserError as error:
+        return Finding("problem", "data", str(error))
     if not unreadable:
         return Finding("ok", "data", f"All {len(paths):,} images can be read.")
     if node.skip_unreadable and len(unreadable) < len(paths):

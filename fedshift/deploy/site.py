@@ -20,7 +20,7 @@ from fedshift.common.flower.download import LostMessageError
 from fedshift.common.flower.fleet import OFFLINE_AFTER, Announcement, App, Fleet, RunEndedError
 from fedshift.common.sites import IDLE, Note
 from fedshift.common.training.devices import describe_device, device_warning, pick_device
-from fedshift.datasets.site_data import list_site
+from fedshift.datasets.site_data import describe_site
 from fedshift.deploy.contact import SET_THE_CLOCK, CertificateError, Contact, UnreachableError
 from fedshift.deploy.environment import note_health, service_state
 from fedshift.deploy.site_bundle import SiteBundle
@@ -39,8 +39,7 @@ def run_site(folder: Path, data: Path, state: Path) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))
     with service_state(folder, state):
-        held = {name: len(items) for name, items in list_site(node.site, node.data, node.domains).items()}
-        _say(f"{node.site} holds {', '.join(f'{name} ({count} images)' for name, count in held.items())}.")
+        _say("\n".join(describe_site(bundle.list_images())))
         if warning := device_warning(node.device):
             _say(f"Warning: {warning}")
         _say(f"It computes on {describe_device(pick_device(node.device))}, with {node.threads} thread(s).")

@@ -11,6 +11,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from fedshift.client_app.node import Node
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
+from fedshift.datasets.site_data import list_site
+from fedshift.datasets.sources import Dataset
 from fedshift.deploy.bundles import BACKBONES, SITE_FILE, read_bundle
 from fedshift.deploy.keys import read_private_key
 
@@ -37,6 +39,16 @@ class SiteBundle:
         paths = {"data": str(data / manifest), "state": str(state), "backbones": str(folder / BACKBONES)}
         node = validate(Node, settings | paths)
         return cls(node, server, proxy, read_private_key(folder / "site.key"), _read_authority(folder / "ca.crt"))
+
+    def list_images(self) -> Dataset:
+        """A site has no --set, so advice is put in the words of its own file."""
+        node = self.node
+        try:
+            return list_site(node.site, node.data, node.domains, node.reading)
+        except UserError as error:
+            raise UserError(
+                re.sub(r"--set ([\w-]+)=(\S*[^\s.,])", rf'\1 = "\2" (in {SITE_FILE})', str(error))
+            ) from error
 
     def use_proxy(self) -> None:
         """Without a proxy of its own, a site follows https_proxy."""

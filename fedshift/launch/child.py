@@ -14,8 +14,8 @@ def start_run(
 ) -> subprocess.Popen[str]:
     """Paths in `settings` must be absolute. `scratch` must last until the run has read them."""
     (config := scratch / "settings.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
-    command = [sys.executable, "-P", "-m", "fedshift", "run", str(config), "--out", str(out), *["--resume"] * resume]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, text=True, **streams)
+    command = [sys.executable, "-P", "-m", "fedshift", "run", str(config), "--out", str(out), "--end-with-input"]
+    return subprocess.Popen([*command, "--resume"] if resume else command, stdin=subprocess.PIPE, text=True, **streams)
 
 
 def stop_run(process: subprocess.Popen[str]) -> None:
@@ -23,3 +23,5 @@ def stop_run(process: subprocess.Popen[str]) -> None:
     if process.poll() is None:
         process.terminate()
     process.wait()
+    if process.stdin:
+        process.stdin.close()

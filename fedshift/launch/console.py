@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any, Self
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
 
 from fedshift.common.config.resolve import Config
 from fedshift.common.method import Server
+from fedshift.common.text import shown_lines
 from fedshift.server_app.observer import Observer
-from fedshift.terminal import plain_console
+from fedshift.terminal import plain_console, print_table
 
 
 class ConsoleObserver(Observer):
     """A progress bar on a terminal, and one line per round anywhere else."""
 
     def __init__(self, on_start: Callable[[Path], object]) -> None:
+        super().__init__()
         self._on_start, self._console = on_start, plain_console()
         columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
         self._task = self._bar.add_task("starting", total=None)
-        self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
         if self._console.is_terminal:
@@ -60,43 +60,43 @@ class ConsoleObserver(Observer):
             super().round_ended(row)
 
     def say(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True)
+        self._console.print(shown_lines(text), soft_wrap=True)
 
-    def warn(self, text: str) -> None:
-        if text not in self._warned:
-            self.say(f"Warning: {text}")
-        self._warned.add(text)
+    def show_warning(self, text: str) -> None:
+        self.say(f"Warning: {text}")
 
     def conclude(self, results: dict[str, Any], folder: Path) -> None:
-        self._console.print(_matrix(results) if "steps" in results else _target_table(results))
         if "steps" in results:
+            self.say(f"{results['method']}: {results['scored_on']} accuracy (%)")
+            print_table(self._console, _matrix(results))
             forgetting = "unknown" if results["forgetting"] is None else f"{results['forgetting']:.2f}"
             self.say(f"Avg {results['avg']:.2f}   Last {results['last']:.2f}   Forgetting {forgetting}")
             if unscored := [name for name in results["domains"] if name not in results["steps"][-1]["per_domain"]]:
                 self.warn(f"Last leaves out {', '.join(unscored)}. To score an earlier domain, supply its test folder.")
-        elif results["target_accuracy"] is None:
+        else:
+            print_table(self._console, _target_table(results))
+        if "steps" not in results and results["target_accuracy"] is None:
             self.say(f"To label the target's images: fedshift predict {shlex.quote(str(folder))} IMAGES --csv FILE")
         if results["withheld_images"]:
-            self.say(f"{results['withheld_images']} images were withheld, in shards smaller than min-shard.")
+            self.warn(f"{results['withheld_images']} images were withheld, in shards smaller than min-shard.")
         if results["dropped_replies"]:
             self.warn(f"{results['dropped_replies']} replies were dropped; metrics.jsonl names them.")
+        if results.get("unused_images"):
+            self.warn(f"{results['unused_images']} files that may be images were not used; results.json says why.")
         self.say(
             f"{results['seconds']:.0f} s on {', '.join(sorted(set(results['devices'].values())))}, "
             f"{results['bytes_up'] / 1e6:.1f} MB up, {results['bytes_down'] / 1e6:.1f} MB down. Saved in {folder}"
         )
 
 
-def _matrix(results: dict[str, Any]) -> Table:
-    table = Table("after", title=f"{results['method']}: {results['scored_on']} accuracy (%)")
-    for name in (*results["domains"], "pooled"):
-        table.add_column(name, justify="right")
+def _matrix(results: dict[str, Any]) -> list[list[str]]:
+    lines = [["after", *results["domains"], "pooled"]]
     for step in results["steps"]:
         cells = [f"{step['per_domain'][name]:.2f}" if name in step["per_domain"] else "" for name in results["domains"]]
-        table.add_row(step["domain"], *cells, f"{step['pooled_accuracy']:.2f}")
-    return table
+        lines.append([step["domain"], *cells, f"{step['pooled_accuracy']:.2f}"])
+    return lines
 
 
-def _target_table(results: dict[str, Any]) -> Table:
-    table, accuracy = Table("method", "target", "last-round accuracy (%)"), results["target_accuracy"]
-    table.add_row(results["method"], results["target"], "no labels" if accuracy is None else f"{accuracy:.2f}")
-    return table
+def _target_table(results: dict[str, Any]) -> list[list[str]]:
+    accuracy = "no labels" if results["target_accuracy"] is None else f"{results['target_accuracy']:.2f}"
+    return [["method", "target", "last-round accuracy (%)"], [results["method"], results["target"], accuracy]]

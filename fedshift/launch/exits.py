@@ -1,12 +1,15 @@
 """Exit statuses, and errors as one message instead of a traceback."""
 
+import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec
 
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.text import shown_lines
 
 P = ParamSpec("P")
 
@@ -16,7 +19,7 @@ def exit_status(action: Callable[[], int | None]) -> int:
     try:
         return action() or 0
     except (UserError, RunError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {shown_lines(error)}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         print("\nStopped. To continue a run, use: fedshift run --resume --out FOLDER", file=sys.stderr)
@@ -38,3 +41,13 @@ def interrupt_on_signals() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
             signal.signal(number, signal.default_int_handler)
+
+
+def interrupt_when_input_ends() -> None:
+    """For a run that another process has started. However that one ends, the pipe from it closes."""
+
+    def watch() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()

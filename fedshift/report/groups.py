@@ -4,19 +4,26 @@ import json
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from fedshift.api import Run
-from fedshift.common.config.settings import OPERATIONAL, RANDOM_BACKBONE, Settings, common_keys, dashed, is_pretrained
+from fedshift.common.config.options import dashed
+from fedshift.common.config.reading import FileSettings
+from fedshift.common.config.settings import OPERATIONAL, RANDOM_BACKBONE, Settings, common_keys, is_pretrained, keys_of
 from fedshift.common.errors import UserError
-from fedshift.common.record.results import RESULTS_FILE
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.results import RESULTS_FILE, flaws
 
 # Older config files lack the settings that came later, and ran as those settings' defaults do.
 _DEFAULTS = {dashed(name): info.default for name, info in Settings.model_fields.items() if not info.is_required()}
 _IGNORED = OPERATIONAL - {"precision"} | {"seed", "target", "domains", "order", "dataset", "cache-frozen", "sites"}
+_IGNORED |= keys_of(FileSettings) | {"reading", "pixel-rule"}  # If they matter, the data's fingerprints differ.
 _COLUMNS = ("backbone", "preset")  # Tables have a column for each of these.
 
 
@@ -48,6 +55,27 @@ class Record:
         values["backbone"] = values["backbone"].removeprefix("facebook/")
         return json.loads(json.dumps(values, sort_keys=True))
 
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """`training` is of the pixels and labels that it trained on, and `listing` of all names, labels and splits.
+
+        A run of fedshift 0.1 has only the first, in its checkpoint.
+        """
+        if "fingerprints" in self.results:
+            return {key: value for key, value in self.results["fingerprints"].items() if value}
+        with (
+            suppress(OSError, SafetensorError, KeyError),
+            safe_open(RunFolder(self.run.folder).checkpoint, "np") as file,
+        ):
+            return {"training": json.loads(file.metadata()["fedshift"])["progress"]["images"]}
+        return {}
+
+    def has_the_data_of(self, other: "Record") -> bool:
+        """As far as can be told, for two runs with the same settings."""
+        known = self.fingerprints.keys() & other.fingerprints.keys()
+        comparable = known if self.target == other.target else known - {"training"}
+        return all(self.fingerprints[key] == other.fingerprints[key] for key in comparable)
+
     @property
     def benchmark(self) -> tuple[str, str, tuple[str, ...], str]:
         results = self.results
@@ -68,6 +96,12 @@ class Group:
     def first(self) -> Record:
         return self.records[0]
 
+    @property
+    def flaws(self) -> list[str]:
+        """Of the worst run in each respect."""
+        keys = ("dropped_replies", "withheld_images", "unused_images")
+        return flaws({key: max(record.results.get(key, 0) for record in self.records) for key in keys})
+
 
 @dataclass
 class Benchmark:
@@ -76,6 +110,7 @@ class Benchmark:
     domains: tuple[str, ...]
     scored_on: str
     groups: list[Group] = field(default_factory=list)
+    mixes_data: bool = False
 
     @property
     def title(self) -> str:
@@ -86,7 +121,7 @@ class Benchmark:
 
 def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
     """The benchmarks of the runs at any depth below `folders`, and why any run was left out."""
-    sorted_runs: dict[Any, dict[str, dict[Any, Record]]] = {}
+    sorted_runs: dict[Any, dict[str, list[dict[Any, Record]]]] = {}
     notes = []
     for path in _run_folders(folders):
         try:
@@ -96,7 +131,7 @@ def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
                 continue
             record = Record(run)
             key = json.dumps([record.results["method"], record.settings, record.config.get("options")], sort_keys=True)
-            alike = sorted_runs.setdefault(record.benchmark, {}).setdefault(key, {})
+            alike = _with_the_same_data(record, sorted_runs.setdefault(record.benchmark, {}).setdefault(key, []))
         except (UserError, KeyError) as error:
             notes.append(f"{path} is left out: {error}")
             continue
@@ -107,10 +142,34 @@ def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
     benchmarks = []
     for described, groups in sorted(sorted_runs.items()):
         benchmark = Benchmark(*described)
-        benchmark.groups = [Group([runs[key] for key in sorted(runs)]) for _, runs in sorted(groups.items())]
+        benchmark.groups = [
+            Group([runs[key] for key in sorted(runs)]) for name in sorted(groups) for runs in groups[name]
+        ]
         _tell_apart(benchmark.groups)
+        listings = {record.fingerprints.get("listing") for group in benchmark.groups for record in group.records}
+        if len(listings - {None}) > 1 or len(benchmark.groups) > len(groups):
+            _name_the_data(benchmark)
         benchmarks.append(benchmark)
     return benchmarks, notes
+
+
+def _with_the_same_data(record: Record, candidates: list[dict[Any, Record]]) -> dict[Any, Record]:
+    for runs in candidates:
+        if all(map(record.has_the_data_of, runs.values())):
+            return runs
+    candidates.append({})
+    return candidates[-1]
+
+
+def _name_the_data(benchmark: "Benchmark") -> None:
+    """Rows on the same files get the same name, unless their pixels differ."""
+    benchmark.mixes_data = True
+    names = [(group.label, group.first.fingerprints.get("listing", "")[:6]) for group in benchmark.groups]
+    for group, (label, listing) in zip(benchmark.groups, names, strict=True):
+        training = group.first.fingerprints.get("training", "unknown")[:7] if names.count((label, listing)) > 1 else ""
+        name = f"data={'-'.join(filter(None, [listing, training])) or 'unknown'}"
+        group.differences = ", ".join(filter(None, [group.differences, name]))
+        group.label = f"{label} [{name}]"
 
 
 def _run_folders(folders: Sequence[Path]) -> list[Path]:

@@ -53,6 +53,10 @@ def table_of(benchmark: Benchmark) -> Table:
     caption = f"{rule}; no checkpoint is picked. Mean ± sample standard deviation over seeds."
     if short := [g.label for g in benchmark.groups if any(map(_is_partial, (r.results for r in g.records)))]:
         caption += f" Some test images could not be scored for: {'; '.join(short)}."
+    if benchmark.mixes_data:
+        caption += " The rows ran on different data, so those with another `data=` do not compare."
+    if any(group.flaws for group in benchmark.groups):
+        caption += " What was dropped, withheld or not used is that of a row's worst run."
     return Table(benchmark.title, caption, figures, list(zip(map(_describe, benchmark.groups), values, strict=True)))
 
 
@@ -63,7 +67,8 @@ def _is_partial(results: dict) -> bool:
 
 def _describe(group: Group) -> list[str]:
     settings, seeds = group.first.settings, ", ".join(map(str, sorted({record.seed for record in group.records})))
-    return [group.first.results["method"], settings["backbone"], settings["preset"], seeds, group.differences]
+    departures = ", ".join(filter(None, [group.differences, *group.flaws]))
+    return [group.first.results["method"], settings["backbone"], settings["preset"], seeds, departures]
 
 
 def _known(group: Group, key: str) -> list[float]:

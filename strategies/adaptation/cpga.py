@@ -3,12 +3,14 @@
 Qiu et al., "Source-free Domain Adaptation via Avatar Prototype Generation and Adaptation", IJCAI 2021.
 """
 
+from typing import Annotated
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedshift.common.method import Batch, to_device
+from fedshift.common.method import Batch, Limit, to_device
 from fedshift.strategies.adaptation.bottleneck import WIDTH
 from fedshift.strategies.adaptation.parts import entropy, mlp
 from fedshift.strategies.adaptation.source_free import (
@@ -23,7 +25,7 @@ _TAU = 0.07
 
 
 class Options(SourceFreeOptions):
-    generator_steps: int = Field(1000, ge=1)
+    generator_steps: Annotated[int, Limit(1_000_000)] = Field(1000, ge=1)
     memory_weight: float = Field(5.0, ge=0)
     neighbour_weight: float = Field(0.05, ge=0)
 

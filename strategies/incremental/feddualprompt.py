@@ -3,19 +3,31 @@
 Wang et al., "DualPrompt: Complementary Prompting for Rehearsal-free Continual Learning", ECCV 2022.
 """
 
+from typing import Annotated
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedshift.common.method import Batch, Client, IncrementalMethod, MethodOptions, Server, Setup, TokenNet, Trunk
+from fedshift.common.method import (
+    Batch,
+    Client,
+    IncrementalMethod,
+    Limit,
+    MethodOptions,
+    Server,
+    Setup,
+    TokenNet,
+    Trunk,
+)
 from fedshift.strategies.incremental.fedl2p import key_similarity, new_keys, uniform
 from fedshift.strategies.incremental.task_table import TaskTable, open_task
 
 
 class Options(MethodOptions):
     pool: bool = True
-    prompt_length: int = Field(5, ge=1)
+    prompt_length: Annotated[int, Limit(1000)] = Field(5, ge=1)
     key_weight: float = Field(1.0, ge=0)
 
 

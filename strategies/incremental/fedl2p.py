@@ -3,19 +3,21 @@
 Wang et al., "Learning to Prompt for Continual Learning", CVPR 2022.
 """
 
+from typing import Annotated
+
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedshift.common.method import Batch, Client, IncrementalMethod, MethodOptions, Setup, TokenNet, Trunk
+from fedshift.common.method import Batch, Client, IncrementalMethod, Limit, MethodOptions, Setup, TokenNet, Trunk
 
 
 class Options(MethodOptions):
     pool: bool = True
-    pool_size: int = Field(10, ge=1)
+    pool_size: Annotated[int, Limit(1000)] = Field(10, ge=1)
     selected: int = Field(4, ge=1)
-    prompt_length: int = Field(5, ge=1)
+    prompt_length: Annotated[int, Limit(1000)] = Field(5, ge=1)
     key_weight: float = Field(1.0, ge=0)
 
 

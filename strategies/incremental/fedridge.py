@@ -37,6 +37,7 @@ class FedRidge(IncrementalMethod):
     server = RidgeServer
     client = UploadingClient
     sends = SENDS
+    sends_weights = False
     presets = {
         "cpu": RANDOM,
         "paper": RANDOM | {"backbone-width": 512, "image-size": 128},

@@ -3,7 +3,7 @@
 "Rehearsal-free Federated Domain-incremental Learning", arXiv:2405.13900v1. See docs/reffil.md.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -14,6 +14,7 @@ from fedshift.common.method import (
     Batch,
     Client,
     IncrementalMethod,
+    Limit,
     MethodOptions,
     Sent,
     Server,
@@ -31,7 +32,7 @@ class Options(MethodOptions):
     cdap: bool = True
     gpl: bool = True
     dpcl: bool = True
-    prompt_length: int = Field(10, ge=1)
+    prompt_length: Annotated[int, Limit(1000)] = Field(10, ge=1)
     tau: float = Field(0.9, gt=0)
     tau_min: float = Field(0.3, gt=0)
     gamma: float = Field(0.1, ge=0, le=1)

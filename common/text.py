@@ -1,0 +1,39 @@
+"""Users' names and counts as they are shown. Nothing here imports torch."""
+
+import unicodedata
+from collections.abc import Collection, Iterable
+from itertools import islice
+
+
+def is_plain(char: str) -> bool:
+    return unicodedata.category(char) not in ("Cc", "Cs")
+
+
+def shown(name: object) -> str:
+    """A name with its control characters, and bytes that are not UTF-8, written as escapes."""
+    return "".join(char if is_plain(char) else ascii(char)[1:-1] for char in str(name))
+
+
+def shown_lines(text: object) -> str:
+    return "\n".join(map(shown, str(text).split("\n")))
+
+
+def some(names: Collection[object], most: int = 6) -> str:
+    """The first few names, with an ellipsis for the rest."""
+    first = ", ".join(map(shown, islice(names, most)))
+    return f"{first}, …" if len(names) > most else first
+
+
+def counted(number: int, noun: str) -> str:
+    """As in '1 class' and '1,200 classes'."""
+    if number == 1:
+        return f"1 {noun}"
+    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{number:,} {plural}"
+
+
+def listed(heading: str, lines: Iterable[str], most: int = 10) -> str:
+    """A heading with indented lines below it. A long list is cut short."""
+    lines = list(lines)
+    rest = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
+    return "\n  ".join([heading, *map(shown, lines[:most]), *rest])

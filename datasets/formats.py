@@ -1,0 +1,49 @@
+"""What a file is, going by its name."""
+
+from typing import BinaryIO
+
+FIRST_EXTENSIONS = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")  # of reading=1
+EXTENSIONS = (*FIRST_EXTENSIONS, ".jfif", ".jpe", ".jif", ".pjpeg", ".pjp", ".pbm", ".pnm", ".dcm", ".dicom")
+TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
+ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+
+_LITTER = (".", "__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir")
+_VOLUMES = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mnc", ".hdr")
+_DOCUMENTS = (
+    *TABLES,
+    *(".md", ".rst", ".pdf", ".doc", ".docx", ".html", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".toml", ".ini"),
+    *(".db", ".log", ".py", ".ipynb", ".sh", ".m", ".url", ".lnk", ".md5", ".sha256"),
+    *("readme", "license", "licence", "dicomdir"),
+)
+
+# Why a file is passed over. Those in LOSSES may be images that their owner wants used.
+HIDDEN, IGNORED, NO_IMAGE = "hidden or system files", "named by `ignore`", "not images"
+OTHER_FORMAT, VOLUME = "in a format that is not read", "volumes, which are not read"
+UNLISTED, NO_PLACE = "images that no list names", "images outside the domains' folders"
+OTHER_DOMAIN, OTHER_CLASS = "of domains that were not chosen", "of classes that were not chosen"
+UNREADABLE, NO_LABEL = "unreadable", "validation images without a label"
+PACKED = "archives or Parquet files that were not asked for"
+LOSSES = (OTHER_FORMAT, VOLUME, UNLISTED, NO_PLACE, UNREADABLE, NO_LABEL)
+
+
+def is_litter(name: str) -> bool:
+    """What operating systems and editors leave."""
+    return name.startswith(_LITTER)
+
+
+def is_volume(path: str) -> bool:
+    return path.lower().endswith(_VOLUMES)
+
+
+def why_no_image(path: str) -> str:
+    """For a file that is not read as an image."""
+    if is_volume(path):
+        return VOLUME
+    if path.lower().endswith((*ARCHIVES, ".parquet")):
+        return PACKED
+    return NO_IMAGE if path.lower().endswith(_DOCUMENTS) else OTHER_FORMAT
+
+
+def is_dicom(file: BinaryIO) -> bool:
+    """By its content, since scanners name these files as they like."""
+    return file.read(132)[128:] == b"DICM"

@@ -1,0 +1,141 @@
+"""One look at a user's files: each folder is listed once, and afterwards every file is accounted for."""
+
+import os
+from collections.abc import Container, Iterator, Set
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from fedshift.common.config.reading import Reading
+from fedshift.common.errors import UserError
+from fedshift.common.text import counted, shown
+from fedshift.datasets import formats
+from fedshift.datasets.archives import unpacked
+from fedshift.datasets.items import Item
+
+
+class Entries(NamedTuple):
+    """The sorted paths in one folder."""
+
+    folders: list[str]
+    images: list[str]
+    others: list[str]
+    unseen: list[tuple[str, str]]  # hidden and ignored files and folders, each with that reason
+
+
+class PassedOver(dict[str, list[str]]):
+    """The files that are not used, by the reason."""
+
+    def __missing__(self, reason: str) -> list[str]:
+        return self.setdefault(reason, [])
+
+    def count(self, *reasons: str) -> int:
+        """The files that have one of these reasons, or all."""
+        return sum(len(paths) for reason, paths in self.items() if not reasons or reason in reasons)
+
+    def describe(self) -> str:
+        parts = [f"{len(paths):,} {reason} (such as {shown(paths[0])})" for reason, paths in self.items() if paths]
+        return f"Passed over {counted(self.count(), 'file')}: {'; '.join(parts)}." if parts else ""
+
+
+class Survey:
+    def __init__(self, reading: Reading | None = None) -> None:
+        self.reading = reading or Reading()
+        self.roots: list[Path] = []  # all below these is to be accounted for
+        self.used: set[str] = set()  # files that are read, and are no images themselves
+        self.passed_over = PassedOver()
+        self.lost_classes: list[Path] = []  # folders of which nothing can be read
+        self.rows: dict[str, list[Item]] = {}  # of a manifest, by domain
+        self.notes: list[str] = []
+        self.form = ""  # how the files were taken, in a few words
+        self._extensions = formats.FIRST_EXTENSIONS if self.reading.reading == 1 else formats.EXTENSIONS
+        self._entries: dict[str, Entries] = {}
+
+    def entries(self, folder: Path | str) -> Entries:
+        if (key := str(folder)) not in self._entries:
+            self._entries[key] = self._list(key)
+        return self._entries[key]
+
+    def folders(self, folder: Path) -> list[Path]:
+        return [Path(path) for path in self.entries(folder).folders]
+
+    def below(self, folder: Path | str, above: frozenset[str] = frozenset()) -> Iterator[Entries]:
+        """The entries of a folder and of all below it, in a fixed order."""
+        if (real := os.path.realpath(folder)) in above:  # a link back to a folder above it
+            return
+        yield (found := self.entries(folder))
+        for child in found.folders:
+            yield from self.below(child, above | {real})
+
+    def images_below(self, folder: Path | str) -> list[str]:
+        return [path for found in self.below(folder) for path in found.images]
+
+    def images_of_class(self, folder: Path) -> list[str]:
+        """It also notes a class whose files are all in formats that are not read."""
+        images = self.images_below(folder)
+        others = (path for found in self.below(folder) for path in found.others)
+        if not images and folder not in self.lost_classes and any(map(self._may_be_a_sample, others)):
+            self.lost_classes.append(folder)
+        return images
+
+    def is_ignored(self, name: str) -> bool:
+        return any(fnmatch(name, pattern) for pattern in self.reading.ignore)
+
+    def unpack(self, archive: Path) -> Path:
+        folder = unpacked(archive)
+        self.used.add(str(archive))
+        if folder not in self.roots:
+            self.roots.append(folder)
+        return folder
+
+    def account(self, images: Container[str], why_unused: str, other_domains: Set[str] = frozenset()) -> None:
+        """Pass over every file below the roots that is not among the `images` in use."""
+
+        def pass_over(path: str, reason: str) -> None:
+            if path not in images and path not in self.used:
+                self.passed_over[reason if other_domains.isdisjoint(path.split("/")) else formats.OTHER_DOMAIN].append(
+                    path
+                )
+
+        self.passed_over[formats.OTHER_DOMAIN] += [
+            item.path for name in other_domains for item in self.rows.get(name, [])
+        ]
+        for found in (found for root in self.roots for found in self.below(root)):
+            for path in found.images:
+                pass_over(path, why_unused)
+            for path in found.others:
+                pass_over(path, formats.why_no_image(path))
+            for path, reason in found.unseen:
+                inner = [f"{place}/{name}" for place, _, names in os.walk(path) for name in names]
+                self.passed_over[reason] += inner if Path(path).is_dir() else [path]
+
+    def _may_be_a_sample(self, path: str) -> bool:
+        return path not in self.used and formats.why_no_image(path) != formats.NO_IMAGE
+
+    def _list(self, folder: str) -> Entries:
+        try:
+            with os.scandir(folder) as scanned:
+                named = sorted((entry.path, entry.name, entry.is_dir()) for entry in scanned)
+        except OSError as error:
+            raise UserError(f"Cannot list {shown(folder)}: {error.strerror}") from error
+        found = Entries([], [], [], [])
+        for path, name, is_folder in named:
+            if formats.is_litter(name):
+                found.unseen.append((path, formats.HIDDEN))
+            elif self.reading.ignore and self.is_ignored(name):
+                found.unseen.append((path, formats.IGNORED))
+            elif is_folder:
+                found.folders.append(path)
+            elif name.lower().endswith(self._extensions) or self._is_unnamed_dicom(path):
+                found.images.append(path)
+            else:
+                found.others.append(path)
+        return found
+
+    def _is_unnamed_dicom(self, path: str) -> bool:
+        if self.reading.reading == 1 or formats.why_no_image(path) != formats.OTHER_FORMAT or not Path(path).is_file():
+            return False
+        with suppress(OSError), Path(path).open("rb") as file:
+            return formats.is_dicom(file)
+        return False

@@ -1,0 +1,58 @@
+"""Finding files among the images that are probably no samples: masks, overlays, thumbnails and blanks."""
+
+import re
+
+import numpy as np
+
+from fedshift.common.text import counted, shown
+from fedshift.datasets.items import Item
+
+_WORDS = "masks?|seg|segmentations?|gt|groundtruth|annotations?|overlays?|thumbs?|thumbnails?|superpixels"
+_TELLTALE = re.compile(rf"(?<![a-z])(?:{_WORDS})(?![a-z])")
+
+
+def suspects_by_name(items: list[Item]) -> list[str]:
+    """Images with a telltale word in their name, or in a folder below their class.
+
+    A class of face masks has that word throughout, so it counts only where other images of the class lack it.
+    """
+    found: dict[str | None, list[str]] = {}
+    has_others = set()
+    for item in items:
+        folder, _, name = item.path.rpartition("/")
+        folder = folder.rpartition("/")[2]
+        if _TELLTALE.search(name.lower()) or (folder != item.label and _TELLTALE.fullmatch(folder.lower())):
+            found.setdefault(item.label, []).append(item.path)
+        else:
+            has_others.add(item.label)
+    return [path for label, paths in found.items() if label in has_others and not _is_telltale(label) for path in paths]
+
+
+def suspects_by_content(items: list[Item], images: np.ndarray) -> dict[str, str]:
+    """Images of one shade, and black-and-white ones in a domain of which at least a third is not."""
+    blank, two_tone = [], []
+    for item, image in zip(items, images, strict=True):
+        if image.min() == image.max():
+            blank.append(item.path)
+        elif ((image < 8) | (image >= image.max() - 8)).mean() > 0.93 and (image < 8).mean() > 0.3:
+            two_tone.append(item.path)
+    masks = two_tone if 3 * (len(two_tone) + len(blank)) <= 2 * len(items) else []
+    return dict.fromkeys(blank, "it is blank") | dict.fromkeys(masks, "it has only two shades, like a mask")
+
+
+def warn_of_masks(domains: dict[str, list[Item]]) -> list[str]:
+    """What can be told without opening a file."""
+    warnings = []
+    if paths := [path for items in domains.values() for path in suspects_by_name(items)]:
+        warnings.append(
+            f"{counted(len(paths), 'image')} may be masks or other non-samples, such as {shown(paths[0])}. "
+            "If so, pass them over, as in --set 'ignore=*_mask*'."
+        )
+    names = {name for domain, items in domains.items() for name in (domain, *{item.label for item in items})}
+    if telltale := sorted(name for name in names if name and _is_telltale(name)):
+        warnings.append(f"If '{telltale[0]}' holds no samples, pass it over with --set ignore={telltale[0]}.")
+    return warnings
+
+
+def _is_telltale(name: str | None) -> bool:
+    return bool(name and _TELLTALE.search(name.lower()))
