@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-containers lint install install-dev
+.PHONY: demo test test-containers test-oldest lint install install-dev
 
 demo: install
 	"$(BIN)/fedshift" run
@@ -15,6 +15,15 @@ test: install-dev
 test-containers: install-dev
 	docker build --tag fedshift:test $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) .
 	FEDSHIFT_IMAGE=fedshift:test "$(BIN)/pytest" tests/containers $(ARGS)
+
+# The tests at the lower bounds of pyproject.toml, in an environment of their own. Flower brings uv along.
+OLDEST := $(abspath build/oldest)
+test-oldest: install-dev
+	"$(BIN)/uv" venv --clear --seed --python "$(BIN)/python" "$(OLDEST)"
+	"$(BIN)/uv" pip install --python "$(OLDEST)" --resolution lowest-direct -e ".[data,dicom,onnx,tensorboard]"
+	"$(BIN)/uv" pip freeze --python "$(OLDEST)" --exclude-editable > "$(OLDEST)/versions.txt"
+	"$(BIN)/uv" pip install --python "$(OLDEST)" --constraint "$(OLDEST)/versions.txt" -e ".[dev]"
+	"$(OLDEST)/bin/pytest" -n 2 $(ARGS)
 
 lint: install-dev
 	"$(BIN)/ruff" check .

@@ -22,13 +22,16 @@ _ONE_CLIENT = {"clients": 1, "new_clients": 0, "transition": 1.0}
 
 
 class Check:
-    """Without a `scenario`, it is adaptation if a domain lacks labels, and that domain is the target."""
+    """Without a `scenario`, it is adaptation if a domain lacks labels, and that domain is the target.
 
-    def __init__(self, settings: Settings, scenario: Scenario | None = None) -> None:
+    Unless the user `chose_clients`, data that is too small for their number passes, with advice.
+    """
+
+    def __init__(self, settings: Settings, scenario: Scenario | None, chose_clients: bool) -> None:
         self.settings = settings.model_copy(update={"image_size": SIDE, "augment": "none"})
         self.dataset = dataset = read_dataset(Path(str(settings.data)), settings, settings.domains)
         self.advice: list[str] = []
-        self.refusal = self._try_a_run(scenario)
+        self.refusal = self._try_a_run(scenario, chose_clients)
         self.agreement = agree(dataset.labels, fixed=settings.classes, reading=settings.reading)
         self.pixels, self.unreadable = {}, dict[str, str]()
         for name in dataset.domains:
@@ -37,7 +40,7 @@ class Check:
             self.unreadable |= bad
             dataset.keep(name, lambda item: item.path not in self.unreadable, formats.UNREADABLE)
 
-    def _try_a_run(self, scenario: Scenario | None) -> str | None:
+    def _try_a_run(self, scenario: Scenario | None, chose_clients: bool) -> str | None:
         settings = self.settings
         bare = [name for name, items in self.dataset.domains.items() if any(item.label is None for item in items)]
         if scenario is None and bare and len(self.dataset.domains) > 1:
@@ -47,9 +50,11 @@ class Check:
             corpus = corpus_of(self.dataset.copy(), settings, scenario or "incremental")
             try:
                 populate(corpus, settings)
-            except TooManyClientsError as error:  # The data is sound if fewer clients would do.
+            except TooManyClientsError as error:
+                if chose_clients:
+                    raise
                 populate(corpus, settings.model_copy(update=_ONE_CLIENT))
-                self.advice.append(str(error))
+                self.advice.append(f"A simulation needs fewer clients than the default. {error}")
         except UserError as error:
             return str(error)
         return None

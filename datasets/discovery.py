@@ -106,9 +106,9 @@ def _plain_folders(folders: Folders, top: Path, root: Path, found: Listing, want
         if doubt:
             raise doubt.refusal(survey, top)
     if is_one_domain:
-        survey.form = "<class>/<image> folders" if found else "a folder of images"
+        survey.form = "class folders" if found else "a folder of images"
         return {ONLY_DOMAIN: partial(folders.domain_items, root)}
-    survey.form = "<domain>/<class>/<image> folders"
+    survey.form = "domain and class folders"
     return found
 
 

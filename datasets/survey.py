@@ -35,8 +35,8 @@ class PassedOver(dict[str, list[str]]):
         return sum(len(paths) for reason, paths in self.items() if not reasons or reason in reasons)
 
     def describe(self) -> str:
-        parts = [f"{len(paths):,} {reason} (such as {shown(paths[0])})" for reason, paths in self.items() if paths]
-        return f"Passed over {counted(self.count(), 'file')}: {'; '.join(parts)}." if parts else ""
+        parts = [f"{reason}: {len(paths):,}, such as {shown(paths[0])}" for reason, paths in self.items() if paths]
+        return f"Passed over {counted(self.count(), 'file')} ({'; '.join(parts)})." if parts else ""
 
 
 class Survey:

@@ -115,7 +115,7 @@ def test_an_id_that_fits_two_files_is_refused_and_unlisted_images_are_counted(fo
     with pytest.raises(UserError, match="line 2: images/north00 may be any of"):
         corpus(write(folder, row="images/{id},{label},{site}"))
     passed_over = corpus(write(folder), domains="north").account.passed_over
-    assert "1 images that no list names" in passed_over and "12 of domains that were not chosen" in passed_over
+    assert "no list names: 1," in passed_over and "domains that were not chosen: 12," in passed_over
 
 
 def test_predict_takes_a_manifest_and_keeps_its_order(folder, run):

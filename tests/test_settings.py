@@ -150,6 +150,8 @@ def test_the_advice_for_few_images_works_when_followed(tmp_path, count):
     words += ["--method", "finetune", "--set", "rounds=1", "--out", tmp_path / "run"]
     advice = re.search(r"--set clients=.*", cli(*words).stderr)[0]
     assert cli(*words, *advice.split()).exit_code == 0
+    assert advice in cli("data", "check", tmp_path / "data").stdout
+    assert cli("data", "check", tmp_path / "data", "--set", "clients=20").exit_code == 2
 
 
 @pytest.mark.parametrize(

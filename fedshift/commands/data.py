@@ -47,7 +47,8 @@ def check(
         None, assignments, None, False, data=str(path), method=method, domains=domains, target=target
     )
     config = resolve(request, find_method)
-    checked = Check(config.settings, config.method.scenario if request.get("method") else None)
+    scenario = config.method.scenario if request.get("method") else None
+    checked = Check(config.settings, scenario, chose_clients=request.get("clients") is not None)
     report = checked.report()
     if as_json:
         print(json.dumps(report, indent=2))
@@ -85,7 +86,7 @@ def _show(report: dict[str, Any], passed_over: str) -> None:
     if report["refusal"]:
         say(f"\nA run would refuse this data. {report['refusal']}")
     elif not (groups or findings):
-        say("\nNo problems found.")
+        say("\nNo problems found in the data.")
     for advice in report["advice"]:
         say(f"\nNote: {advice}")
 
