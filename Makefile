@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-containers test-oldest lint install install-dev
+.PHONY: demo test test-quick test-containers test-oldest lint install install-dev
 
 demo: install
 	"$(BIN)/fedshift" run
 
 test: install-dev
 	"$(BIN)/pytest" -n 2 $(ARGS)
+
+test-quick: install-dev
+	"$(BIN)/pytest" -n 2 -m "not slow" $(ARGS)
 
 # Needs a Docker engine with Compose. Where no image can be pulled, set BASE_IMAGE to one from scripts/base_image.
 test-containers: install-dev

@@ -13,10 +13,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from containers import IMAGE, Federation, Project, call, fedshift_in_image
-from rig import FEDSHIFT, copy_domains, wait_for
-
 from fedshift.datasets.archives import unpacked
+from tests.support.containers import IMAGE, Federation, Project, call, fedshift_in_image
+from tests.support.rig import FEDSHIFT, copy_domains, wait_for
 
 SITES = {"north": ["amazon", "webcam"], "south": ["caltech"], "west": ["dslr"]}
 RUNS = {"fedridge": [], "reffil": ["--set", "rounds=2"], "fdac": ["--set", "rounds=2", "--target", "west"]}

@@ -5,8 +5,6 @@ fedshift is also timed on larger sites, and with a frozen pretrained backbone. T
 Usage: python benchmarks/deployed_round.py
 """
 
-import contextlib
-import io
 import json
 import os
 import subprocess
@@ -19,12 +17,11 @@ from subprocess import DEVNULL
 from typing import Any
 
 from data_scale import write_images
-from rig import Rig, free_port, wait_for
 
 from fedshift.deploy import bundles
 from fedshift.deploy.control import control
-from fedshift.deploy.submit import follow, start
 from fedshift.launch.supervisor import PRIVACY_SWITCHES
+from tests.support.rig import Rig, free_port, wait_for
 
 APPS = Path(__file__).with_name("overhead")
 ROUNDS, OUR_ROUNDS = 6, 16
@@ -66,10 +63,10 @@ def time_flower(rig: Rig, times: Path) -> list[float]:
         bundles.revoke(rig.deployment, name)
         start_stock_node(rig, f"stock-{name}")
     wait_for(lambda: list(rig.status().values()) == ["online"] * 2)
-    with control(rig.deployment / "server") as client, contextlib.redirect_stdout(io.StringIO()) as log:
+    with control(rig.deployment / "server") as client:
         files = {path.name: path.read_bytes() for path in APPS.glob("job_*.py")}
-        follow(client, start(client, files, {"rounds": str(ROUNDS), "times": str(times)}))
-    assert log.getvalue().count("2 results and 0 failures") == ROUNDS, log.getvalue()
+        log = "".join(client.log(client.start(files, {"rounds": str(ROUNDS), "times": str(times)})))
+    assert log.count("2 results and 0 failures") == ROUNDS, log
     return json.loads(times.read_text())
 
 
@@ -84,6 +81,7 @@ def main(scratch: Path) -> None:
     for count in SITE_SIZES:
         folder = scratch / str(count)
         write_images(folder / "data", count, domains=1)
+        os.sync()  # Writing them back would slow the first rounds.
         with Rig(folder, dict.fromkeys("ab", folder / "data")) as rig:
             for name, backbone in BACKBONES.items():
                 ours.append(show(f"fedshift, {count:,} images, {name}", time_fedshift(rig, folder / name, backbone)))

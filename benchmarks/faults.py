@@ -13,10 +13,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from rig import FEDSHIFT, wait_for
 
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.tensor_files import load_groups
+from tests.support.rig import FEDSHIFT, wait_for
 
 SEED = 0
 HANG = 600  # Seconds without a finished round that count as a hang, and end this script.

@@ -15,7 +15,8 @@ from statistics import median
 import numpy as np
 import psutil
 from PIL import Image
-from rig import FEDSHIFT
+
+from tests.support.rig import FEDSHIFT
 
 PER_CLIENT = 20
 

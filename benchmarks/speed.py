@@ -22,7 +22,6 @@ import numpy as np
 import psutil
 import tomli_w
 from PIL import Image
-from rig import free_port
 
 from fedshift.client_app.site import SimulatedSite
 from fedshift.common.config.request import Request
@@ -31,8 +30,10 @@ from fedshift.common.machine import cores
 from fedshift.common.method import Stage, Turn
 from fedshift.datasets.sources import list_domains
 from fedshift.launch.supervisor import ALLOCATOR, PRIVACY_SWITCHES
-from fedshift.server_app.schedules import IncrementalSchedule
+from fedshift.server_app.folding import dispatch_order
+from fedshift.server_app.scenarios.incremental import IncrementalSchedule
 from fedshift.strategies import find_method
+from tests.support.rig import free_port
 
 APPS = Path(__file__).resolve().with_name("contenders")
 BIN = Path(sys.executable).parent
@@ -69,7 +70,8 @@ def prepare(folder: Path, data: Path | None, rounds: int) -> list[int]:
     names, domain = list(site.population), site.corpus.domains["all"]
     shards = [holdings.train[0]["all"] for holdings in site.population.values()]
     recipients = IncrementalSchedule(site.config.settings, site.roster).recipients
-    schedule = [[names.index(n) for n in recipients(Stage("train", "sampled"), Turn(0, r + 1))] for r in range(rounds)]
+    sampled = [recipients(Stage("train", "sampled"), Turn(0, number + 1)) for number in range(rounds)]
+    schedule = [[names.index(name) for name in dispatch_order(clients, len(names))] for clients in sampled]
     used, owners = np.concatenate(shards), np.repeat(range(len(shards)), list(map(len, shards)))
     np.savez(
         folder / "workload.npz",

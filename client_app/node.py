@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from fedshift.common.config.options import split_names
+from fedshift.common.config.options import Role, split_names
 from fedshift.common.config.reading import FileSettings, Reading
+from fedshift.common.config.settings import Settings, keys_with
 from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
-from fedshift.common.sites import Name, Role
+from fedshift.common.sites import Name, SiteRole
 
 
 class Node(FileSettings):
@@ -19,7 +20,7 @@ class Node(FileSettings):
     site: Name
     data: Path
     state: Path
-    role: Role = "any"
+    role: SiteRole = "any"
     domains: tuple[str, ...] = ()
     backbones: Path | None = None
     min_shard: int = Field(0, ge=0)
@@ -41,20 +42,15 @@ class Node(FileSettings):
 
     def overrule(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The server's settings, with this site's own paths, limits and consent in place of the server's."""
-        if asked.get("engine") != "deployment":
-            raise UserError(
-                f"{self.site} is a real site, and takes no part in a simulation. Use `fedshift deploy run`."
-            )
-        own = self.model_dump(
-            by_alias=True, include={"allow_per_image", "device", "threads", *FileSettings.model_fields}
-        )
+        own = {key: value for key, value in self.model_dump(by_alias=True).items() if key in keys_with(Role.SITE)}
         own["min-shard"] = max(asked["min-shard"], self.min_shard)
         own |= {"method": _sent_method(asked["method"]), "backbone": self._backbone(asked["backbone"])}
         return {key: value for key, value in asked.items() if key != "data"} | own
 
-    def check_role(self, target: str | None) -> None:
-        """Once the server has chosen the run's target, if it has one."""
-        if self.role != "any" and (self.role == "target") != (target == self.site):
+    def check_role(self, settings: Settings) -> None:
+        """Once the server has chosen the run's target or the site to hold out, if there is one."""
+        never_trains = self.site in (settings.target, settings.hold_out)
+        if (self.role == "target" and not never_trains) or (self.role == "source" and self.site == settings.target):
             raise UserError(f"{self.site} takes part only as a {self.role}.")
 
     def _backbone(self, asked: str) -> str:

@@ -13,12 +13,14 @@ import numpy as np
 from flwr.app import Message
 
 from fedshift.client_app.node import Node
+from fedshift.client_app.order import Order
 from fedshift.client_app.site import Site
 from fedshift.common.activity import activity
 from fedshift.common.config.resolve import Config
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
 from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.model_file import ModelHeader, save_model
 from fedshift.common.record.predictions import Prediction, as_csv
 from fedshift.common.record.tensor_files import save_tensors
 from fedshift.common.sites import Charter, SiteReport, Software
@@ -39,7 +41,7 @@ class RealSite(Site):
         self.charter: Charter | None = None
         activity.begin("reading its images")
         try:
-            self.data = SiteData(node.site, node.data, node.domains, config.settings, config.method.scenario)
+            self.data = SiteData(node.site, node.data, node.domains, config.settings)
         except UserError as error:  # File names may identify people, so they stay here.
             print(f"Error: {error}", file=sys.stderr)
             raise UserError("its images cannot be read; its own log says why") from None
@@ -50,7 +52,7 @@ class RealSite(Site):
     def join(self, config: Config, charter: Charter) -> None:
         """`config` now has the domains and the target that the server has agreed."""
         node = self.node
-        node.check_role(config.settings.target)
+        node.check_role(config.settings)
         if charter.images.get(node.site) != self.data.fingerprint():
             raise UserError("its images or labels have changed since this run began")
         self.corpus, holdings = self.data.join(charter.classes, config.settings)
@@ -71,7 +73,7 @@ class RealSite(Site):
         )
         return {"report": report.model_dump_json()}
 
-    def store(self, asked: str) -> Path:
+    def store(self, asked: Path) -> Path:
         return self._store
 
     @cached_property
@@ -84,20 +86,16 @@ class RealSite(Site):
                 partial.rename(self.folder.sites)
         return self.folder.sites
 
-    def name_in_run(self, domain: str) -> str:
-        """In adaptation a site counts as one domain, however many it holds."""
-        return self.node.site if self.config.method.scenario == "adaptation" else domain
-
-    def keep(self, weights: Tensors) -> None:
+    def keep(self, order: Order, weights: Tensors) -> None:
         """Write a folder that `fedshift predict` opens, and at the target, a label for each of its images."""
-        model, backbone, classes = self.fresh_model(), self.backbone, self.corpus.classes
-        model.load_state_dict(weights)
+        model, backbone, classes = self.own_model(order, weights), self.backbone, self.corpus.classes
         activity.begin("keeping the final model")
         self.folder.path.mkdir(parents=True, exist_ok=True)
         self.folder.write_config(self.config.as_table())
         if backbone.frozen:
             save_tensors(self.folder.frozen, backbone.frozen.state_dict())
-        save_tensors(self.folder.model, weights, classes=classes, architecture=backbone.architecture.model_dump())
+        header = ModelHeader(classes=classes, architecture=backbone.architecture)
+        save_model(self.folder.model, weights | self.local_part(model.state_dict()), header)
         if self.node.site == self.config.settings.target:
             images = self.images({name: np.arange(len(paths)) for name, paths in self.data.paths.items()}, False)
             paths = [Path(path) for paths in self.data.paths.values() for path in paths]

@@ -12,14 +12,24 @@ from torch import Tensor, nn
 
 from fedshift.client_app.feeds import Feeds
 from fedshift.client_app.frozen_cache import FrozenCache
+from fedshift.client_app.order import Order
+from fedshift.client_app.store import StateStore
 from fedshift.common.activity import activity
 from fedshift.common.config.resolve import Config
 from fedshift.common.method import Images, Setup, Trunk
 from fedshift.common.models.backbone import Backbone
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.tensor_files import save_tensors
 from fedshift.common.training.devices import can_compile, device_warning, pick_device
+from fedshift.common.training.normalisation import measure_statistics
 from fedshift.common.training.pixels import centre_crop, random_crop
-from fedshift.datasets.corpus import Corpus, load_corpus
-from fedshift.datasets.population import Holdings, Rows, populate, roster_of
+from fedshift.common.wire import Tensors
+from fedshift.datasets.corpus import Corpus
+from fedshift.datasets.population import Dealer, Holdings, Rows
+from fedshift.datasets.scenarios import dealer_for
+from fedshift.datasets.simulation import deal, load_corpus
+
+LOCAL = "fedshift/local weights"  # their record in a client's stored state
 
 
 class Site(ABC):
@@ -36,11 +46,25 @@ class Site(ABC):
         """What the server learns about the data."""
 
     @abstractmethod
-    def store(self, asked: str) -> Path:
+    def store(self, asked: Path) -> Path:
         """The folder for its clients' state, given the one that the server names."""
 
-    def name_in_run(self, domain: str) -> str:
-        return domain
+    @abstractmethod
+    def keep(self, order: Order, weights: Tensors) -> None:
+        """Save the client's final model."""
+
+    @property
+    def dealer(self) -> Dealer:
+        return dealer_for(self.config.settings)
+
+    def on_device(self, records: dict[str, Tensors]) -> dict[str, Tensors]:
+        return {name: {key: t.to(self.device) for key, t in record.items()} for name, record in records.items()}
+
+    def state_store(self, order: Order) -> StateStore:
+        return StateStore(self.store(order.store), order.client)
+
+    def load_state(self, order: Order) -> dict[str, Tensors]:
+        return self.on_device(self.state_store(order).load(order.step, at_least=order.stored.get(order.client)))
 
     @cached_property
     def backbone(self) -> Backbone:
@@ -52,12 +76,30 @@ class Site(ABC):
 
     @cached_property
     def setup(self) -> Setup:
-        return Setup(self.config.settings, self.config.options, self.corpus.classes)
+        return self.config.setup(self.corpus.classes)
 
     @cached_property
     def _untrained(self) -> nn.Module:
         model = self.config.build_model(self.backbone, self.setup)
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @cached_property
+    def local(self) -> frozenset[str]:
+        """The names of the weights that never travel."""
+        return self.config.local_weights(self._untrained)
+
+    def local_part(self, weights: Tensors) -> Tensors:
+        return {name: tensor for name, tensor in weights.items() if name in self.local}
+
+    def own_model(self, order: Order, weights: Tensors) -> nn.Module:
+        """The global weights with the client's own. One that has never trained measures statistics on its images."""
+        model = self.fresh_model()
+        own = self.load_state(order).get(LOCAL) if self.local else {}
+        model.load_state_dict(weights | (self.local_part(model.state_dict()) if own is None else own))
+        holdings = self.population[order.client]
+        if own is None and (rows := holdings.train[order.task] or holdings.scored[order.task]):
+            measure_statistics(model, self.local, self.images(rows, labelled=False))
+        return model
 
     def fresh_model(self) -> nn.Module:
         """A copy, so that nothing which one client does to its model can reach the next."""
@@ -113,9 +155,9 @@ class SimulatedSite(Site):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.corpus = load_corpus(config.settings, config.method.scenario)
-        self.population = populate(self.corpus, config.settings)
-        self.roster = roster_of(self.corpus, self.population)
+        self.corpus = load_corpus(config.settings)
+        dealt = deal(self.corpus, config.settings)
+        self.population, self.roster = dealt.population, dealt.roster
         self.config = config.completed_by(self.roster)
 
     def describe(self) -> dict[str, Any]:
@@ -123,5 +165,11 @@ class SimulatedSite(Site):
         notes = (*self.roster.notes, warning) if warning else self.roster.notes
         return {"roster": self.roster.model_copy(update={"notes": notes}).model_dump_json()}
 
-    def store(self, asked: str) -> Path:
-        return Path(asked)
+    def store(self, asked: Path) -> Path:
+        return asked
+
+    def keep(self, order: Order, weights: Tensors) -> None:
+        """The run folder has the global weights, so only the client's own are added."""
+        folder = RunFolder(order.store.parent)
+        folder.site_weights.mkdir(exist_ok=True)
+        save_tensors(folder.weights_of(order.client), self.local_part(self.own_model(order, weights).state_dict()))

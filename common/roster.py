@@ -22,7 +22,8 @@ class Account(BaseModel, frozen=True):
 class Roster(BaseModel, frozen=True):
     domains: tuple[str, ...]
     classes: tuple[str, ...]
-    target: str | None
+    target: str | None = None
+    hold_out: str | None = None
     members: tuple[Member, ...]
     fingerprint: str
     # Of each domain whose test images are cut from its own: a later run can score it only while it is unchanged.

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from fedshift.common.activity import Activity
 from fedshift.common.version import VERSION
 
-Role = Literal["any", "source", "target"]
+SiteRole = Literal["any", "source", "target"]
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"  # Such a name is safe as a file name and in a command.
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]
@@ -69,7 +69,7 @@ class DomainReport(BaseModel, frozen=True):
 
 class SiteReport(Software, frozen=True):
     name: Name
-    role: Role
+    role: SiteRole
     domains: dict[Text, DomainReport] = Field(min_length=1)
     images: str  # a fingerprint of the data
     frozen: str  # a fingerprint of the backbone's frozen part

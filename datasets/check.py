@@ -4,15 +4,18 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from fedshift.common.config.settings import Scenario, Settings
+from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.names import agree
+from fedshift.common.scenarios.adaptation import Adaptation
 from fedshift.datasets import formats
 from fedshift.datasets.cache import cached_pixels
 from fedshift.datasets.contact_sheet import SIDE, draw_sheet
 from fedshift.datasets.corpus import corpus_of
 from fedshift.datasets.items import Item
-from fedshift.datasets.population import TooManyClientsError, populate
+from fedshift.datasets.population import TooManyClientsError
+from fedshift.datasets.scenarios import dealer_for
+from fedshift.datasets.simulation import deal
 from fedshift.datasets.sources import read_dataset
 from fedshift.datasets.suspects import suspects_by_content, suspects_by_name, warn_of_masks
 
@@ -22,16 +25,16 @@ _ONE_CLIENT = {"clients": 1, "new_clients": 0, "transition": 1.0}
 
 
 class Check:
-    """Without a `scenario`, it is adaptation if a domain lacks labels, and that domain is the target.
+    """Unless the user `chose_scenario`, it is adaptation if a domain lacks labels, and that domain is the target.
 
     Unless the user `chose_clients`, data that is too small for their number passes, with advice.
     """
 
-    def __init__(self, settings: Settings, scenario: Scenario | None, chose_clients: bool) -> None:
+    def __init__(self, settings: Settings, chose_scenario: bool, chose_clients: bool) -> None:
         self.settings = settings.model_copy(update={"image_size": SIDE, "augment": "none"})
         self.dataset = dataset = read_dataset(Path(str(settings.data)), settings, settings.domains)
         self.advice: list[str] = []
-        self.refusal = self._try_a_run(scenario, chose_clients)
+        self.refusal = self._try_a_run(chose_scenario, chose_clients)
         self.agreement = agree(dataset.labels, fixed=settings.classes, reading=settings.reading)
         self.pixels, self.unreadable = {}, dict[str, str]()
         for name in dataset.domains:
@@ -40,21 +43,21 @@ class Check:
             self.unreadable |= bad
             dataset.keep(name, lambda item: item.path not in self.unreadable, formats.UNREADABLE)
 
-    def _try_a_run(self, scenario: Scenario | None, chose_clients: bool) -> str | None:
+    def _try_a_run(self, chose_scenario: bool, chose_clients: bool) -> str | None:
         settings = self.settings
         bare = [name for name, items in self.dataset.domains.items() if any(item.label is None for item in items)]
-        if scenario is None and bare and len(self.dataset.domains) > 1:
-            scenario, settings = "adaptation", settings.model_copy(update={"target": bare[0]})
+        if not chose_scenario and bare and len(self.dataset.domains) > 1:
+            settings = settings.model_copy(update={"scenario": Adaptation.name, "target": bare[0]})
             self.advice.append(f"'{bare[0]}' lacks labels, so only adaptation can use it: --target {bare[0]}.")
         try:
-            corpus = corpus_of(self.dataset.copy(), settings, scenario or "incremental")
+            corpus = corpus_of(self.dataset.copy(), settings, dealer_for(settings).target_among)
             try:
-                populate(corpus, settings)
+                deal(corpus, settings)
             except TooManyClientsError as error:
                 if chose_clients:
                     raise
-                populate(corpus, settings.model_copy(update=_ONE_CLIENT))
-                self.advice.append(f"A simulation needs fewer clients than the default. {error}")
+                deal(corpus, settings.model_copy(update=_ONE_CLIENT))
+                self.advice.append(f"An incremental simulation needs fewer clients than the default. {error}")
         except UserError as error:
             return str(error)
         return None

@@ -1,24 +1,23 @@
 """All the images of a run, decoded, with one list of classes for every domain."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
 from fedshift.common.config.reading import Reading
-from fedshift.common.config.settings import Scenario, Settings
-from fedshift.common.errors import UserError, suggest
-from fedshift.common.names import agree, check_classes, match_domain
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import UserError
+from fedshift.common.names import agree, check_classes
 from fedshift.common.roster import Account
 from fedshift.common.text import shown
 from fedshift.common.training.pixels import stored_side
 from fedshift.datasets import formats
 from fedshift.datasets.cache import Pixels, cached_pixels
 from fedshift.datasets.decode import name_unreadable
-from fedshift.datasets.demo import demo_folder
 from fedshift.datasets.items import Item
-from fedshift.datasets.sources import Dataset, read_dataset
+from fedshift.datasets.sources import Dataset
 from fedshift.datasets.suspects import warn_of_masks
 
 UNLABELLED = -1
@@ -68,18 +67,13 @@ class Corpus:
         return digest.hexdigest()[:32]
 
 
-def load_corpus(settings: Settings, scenario: Scenario) -> Corpus:
-    data = Path(settings.data) if settings.data else demo_folder()
-    return corpus_of(read_dataset(data, settings, settings.domains, settings.earlier_domains), settings, scenario)
-
-
-def corpus_of(dataset: Dataset, settings: Settings, scenario: Scenario) -> Corpus:
+def corpus_of(dataset: Dataset, settings: Settings, choose_target: Callable[[list[str]], str | None]) -> Corpus:
     """Raises a UserError for data that no run with these settings could use."""
     earlier, listing = settings.earlier_domains, dataset.fingerprint()
     dataset.require_every_class(settings.classes)
     if dataset.domains.keys() <= set(earlier):
         raise UserError(f"There is no new domain to learn: the run in --init-from has learnt {', '.join(earlier)}.")
-    target = _target(settings, list(dataset.domains)) if scenario == "adaptation" else None
+    target = choose_target(list(dataset.domains))
     require_labels(dataset.domains, target)
     held = dataset.labels
     agreement = agree(held, target, settings.earlier_classes or settings.classes, settings.reading)
@@ -131,15 +125,3 @@ def require_labels(listed: dict[str, list[Item]], target: str | None) -> None:
                 f"{shown(path)}. The layout is <domain>/<class>/<image>, and only the target of an adaptation run "
                 "may go without. To leave a domain out, name the others in --domains."
             )
-
-
-def _target(settings: Settings, names: list[str]) -> str:
-    if len(names) < 2:
-        raise UserError(f"Adaptation needs a target and at least one source, but the only domain is '{names[0]}'.")
-    if settings.target is None:
-        if settings.dataset == "demo":
-            return names[-1]
-        raise UserError(f"Name the target domain with --target. Choose from: {', '.join(names)}.")
-    if (target := match_domain(settings.target, names)) is None:
-        raise UserError(f"The target '{settings.target}' is not among the domains. {suggest(settings.target, names)}")
-    return target

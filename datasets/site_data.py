@@ -7,20 +7,21 @@ from pathlib import Path
 import numpy as np
 
 from fedshift.common.config.reading import Reading
-from fedshift.common.config.settings import Scenario, Settings
+from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
-from fedshift.common.names import agree, match_domain
-from fedshift.common.sites import DomainReport, trained_on
+from fedshift.common.names import agree
+from fedshift.common.sites import DomainReport
 from fedshift.common.training.pixels import stored_side
 from fedshift.datasets.corpus import UNLABELLED, Corpus, decode_domains
-from fedshift.datasets.population import Holdings, adaptation_rows, split
+from fedshift.datasets.population import Holdings
+from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.sources import Dataset, read_dataset
 from fedshift.datasets.suspects import warn_of_masks
 
 
 class SiteData:
-    def __init__(self, name: str, data: Path, picked: tuple[str, ...], settings: Settings, scenario: Scenario) -> None:
-        self.name, self.settings, self.scenario = name, settings, scenario
+    def __init__(self, name: str, data: Path, picked: tuple[str, ...], settings: Settings) -> None:
+        self.name, self.settings = name, settings
         self.dataset = dataset = list_site(name, data, picked, settings)
         agreement = agree(dataset.labels, fixed=settings.classes, reading=settings.reading)
         ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
@@ -35,9 +36,8 @@ class SiteData:
 
     def report(self) -> dict[str, DomainReport]:
         reports = {}
-        for name, domain in self.domains.items():
-            adapts = self.scenario == "adaptation"
-            train, scored = adaptation_rows(domain, is_target=True) if adapts else split(name, domain, self.settings)
+        for name, (train, scored) in dealer_for(self.settings).offer(self.name, self.domains).items():
+            domain = self.domains[name]
             reports[name] = DomainReport(
                 classes=tuple(self.classes[label] for label in np.unique(domain.labels) if label != UNLABELLED),
                 labelled=bool((domain.labels != UNLABELLED).all()),
@@ -48,7 +48,7 @@ class SiteData:
         return reports
 
     def join(self, classes: tuple[str, ...], settings: Settings) -> tuple[Corpus, Holdings]:
-        """The images under the run's class ids and, in an incremental run, under its names for the domains."""
+        """The images under the run's class ids."""
         spellings = agree({"": self.classes}, fixed=classes, reading=settings.reading).spellings
         ids = np.array(
             [
@@ -57,21 +57,8 @@ class SiteData:
             ]
         )
         domains = {name: replace(domain, labels=ids[domain.labels]) for name, domain in self.domains.items()}
-        if self.scenario == "adaptation":
-            rows = {name: adaptation_rows(domain, self.name == settings.target) for name, domain in domains.items()}
-            scored = {name: pair[1] for name, pair in rows.items() if len(pair[1])}
-            holdings = Holdings([{name: pair[0] for name, pair in rows.items()}], [scored])
-            return Corpus(domains, classes, settings.target), holdings
-
-        order = settings.domains
-        domains = {agreed: domain for name, domain in domains.items() if (agreed := match_domain(name, order))}
-        rows = {name: split(name, domain, settings) for name, domain in domains.items()}
-        new = {name for name in domains if name not in settings.earlier_domains and len(rows[name][0])}
-        train = [{name: rows[name][0] for name in names} for names in trained_on(order, new, settings.retain)]
-        seen = [
-            [name for name in order[: task + 1] if name in rows and len(rows[name][1])] for task in range(len(order))
-        ]
-        return Corpus(domains, classes, None), Holdings(train, [{n: rows[n][1] for n in names} for names in seen])
+        domains, holdings = dealer_for(settings).enrol(self.name, domains)
+        return Corpus(domains, classes, settings.target), holdings
 
 
 def list_site(name: str, data: Path, picked: tuple[str, ...], reading: Reading) -> Dataset:

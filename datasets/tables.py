@@ -138,7 +138,9 @@ def _text(survey: Survey, manifest: Path) -> str:
     if decoded is None:
         raise UserError(f"{manifest} is not text in {asked or 'Unicode or Windows-1252'}. {advice}")
     if not asked and decoded.encoding == "cp1252" and not str(decoded).isascii():
-        survey.notes.append(f"{manifest} is not Unicode, so Windows-1252 is assumed. Its names may look wrong. {advice}")
+        survey.notes.append(
+            f"{manifest} is not Unicode, so Windows-1252 is assumed. Its names may look wrong. {advice}"
+        )
     return str(decoded)
 
 

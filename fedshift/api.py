@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class Run:
     """A run folder. Each property reads its file afresh, so it can follow a run that is under way."""
 
-    def __init__(self, folder: str | PathLike[str], device: str = "auto") -> None:
-        self._device = device
+    def __init__(self, folder: str | PathLike[str], device: str = "auto", site: str | None = None) -> None:
+        self._device, self._site = device, site
         self.folder = Path(folder).expanduser().absolute()
         read_results(self.folder)
 
@@ -63,12 +63,12 @@ class Run:
     def _predictor(self) -> "Predictor":
         from fedshift.predict import Predictor
 
-        return Predictor(self.folder, self._device)
+        return Predictor(self.folder, self._device, self._site)
 
 
-def load(folder: str | PathLike[str], device: str = "auto") -> Run:
-    """`device` is where the run predicts: auto, cpu or cuda."""
-    return Run(folder, device)
+def load(folder: str | PathLike[str], device: str = "auto", site: str | None = None) -> Run:
+    """`device` is where the run predicts: auto, cpu or cuda. `site` says whose weights, if each site keeps some."""
+    return Run(folder, device, site)
 
 
 def run(*, out: str | PathLike[str], resume: bool = False, quiet: bool = False, **settings: Any) -> Run:

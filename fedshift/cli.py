@@ -42,11 +42,13 @@ def _root(
 def run(
     config: options.ConfigFile = None,
     method: options.Method = None,
+    scenario: options.Scenario = None,
     dataset: Annotated[str | None, text("NAME", "demo (the default), folder, or a catalogue name.")] = None,
     data: Annotated[str | None, text("PATH", "<domain>/<class>/<image> folders, an archive, a manifest.")] = None,
     preset: options.Preset = None,
     domains: options.Domains = None,
     target: Annotated[str | None, text("DOMAIN", "The unlabelled domain of an adaptation run.")] = None,
+    hold_out: options.HoldOut = None,
     seed: options.Seed = None,
     out: options.Out = None,
     assignments: options.Assignments = None,
@@ -59,9 +61,8 @@ def run(
     from fedshift.launch.supervisor import PRIVACY_SWITCHES, supervise
 
     flags = {"method": method, "dataset": dataset, "data": data, "preset": preset, "domains": domains, "seed": seed}
-    request = options.request_of(
-        config, assignments, out, resume, target=target, engine=engine, init_from=init_from, **flags
-    )
+    flags |= {"scenario": scenario, "target": target, "hold-out": hold_out, "engine": engine, "init-from": init_from}
+    request = options.request_of(config, assignments, out, resume, **flags)
     interrupt_on_signals()
     if end_with_input:
         interrupt_when_input_ends()
@@ -80,6 +81,7 @@ def predict(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, folders of them, or manifests.")],
     csv: Annotated[Path | None, text("FILE", "Write the columns path, label and confidence here.")] = None,
+    site: options.Site = None,
     device: options.Device = "auto",
     skip_unreadable: Annotated[bool, typer.Option("--skip-unreadable", help="Name them, and label the rest.")] = False,
     assignments: Annotated[
@@ -100,7 +102,7 @@ def predict(
     output = Output(csv, "--csv", holds_predictions) if csv else None
     options.prepare_device(device)
     with plain_console(stderr=True).status("Labelling the images"):
-        predictions, remarks = Predictor(run, device).predict_files(paths, files)
+        predictions, remarks = Predictor(run, device, site).predict_files(paths, files)
     if output is None:
         print("\n".join(f"{shown(p.path)}\t{shown(p.label)}\t{p.confidence:.3f}" for p in predictions))
     else:
@@ -115,6 +117,7 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     """List the methods, and what each one sends out of a site."""
     from rich.table import Table
 
+    from fedshift.common.scenarios import scenarios_of
     from fedshift.strategies import find_method, method_references
     from fedshift.terminal import plain_console
 
@@ -130,6 +133,7 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
             {
                 "name": name,
                 "scenario": method.scenario,
+                "scenarios": scenarios_of(method.scenario),
                 "sends": ["weights", *method.sends] if method.sends_weights else list(method.sends),
                 "description": (method.__doc__ or "").strip().partition("\n")[0],
                 "options": {f.alias: None if f.is_required() else f.default for f in fields},

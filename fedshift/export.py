@@ -45,7 +45,7 @@ def _is_our_export(path: Path) -> bool:
     return any(entry.key == "fedshift" for entry in model.metadata_props)
 
 
-def export_onnx(run: Path, path: Path, device: str = "cpu") -> float:
+def export_onnx(run: Path, path: Path, device: str = "cpu", site: str | None = None) -> float:
     """Return the largest difference between onnxruntime's probabilities and fedshift's, on random images."""
     try:
         import onnxruntime
@@ -53,7 +53,7 @@ def export_onnx(run: Path, path: Path, device: str = "cpu") -> float:
     except ImportError as error:
         raise UserError(f"Exporting needs {error.name}. Install it with: pip install 'fedshift[onnx]'") from error
     output = Output(path, "--onnx", _is_our_export)
-    predictor = Predictor(run, device)
+    predictor = Predictor(run, device, site)
     whole, size = copy.deepcopy(_Whole(predictor)).cpu().eval(), predictor.settings.image_size
     pixels = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     images = (pixels / 255).permute(0, 3, 1, 2).contiguous()

@@ -11,15 +11,16 @@ from torch import Tensor
 from fedshift.common.config.reading import FileSettings, Reading
 from fedshift.common.config.request import Request, read_config
 from fedshift.common.config.resolve import resolve
-from fedshift.common.errors import UserError
-from fedshift.common.models.pretrained import Architecture
+from fedshift.common.errors import UserError, suggest
+from fedshift.common.names import match_domain
 from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.model_file import load_model
 from fedshift.common.record.predictions import Prediction
 from fedshift.common.record.tensor_files import load_tensors
 from fedshift.common.text import shown
 from fedshift.common.training.devices import pick_device
 from fedshift.common.training.pixels import centre_crop, stored_side
-from fedshift.common.wire import mismatch
+from fedshift.common.wire import Tensors, mismatch
 from fedshift.datasets import formats
 from fedshift.datasets.decode import decode_each, name_unreadable
 from fedshift.datasets.items import Item
@@ -30,16 +31,18 @@ from fedshift.strategies import find_method
 
 
 class Predictor:
-    def __init__(self, run: Path, device: str = "auto") -> None:
+    def __init__(self, run: Path, device: str = "auto", site: str | None = None) -> None:
         folder = RunFolder(run.absolute())
         if not folder.config.is_file():
             raise UserError(f"{run} is not a run folder: it has no {folder.config.name}.")
         if not folder.model.is_file():
             raise UserError(f"The run in {run} has not finished. Continue it with --resume.")
         config = resolve(Request([read_config(folder.config)]), find_method)
-        weights, header = load_tensors(folder.model)
-        self.settings, self.classes, self.device = config.settings, tuple(header["classes"]), pick_device(device)
-        _, self.backbone, self.model = config.build(self.classes, Architecture(**header["architecture"]))
+        weights, header = load_model(folder.model)
+        if header.local:
+            weights |= _weights_of_site(folder, site or config.settings.target)
+        self.settings, self.classes, self.device = config.settings, header.classes, pick_device(device)
+        _, self.backbone, self.model = config.build(self.classes, header.architecture)
         if problem := mismatch(weights, self.model.state_dict()):
             raise UserError(f"{folder.model} does not fit the network that {folder.config.name} describes: {problem}.")
         self.model.load_state_dict(weights)
@@ -89,6 +92,19 @@ class Predictor:
             skipped |= unreadable
         elif unreadable:
             raise UserError(f"{name_unreadable(unreadable)}\nTo label the others, use --set skip-unreadable=true.")
+
+
+def _weights_of_site(folder: RunFolder, asked: str | None) -> Tensors:
+    if not (sites := folder.sites_with_weights()):
+        raise UserError(
+            f"Part of the model in {folder.path} never left the sites. Each site has its whole model in the runs/ "
+            "folder of its state."
+        )
+    if asked is None and len(sites) > 1:
+        raise UserError(f"Each site has its own version of this model, so name one with --site. {suggest('', sites)}")
+    if (site := match_domain(asked or sites[0], sites)) is None:
+        raise UserError(f"This run has no site '{asked}'. {suggest(str(asked), sites)}")
+    return load_tensors(folder.weights_of(site))[0]
 
 
 def find_images(survey: Survey, given: Sequence[Path]) -> list[Path]:

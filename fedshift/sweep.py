@@ -15,10 +15,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fedshift.common.config.options import values_before
 from fedshift.common.config.request import AS_BEFORE, CONFIG_FILE, Request, gather, normalise, read_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import UserError
-from fedshift.common.record.results import RESULTS_FILE, flaws, read_results
+from fedshift.common.record.results import RESULTS_FILE, flaws, load_results, read_results
+from fedshift.common.scenarios import find_scenario
 from fedshift.launch.child import start_run, stop_run
 from fedshift.strategies import find_method
 
@@ -81,6 +83,8 @@ def state_of(cell: Cell, folder: Path) -> str:
         return "new"
     stored = gather(None, {}, folder, True).layers[0]
     rules = {key: stored[key] for key in AS_BEFORE["reading"]}  # An older run keeps them.
+    older = values_before(find_method(cell.settings.get("method")).options)
+    rules |= {key: value for key, value in older.items() if key not in stored.get("options", {})}
     fresh = plan(Request([rules, cell.settings]), find_method).config.as_table()
     plan(Request([stored, fresh], folder, True), find_method)
     return (
@@ -128,8 +132,7 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
                     failed.append(name)
                     report(name, f"failed; see {out / name}.log")
                 else:
-                    results = read_results(out / name)
-                    figures = [key for key in ("avg", "last", "target_accuracy") if results.get(key) is not None]
-                    outcome = "  ".join(f"{key} {results[key]:.2f}" for key in figures) or "finished"
-                    report(name, "; ".join([outcome, *flaws(results)]))
+                    results = load_results(out / name)
+                    outcome = find_scenario(results.scenario).sum_up(results) or "finished"
+                    report(name, "; ".join([outcome, *flaws([results])]))
     return failed

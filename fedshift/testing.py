@@ -13,11 +13,13 @@ from typing import Any
 import torch
 from flwr.app import Message
 
+from fedshift.common.config.layers import choose_scenario
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, resolve
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Method, Server, Tensors
 from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.results import load_results
 from fedshift.common.record.tensor_files import load_tensors
 from fedshift.common.wire import unpack_all
 from fedshift.datasets.demo import demo_folder
@@ -52,7 +54,7 @@ def check_method(method: type[Method], settings: Mapping[str, Any] | None = None
             checks.is_repeatable()
             checks.resumes_exactly()
             checks.predicts_independently_of_the_batch()
-            if method.scenario == "adaptation":
+            if "target" in checks.short:
                 checks.ignores_target_labels()
             checks.learns(min_accuracy)
     finally:
@@ -77,21 +79,11 @@ class _Checks:
 
     def __init__(self, method: type[Method], scratch: Path, settings: dict[str, Any]) -> None:
         self.method, self.scratch = method, scratch
-        adapts = method.scenario == "adaptation"
-        self.domains = ("plain", "tinted", "grainy") if adapts else ("plain", "slanted")
-        self.demo = {
-            "domains": self.domains,
-            "rounds": 5 if adapts else 3,
-            "device": "cpu",
-            "allow-per-image": True,
-            **settings,
-        }
+        scenario = choose_scenario(method, Request([settings]))
+        self.domains = scenario.trial["domains"]
+        self.demo = {**scenario.trial, "device": "cpu", "allow-per-image": True, **settings}
         self.short = resolve(Request([self.demo]), find_method).as_table()
-        self.short |= {"dataset": "folder", "rounds": 2, "local-epochs": 1}
-        if adapts:
-            self.short["target"] = self.domains[-1]
-        else:
-            self.short |= {"clients": 2, "clients-per-round": 2}
+        self.short |= {"dataset": "folder", "rounds": 2, "local-epochs": 1, **scenario.short_trial}
         self.data = self._copy_demo("data", per_class=3)
 
     def sends_only_what_it_declares(self) -> None:
@@ -121,14 +113,16 @@ class _Checks:
             return reply
 
         with self._check("resumes exactly"):
-            while not RunFolder(self.scratch / "resumed").model.exists():
+            while True:
                 with suppress(_Interruption):
                     self._run("resumed", self.data, InlineGrid(intercept=interrupt), resume=bool(seen))
+                    break
             self._require_same_weights("resumed", "a resumed run (only `state` and `weights` outlast a round)")
 
     def predicts_independently_of_the_batch(self) -> None:
         with self._check("predicts independently of the batch"):
-            predictor, paths = Predictor(self.scratch / "first"), image_files(self.data)[::5]
+            site = min(RunFolder(self.scratch / "first").sites_with_weights(), default=None)
+            predictor, paths = Predictor(self.scratch / "first", site=site), image_files(self.data)[::5]
             together, alone = (predictor.probabilities(paths, batch_size) for batch_size in (len(paths), 1))
             if not torch.allclose(together, alone, atol=1e-4):
                 raise AssertionError("an image's probabilities differ alone and in a batch")
@@ -146,12 +140,13 @@ class _Checks:
     def learns(self, min_accuracy: float) -> None:
         with self._check("learns on the demo"):
             config = resolve(Request([self.demo]), find_method)
-            results = serve(InlineGrid(), Job(config, self.scratch / "full", False), _Silent())
-            accuracy = results["last" if self.method.scenario == "incremental" else "target_accuracy"]
-            if accuracy < min_accuracy or results["dropped_replies"]:
+            serve(InlineGrid(), Job(config, self.scratch / "full", False), _Silent())
+            results = load_results(self.scratch / "full")
+            accuracy = config.scenario.final_accuracy(results) or 0.0
+            if accuracy < min_accuracy or results.dropped_replies:
                 raise AssertionError(
                     f"it reached {accuracy:.1f}% of the required {min_accuracy:g}%, "
-                    f"with {results['dropped_replies']} replies dropped"
+                    f"with {results.dropped_replies} replies dropped"
                 )
 
     @contextmanager
@@ -187,7 +182,11 @@ class _Checks:
         return sizes
 
     def _weights(self, name: str) -> Tensors:
-        return load_tensors(RunFolder(self.scratch / name).model)[0]
+        folder = RunFolder(self.scratch / name)
+        weights = load_tensors(folder.model)[0]
+        for site in folder.sites_with_weights():
+            weights |= {f"{key} at {site}": tensor for key, tensor in load_tensors(folder.weights_of(site))[0].items()}
+        return weights
 
     def _require_same_weights(self, name: str, what: str) -> None:
         first, other = self._weights("first"), self._weights(name)

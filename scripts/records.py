@@ -64,8 +64,8 @@ def accuracies(name: str) -> str:
 
 def lead(ours: Group, rival: Group, figure: str) -> str:
     """The mean difference and its 95% t-interval. Runs pair up by seed, which fixes their clients and shards."""
-    theirs = {record.seed: record.results[figure] for record in rival.records}
-    gaps = [record.results[figure] - theirs[record.seed] for record in ours.records if record.seed in theirs]
+    theirs = {record.seed: getattr(record.results, figure) for record in rival.records}
+    gaps = [getattr(record.results, figure) - theirs[record.seed] for record in ours.records if record.seed in theirs]
     if len(gaps) < 2:
         return "–"
     margin = stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps)
@@ -76,7 +76,7 @@ def lead(ours: Group, rival: Group, figure: str) -> str:
 def short_name(group: Group) -> str:
     """The method, and the parts that are switched off."""
     off = [key for key, value in group.first.config.get("options", {}).items() if value is False]
-    return f"{group.first.results['method']} without {' and '.join(off)}" if off else str(group.first.results["method"])
+    return f"{group.first.results.method} without {' and '.join(off)}" if off else group.first.results.method
 
 
 def from_scratch(name: str) -> dict[str, Group]:
@@ -111,11 +111,11 @@ def picture() -> Figure:
     for title, name in SEEDED.items():
         whole = {method: group for method, group in from_scratch(name).items() if " " not in method}
         panels[f"{title}: after the last domain"] = {
-            m: [r.results["last"] for r in g.records] for m, g in whole.items()
+            m: [r.results.last or 0.0 for r in g.records] for m, g in whole.items()
         }
     adapted = [group for group in benchmark("pacs-adaptation").groups if len(group.records) == 4]
     panels["PACS: mean of four unlabelled targets"] = {
-        short_name(group): [fmean(r.results["target_accuracy"] for r in group.records)] for group in adapted
+        short_name(group): [fmean(r.results.target_accuracy or 0.0 for r in group.records)] for group in adapted
     }
     figure = Figure((10, 2.6), layout="constrained")
     for axes, (title, scores) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):

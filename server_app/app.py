@@ -9,7 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedshift.common.config.request import Request, from_run_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import DiskFullError, RunError, UserError
-from fedshift.common.record.results import flaws
+from fedshift.common.record.results import flaws, load_results
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.server_app.submission import SubmittedObserver
@@ -27,16 +27,17 @@ def main(grid: Grid, context: Context) -> None:
     try:
         folder = Path(__file__).parent.parent
         request = Request.from_json(str(submitted)) if submitted else from_run_config(context.run_config, folder)
-        results = serve(grid, plan(request, find_method), observer)
+        job = plan(request, find_method)
+        serve(grid, job, observer)
     except (UserError, RunError, DiskFullError) as error:
         if not submitted:
             raise
         # Flower has no channel for an outcome, and would print a traceback. `deploy run` reads this file.
         outcome.write_text(f"{2 if isinstance(error, UserError) else 1} {error}")
         return
-    figures = [key for key in ("avg", "last", "forgetting", "target_accuracy") if results.get(key) is not None]
-    observer.say("  ".join(["Completed.", *(f"{key} {results[key]:.2f}" for key in figures)]))
-    for flaw in flaws(results):
+    results = load_results(job.out)
+    observer.say(f"Completed.  {job.config.scenario.sum_up(results)}".strip())
+    for flaw in flaws([results]):
         observer.warn(f"These figures have {flaw}.")
     if submitted:
         outcome.write_text("0")

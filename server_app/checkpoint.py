@@ -1,12 +1,12 @@
 """All that the server needs to go on after a round, in one file that is replaced atomically."""
 
 from pathlib import Path
-from typing import Any
 
 from pydantic import BaseModel
 
 from fedshift.common.errors import UserError
 from fedshift.common.method import Server
+from fedshift.common.record.results import Accuracy
 from fedshift.common.record.tensor_files import load_groups, save_groups
 from fedshift.common.wire import WEIGHTS, Tensors, mismatch
 from fedshift.server_app.exchange import Exchange
@@ -21,7 +21,7 @@ class Progress(BaseModel):
     cut: dict[str, str] = {}  # as in the roster, from when each domain was learnt
     earlier_rounds: int = 0  # of the runs that this one continues
     rounds: int = 0
-    scores: list[dict[str, Any]] = []  # one for each finished task that could be scored
+    scores: list[Accuracy] = []  # one for each finished task that could be scored
     seconds: float = 0.0
     bytes_up: int = 0
     bytes_down: int = 0

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Message, MessageType
+from flwr.app import Message
 from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import RunError, UserError
@@ -17,11 +17,11 @@ from fedshift.common.record.folder import RunFolder
 from fedshift.common.roster import Roster
 from fedshift.common.sites import Charter, SiteReport, Software
 from fedshift.common.version import VERSION
-from fedshift.common.wire import WEIGHTS, Tensors, pack
+from fedshift.common.wire import Tensors
 from fedshift.server_app.agreement import roster_of_sites
-from fedshift.server_app.exchange import Exchange, Fault, exchange
-from fedshift.server_app.faults import no_fault
+from fedshift.server_app.exchange import Exchange, Fault, exchange, no_fault
 from fedshift.server_app.federation import NODE_WAIT, Federation
+from fedshift.server_app.scenarios import SCHEDULES
 from fedshift.server_app.watch import Watch, latest_note
 
 _VERSION = 1
@@ -38,7 +38,8 @@ class Enrolment(BaseModel):
 
 
 class Deployment(Federation):
-    poll, attempts, scores_need_all = 0.1, 3, False
+    poll, attempts, in_flight = 0.1, 3, 256
+    scores_need_all, audits, keeps_state_at_sites = False, True, True
 
     def greet(self) -> Roster:
         config, stored = self.job.config, RunFolder(self.job.out).enrolment
@@ -54,7 +55,8 @@ class Deployment(Federation):
                 earlier_run=_read(earlier).run if config.settings.init_from and earlier.exists() else None,
                 reports=self._reports(),
             )
-        self.roster = roster_of_sites(self.enrolment.reports, config.settings, config.method.scenario)
+        casting = SCHEDULES[config.scenario.name].cast(self.enrolment.reports, config.settings)
+        self.roster = roster_of_sites(self.enrolment.reports, config.settings, casting)
         images = {member.name: self.enrolment.reports[member.name].images for member in self.roster.members}
         names = self.enrolment.model_dump(include={"run", "earlier_run"})
         self.preamble["charter"] = Charter(**names, classes=self.roster.classes, images=images).model_dump_json()
@@ -83,7 +85,7 @@ class Deployment(Federation):
         orders: list[Any] = [message.content["config"] for message in messages]
         step = _STEPS.get(messages[0].metadata.message_type) or f"stage '{orders[0]['stage']}'"
         watch = Watch(self.observer, step, [str(order["client"]) for order in orders])
-        result = exchange(self.grid, messages, fault, self.timeout, self.poll, watch.look)
+        result = exchange(self.grid, messages, fault, self.pace, watch.look)
         self.observer.waiting("the server is working", time.time(), {})
         return result
 
@@ -93,17 +95,12 @@ class Deployment(Federation):
     def allow_restart(self, clients: Sequence[str]) -> None:
         self._await(clients, len(clients), min(self.timeout, NODE_WAIT))
 
-    def deliver(self, weights: Tensors) -> Exchange:
-        names, target, arrays = [member.name for member in self.roster.members], self.roster.target, pack(weights)
+    def deliver(self, weights: Tensors, order: dict[str, Any], has_local_weights: bool) -> Exchange:
+        names, target = [member.name for member in self.roster.members], self.roster.target
         result, waiting = Exchange(), names
         for _ in range(self.attempts):
-            if target:
-                self.assign([target], 1)
-            messages = [self.query(name, node) for name, node in self.assign(waiting, 0).items()]
-            for message in messages:
-                message.content[WEIGHTS] = arrays
-                message.metadata.message_type = f"{MessageType.QUERY}.deliver"
-            result = result.then(self.exchange(messages))
+            self.assign([name for name in names if name == target], 1)
+            result = result.then(self.exchange(self.deliveries(self.assign(waiting, 0), weights, order)))
             waiting = [name for name in names if name not in result.replies]
             result.dropped = dict.fromkeys(waiting, "it is offline") | result.dropped
             if target not in waiting:

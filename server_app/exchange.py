@@ -1,14 +1,15 @@
 """One exchange of messages with named clients over a Flower Grid, in bounded time."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from flwr.app import Message
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
+from fedshift.common.flower import codes
 from fedshift.common.flower.inbox import Inbox
 from fedshift.common.wire import REFUSAL, WITHHELD, size_of
 
@@ -56,7 +57,7 @@ class Exchange:
             reason = reply.error.reason or f"error {reply.error.code}"
             if reason.startswith(REFUSAL):
                 self.refused.append(client)
-            elif reply.error.code != ErrorCode.MESSAGE_UNAVAILABLE:
+            elif reply.error.code != codes.UNDELIVERED:
                 self.crashed.append(client)
             printable = "".join(char for char in reason.removeprefix(REFUSAL) if char.isprintable() or char == "\n")
             self.dropped[client] = printable.strip()
@@ -64,6 +65,8 @@ class Exchange:
         try:
             self.bytes_up += size_of(reply.content)
             problem = fault(client, reply)
+        except OSError:  # The server's own disk is full.
+            raise
         except Exception as error:  # Whatever a reply makes a check raise is that client's fault, not the run's.
             problem = f"its reply cannot be read: {error!a:.200}"
         metrics: Any = reply.content.metric_records.get("metrics") or {}
@@ -75,28 +78,51 @@ class Exchange:
             self.replies[client] = reply
 
 
-def exchange(
-    grid: Grid, messages: Iterable[Message], fault: Fault, timeout: float, poll: float, find_lost: FindLost | None
-) -> Exchange:
+def no_fault(client: str, reply: Message) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Pace:
+    timeout: float
+    poll: float  # seconds between looks for replies
+    in_flight: int  # the most messages that are unanswered at once
+
+
+def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, pace: Pace, find_lost: FindLost | None) -> Exchange:
     """Send, and wait for the replies. One that is late or lost, is an error or has a `fault` is dropped."""
-    messages = list(messages)
-    result = Exchange(bytes_down=sum(size_of(message.content) for message in messages))
-    clients = [str(message.content["config"]["client"]) for message in messages]
-    # Match by message id: the error reply for a lost node does not come from that node.
-    sent = list(zip(grid.push_messages(messages) if messages else [], clients, strict=True))
-    result.dropped = {client: "the SuperLink took no message for it" for key, client in sent if not key}
-    pending = {key: client for key, client in sent if key}
-    inbox, deadline = Inbox(grid), time.monotonic() + timeout
-    while pending:
+    unsent, result = deque(messages), Exchange()
+    pending: dict[str, str] = {}  # By message id: the error reply for a lost node does not come from that node.
+    inbox, deadline = Inbox(grid), time.monotonic() + pace.timeout
+
+    def send_more() -> None:
+        batch = [unsent.popleft() for _ in range(min(len(unsent), pace.in_flight - len(pending)))]
+        result.bytes_down += sum(size_of(message.content) for message in batch)
+        for key, message in zip(grid.push_messages(batch) if batch else [], batch, strict=True):
+            if key:
+                pending[key] = _client(message)
+            else:
+                result.dropped[_client(message)] = "the SuperLink took no message for it"
+
+    while unsent or pending:
+        send_more()
         # Both are judged before the last look, so that a reply which came meanwhile still counts.
         expired = time.monotonic() > deadline
         lost = find_lost(pending) if find_lost else {}
-        for key, reply in (lost | inbox.collect(pending)).items():  # Each is checked while others are still training.
-            result.take(pending.pop(key), reply, fault)
-        if not pending or expired:
+        arrived = lost | inbox.collect(pending)
+        for key in list(arrived):  # Each is checked while others are still training.
+            result.take(pending.pop(key), arrived.pop(key), fault)
+        if expired:
             break
-        time.sleep(poll)
-    result.dropped |= dict.fromkeys(pending.values(), f"no reply within round-timeout={timeout:g} s")
+        if pending and not (unsent and len(pending) < pace.in_flight):
+            time.sleep(pace.poll)
+    result.dropped |= dict.fromkeys(
+        [*pending.values(), *map(_client, unsent)], f"no reply within round-timeout={pace.timeout:g} s"
+    )
     result.replies, result.dropped = dict(sorted(result.replies.items())), dict(sorted(result.dropped.items()))
     result.withheld = dict(sorted(result.withheld.items()))
     return result
+
+
+def _client(message: Message) -> str:
+    return str(message.content["config"]["client"])

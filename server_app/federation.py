@@ -14,19 +14,22 @@ from fedshift.common.config.resolve import Job
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.roster import Roster
-from fedshift.common.wire import Tensors
-from fedshift.server_app.exchange import Exchange, Fault, exchange
-from fedshift.server_app.faults import no_fault
+from fedshift.common.wire import WEIGHTS, Tensors, pack
+from fedshift.server_app.exchange import Exchange, Fault, Pace, exchange, no_fault
 from fedshift.server_app.observer import Observer
 
 NODE_WAIT = 120
 _MOST_NODES = 256
+_LEAST_IN_FLIGHT = 10
 
 
 class Federation(ABC):
     poll: float  # seconds between looks for replies
     attempts: int  # at a stage that has too few usable replies
     scores_need_all: bool
+    audits: bool  # whether replies get the methods' slow checks
+    keeps_state_at_sites: bool
+    in_flight: int  # the most messages that are unanswered at once
 
     def __init__(self, grid: Grid, job: Job, observer: Observer) -> None:
         self.grid, self.job, self.observer = grid, job, observer
@@ -55,23 +58,35 @@ class Federation(ABC):
         """What results.json says of this federation."""
         return {}
 
-    def deliver(self, weights: Tensors) -> Exchange | None:
-        """Hand the final model to those who cannot read the run folder."""
-        return None
+    @abstractmethod
+    def deliver(self, weights: Tensors, order: dict[str, Any], has_local_weights: bool) -> Exchange:
+        """Hand the final weights to the clients that keep a model."""
 
     def exchange(self, messages: Iterable[Message], fault: Fault = no_fault) -> Exchange:
-        return exchange(self.grid, messages, fault, self.timeout, self.poll, None)
+        return exchange(self.grid, messages, fault, self.pace, None)
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(self.timeout, self.poll, self.in_flight)
 
     def query(self, name: str, node: int, **more: Any) -> Message:
         return Message(
             RecordDict({"config": ConfigRecord({**self.preamble, "client": name, **more})}), node, MessageType.QUERY
         )
 
+    def deliveries(self, nodes: dict[str, int], weights: Tensors, order: dict[str, Any]) -> list[Message]:
+        messages, arrays = [self.query(name, node, **order) for name, node in nodes.items()], pack(weights)
+        for message in messages:
+            message.content[WEIGHTS] = arrays
+            message.metadata.message_type = f"{MessageType.QUERY}.deliver"
+        return messages
+
 
 class Simulation(Federation):
     """Any node can play any client."""
 
-    poll, attempts, scores_need_all = 0.02, 1, True
+    poll, attempts, in_flight = 0.02, 1, _MOST_NODES
+    scores_need_all, audits, keeps_state_at_sites = True, False, False
 
     def greet(self) -> Roster:
         """One node describes the data. The others are asked too, so that every worker gets ready meanwhile."""
@@ -83,7 +98,17 @@ class Simulation(Federation):
             raise RunError(f"The data could not be described.\n{answered.explain()}")
         answers: dict[int, Any] = {nodes[name]: reply.content["config"] for name, reply in answered.replies.items()}
         self._nodes = sorted(answers, key=lambda node: answers[node]["partition"])
-        return Roster.model_validate_json(answers[nodes[first]]["roster"])
+        self.in_flight = max(_LEAST_IN_FLIGHT, 2 * len(self._nodes))
+        self.roster = Roster.model_validate_json(answers[nodes[first]]["roster"])
+        return self.roster
+
+    def deliver(self, weights: Tensors, order: dict[str, Any], has_local_weights: bool) -> Exchange:
+        """The run folder has the model already, unless the clients have weights of their own to add to it."""
+        names = [member.name for member in self.roster.members] if has_local_weights else []
+        result = self.exchange(self.deliveries(self.assign(names, 0), weights, order))
+        if result.dropped:
+            raise RunError(f"Not every client has saved its model. Use --resume to ask again.\n{result.explain()}")
+        return result
 
     def assign(self, clients: Sequence[str], needed: int) -> dict[str, int]:
         """Flower serves nodes by partition, so clients start in this order."""

@@ -11,16 +11,18 @@ from flwr.serverapp import Grid
 from fedshift.common.config.resolve import Job
 from fedshift.common.method import Turn
 from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.model_file import ModelHeader, save_model
 from fedshift.common.record.results import mark_ended, read_results, write_results
 from fedshift.common.record.tensor_files import save_tensors
 from fedshift.common.roster import Roster
+from fedshift.server_app.asking import Asker
 from fedshift.server_app.board import Board, require_tensorboard
 from fedshift.server_app.checkpoint import Progress, inherit_checkpoint, restore_checkpoint, save_checkpoint
 from fedshift.server_app.deployment import Deployment
 from fedshift.server_app.federation import Simulation
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.rounds import Round
-from fedshift.server_app.schedules import SCHEDULES
+from fedshift.server_app.scenarios import SCHEDULES
 
 
 def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
@@ -61,16 +63,15 @@ def _tell_of_the_data(observer: Observer, roster: Roster) -> None:
 class _Run:
     def __init__(self, grid: Grid, job: Job, folder: RunFolder, observer: Observer) -> None:
         self.folder, self.observer, self.clock = folder, observer, time.monotonic()
-        self.federation = (Deployment if job.config.settings.engine == "deployment" else Simulation)(
-            grid, job, observer
-        )
+        self.federation = (Deployment if job.config.settings.deployed else Simulation)(grid, job, observer)
         self.roster = self.federation.greet()
         _tell_of_the_data(observer, self.roster)
         self.config = job.config.completed_by(self.roster)
         method, self.settings = self.config.method, self.config.settings
-        self.schedule = SCHEDULES[method.scenario](self.settings, self.roster)
+        self.schedule = SCHEDULES[self.config.scenario.name](self.settings, self.roster)
         setup, self.backbone, model = self.config.build(self.roster.classes)
-        self.server = method.server(setup, model)
+        self.server, self.local = method.server(setup, model), self.config.local_weights(model)
+        self.server.weights = {name: tensor for name, tensor in self.server.weights.items() if name not in self.local}
         self.progress = Progress(
             method=method.name,
             images=self.roster.fingerprint,
@@ -87,7 +88,7 @@ class _Run:
             self.progress = restore_checkpoint(folder.checkpoint, self.server, self.progress)
         elif self.settings.init_from:
             earlier = RunFolder(Path(self.settings.init_from))
-            same_clients = earlier.enrolment.exists() == isinstance(self.federation, Deployment)
+            same_clients = earlier.enrolment.exists() == self.federation.keeps_state_at_sites
             self.progress = inherit_checkpoint(
                 earlier.checkpoint, self.server, self.progress, self.roster.earlier, same_clients
             )
@@ -107,11 +108,10 @@ class _Run:
 
     def complete(self) -> None:
         while self.progress.rounds < self.total:
-            task, done = divmod(self.progress.rounds, self.server.rounds)
-            turn = Turn(self.first_task + task, done + 1)
-            row = Round(self.federation, self.schedule, self.server, self.progress, turn).play()
-            if turn.round == self.server.rounds and self.config.method.scenario == "incremental":
-                self._save_model(turn.task)
+            asker = self._asker(self.progress.rounds + 1)
+            row = Round(asker, self.schedule, self.server).play()
+            if asker.turn.round == self.server.rounds and self.config.scenario.has_tasks:
+                self._save_model(asker.turn.task)
             self.progress.rounds += 1
             self.progress.seconds += (now := time.monotonic()) - self.clock
             self.clock = now
@@ -124,33 +124,37 @@ class _Run:
                 self.board.add(row)
             self.observer.round_ended(row)
         self._save_model(None)
-        if delivery := self.federation.deliver(self.server.weights):
-            self.progress.count(delivery)
-            if delivery.dropped:
-                self.observer.warn(f"Use --resume later to send the final model to {delivery.explain()}")
+        self._deliver()
         self._write_results("completed")
+
+    def _asker(self, number: int) -> Asker:
+        task, done = divmod(number - 1, self.server.rounds)
+        return Asker(self.federation, self.progress, Turn(self.first_task + task, done + 1), number)
+
+    def _deliver(self) -> None:
+        order = self._asker(self.total).standing(member.name for member in self.roster.members)
+        delivery = self.federation.deliver(self.server.weights, order, bool(self.local))
+        self.progress.count(delivery)
+        if delivery.dropped:
+            self.observer.warn(f"Use --resume later to send the final model to {delivery.explain()}")
 
     def _warnings(self) -> list[str]:
         """Those from before a resume too."""
         return list(dict.fromkeys([*self.progress.warnings, *self.observer.warnings]))
 
     def _save_model(self, task: int | None) -> None:
-        save_tensors(
-            self.folder.model if task is None else self.folder.task_model(task),
-            self.server.weights,
-            classes=self.roster.classes,
-            architecture=self.backbone.architecture.model_dump(),
+        header = ModelHeader(
+            classes=self.roster.classes, architecture=self.backbone.architecture, local=tuple(sorted(self.local))
         )
+        save_model(self.folder.model if task is None else self.folder.task_model(task), self.server.weights, header)
 
     def _write_results(self, status: str) -> None:
-        method, progress = self.config.method, self.progress
-        results: dict[str, Any] = {"status": status, "method": method.name, "scenario": method.scenario}
+        method, scenario, progress = self.config.method, self.config.scenario, self.progress
+        results: dict[str, Any] = {"status": status, "method": method.name, "scenario": scenario.name}
         results |= self.settings.model_dump(include={"dataset", "preset", "backbone", "seed", "domains"})
-        results |= self.roster.model_dump(include={"classes"}) | self.schedule.figures(progress.scores)
+        results |= self.roster.model_dump(include={"classes"}) | scenario.figures(self.settings, progress.scores)
         results |= progress.model_dump(include={"rounds", "seconds", "bytes_up", "bytes_down", "dropped_replies"})
         results |= {"withheld_images": sum(progress.withheld.values()), "devices": progress.devices}
         results |= {"unused_images": self.roster.account.lost, "warnings": self._warnings()}
         results["fingerprints"] = {"training": progress.images, "listing": self.roster.account.listing}
-        if self.settings.init_from:
-            results |= self.settings.model_dump(include={"init_from", "earlier_domains"})
         write_results(self.folder.path, results | self.federation.facts())

@@ -21,6 +21,8 @@ _BUILT_IN = {
     "fedl2p": "incremental.fedl2p:FedL2P",
     "feddualprompt": "incremental.feddualprompt:FedDualPrompt",
     "fedridge": "incremental.fedridge:FedRidge",
+    "fedavg": "cross_silo.fedavg:FedAvg",
+    "fedbn": "cross_silo.fedbn:FedBN",
     "fdac": "adaptation.fdac:FDAC",
     "source-only": "adaptation.source_only:SourceOnly",
     "pl": "adaptation.pl:PseudoLabel",

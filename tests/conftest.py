@@ -9,9 +9,18 @@ from hypothesis import settings
 from fedshift.datasets.demo import demo_folder
 from fedshift.datasets.folders import image_files
 from fedshift.launch.supervisor import PRIVACY_SWITCHES
+from tests.support.helpers import short_run
+from tests.support.sites import Sites
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """The quick tier leaves out what is marked as slow, and every test that makes a whole run or reads real images."""
+    for item in items:
+        if {"run", "sites", "real_data"} & set(item.fixturenames):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -71,9 +80,14 @@ def tiny_vit(tmp_path_factory):
 
 
 @pytest.fixture
+def sites(digits, tmp_path):
+    """From the domains of `digits` that each site holds to a federation."""
+    return lambda holdings: Sites(digits, tmp_path / "sites", holdings)
+
+
+@pytest.fixture
 def run(digits, tmp_path):
     """Make a short inline run on `digits`, in a new folder unless `out` is given."""
-    from helpers import short_run
 
     def start(method="finetune", settings=None, *, out=None, **more):
         out = out or tmp_path / f"run-{len(list(tmp_path.glob('run-*')))}"

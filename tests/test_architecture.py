@@ -4,10 +4,11 @@ import ast
 import re
 
 import pytest
-from helpers import ROOT
 
 from fedshift.common import method
+from fedshift.common.scenarios import SCENARIOS
 from fedshift.strategies import find_method, method_references
+from tests.support.helpers import ROOT
 
 MAY_IMPORT = {
     "common": {"common"},
@@ -42,6 +43,67 @@ def test_nothing_outside_strategies_names_a_method():
     names = re.compile(rf"\b({'|'.join(method_references())})\b", re.IGNORECASE)
     for folder in ("common", "datasets", "server_app", "client_app", "fedshift"):
         assert [path for path in (ROOT / folder).rglob("*.py") if names.search(path.read_text())] == []
+
+
+def source_files():
+    return [path for folder in (*MAY_IMPORT, "fedshift") for path in (ROOT / folder).rglob("*.py")]
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def scenario_tests(source):
+    """The lines that compare something with a scenario's name, or guess the scenario from what only one has."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Compare):
+            sides = [ast.unparse(side) for side in (node.left, *node.comparators)]
+            names_one = any(repr(name) in side for name in (*SCENARIOS, "steps") for side in sides)
+            guesses = "None" in sides and any(side.endswith((".target", ".hold_out")) for side in sides)
+            if names_one or guesses or any(side.endswith(".scenario") for side in sides):
+                yield node.lineno
+        elif isinstance(node, ast.If | ast.IfExp) and re.fullmatch(
+            r"[\w. ]+\.(target|hold_out)", ast.unparse(node.test)
+        ):
+            yield node.lineno
+
+
+def test_only_a_scenarios_own_modules_branch_on_it():
+    branches = ['x = a if s.scenario == "adaptation" else b', "if settings.target is None: pass", "if s.target: pass"]
+    assert all(list(scenario_tests(line)) for line in branches)
+    others = [path for path in source_files() if path.parent.name != "scenarios"]
+    assert [(path, line) for path in others for line in scenario_tests(path.read_text())] == []
+
+
+@pytest.mark.parametrize("folder", ["common", "datasets", "server_app"])
+def test_each_scenario_has_a_module_on_each_side(folder):
+    assert all((ROOT / folder / "scenarios" / f"{name.replace('-', '_')}.py").exists() for name in SCENARIOS)
+
+
+def test_no_method_knows_the_engine_or_takes_whole_replies():
+    forbidden = re.compile(r"\.engine\b|\.deployed\b|def (aggregate|aggregate_train|expected)\(")
+    assert [path for path in (ROOT / "strategies").rglob("*.py") if forbidden.search(path.read_text())] == []
+
+
+def test_internals_of_flower_and_ray_are_imported_in_one_place():
+    public = re.compile(r"flwr\.((app|clientapp|serverapp|serverapp\.strategy)\.\w+|common\.log)")
+    users = {
+        path.parent
+        for path in source_files()
+        for module in imported_modules(path)
+        if module.split(".")[0] in ("flwr", "ray") and not public.fullmatch(module)
+    }
+    assert users == {ROOT / "common/flower"}
+
+
+def test_no_test_imports_another_or_a_benchmark():
+    benchmarks = {"benchmarks", *(path.stem for path in (ROOT / "benchmarks").glob("*.py"))}
+    modules = {module for path in (ROOT / "tests").rglob("*.py") for module in imported_modules(path)}
+    assert [module for module in modules if module.split(".")[0] in benchmarks or re.search(r"\btest_", module)] == []
 
 
 def test_the_table_of_methods_is_complete():

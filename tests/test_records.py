@@ -4,15 +4,16 @@ import runpy
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT
 
 import fedshift
+from fedshift.common.config.options import Role
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import plan
-from fedshift.common.config.settings import OPERATIONAL
+from fedshift.common.config.settings import keys_with
 from fedshift.report.groups import Record
 from fedshift.strategies import find_method
 from fedshift.sweep import read_sweep
+from tests.support.helpers import ROOT
 
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/records.py")))
 SWEEPS = sorted(folder.name for folder in script.RECORDS.iterdir() if folder.is_dir())
@@ -30,13 +31,18 @@ def test_a_sweep_would_repeat_its_records_settings(name):
     for folder in (script.RECORDS / name).iterdir():
         record = Record(fedshift.load(folder))
         today = plan(Request([cells[folder.name].settings]), find_method).config.as_table()
-        keys = record.config.keys() & {*record.settings, "options", "seed", "target", "domains"} - OPERATIONAL
+        today["options"] = {key: today["options"][key] for key in record.config["options"]}  # Some came later.
+        keys = record.config.keys() & {*record.settings, "options", "seed", "target", "domains"} - keys_with(
+            Role.RESUME
+        )
         assert {key: record.config[key] for key in keys} == {key: today[key] for key in keys}, folder.name
 
 
 def test_a_lead_pairs_runs_by_seed():
     def group(scores):
-        return SimpleNamespace(records=[SimpleNamespace(seed=s, results={"last": x}) for s, x in scores.items()])
+        return SimpleNamespace(
+            records=[SimpleNamespace(seed=s, results=SimpleNamespace(last=x)) for s, x in scores.items()]
+        )
 
     ours = group({0: 51, 1: 62, 2: 73, 3: 0})
     # Gaps of 1, 2 and 3 have a standard error of 1/√3, and t(0.975, 2) is 4.303.

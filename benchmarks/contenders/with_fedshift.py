@@ -3,12 +3,12 @@
 from torch import nn
 from workload import Network, mark_round
 
-from fedshift.common.method import IncrementalMethod, Server, Setup, Tensors, Trunk, Update
+from fedshift.common.method import IncrementalMethod, Replies, Server, Setup, Tensors, Trunk
 
 
 class TimedServer(Server):
-    def aggregate(self, updates: list[Update]) -> Tensors | None:
-        weights = super().aggregate(updates)
+    def finish_stage(self, replies: Replies) -> Tensors | None:
+        weights = super().finish_stage(replies)
         mark_round()
         return weights
 

@@ -10,7 +10,7 @@ from fedshift.common.errors import UserError, suggest
 @dataclass(frozen=True)
 class Entry:
     domains: tuple[str, ...] = ()
-    # Keyed by "<scenario>" or "<scenario>/<preset>"; the second overrides the first.
+    # Keyed by "<family of scenarios>", "<family>/<preset>" or "<scenario>/<preset>". Each overrides those before it.
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     second_order: tuple[str, ...] = ()  # of arXiv:2405.13900v1, Table 4
     aliases: Mapping[str, str] = field(default_factory=dict)  # what some copies call a domain -> our name
@@ -73,6 +73,7 @@ CATALOGUE = {
                 "steps-per-epoch": 12,
                 "batch-size": 16,
             },
+            "cross-silo/cpu": {"rounds": 20, "local-epochs": 1, "steps-per-epoch": 100, "batch-size": 32},
             "adaptation": _DIGITS,
         },
     ),

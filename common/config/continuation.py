@@ -3,17 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fedshift.common.config.options import Role, keys_of
 from fedshift.common.config.reading import FileSettings
 from fedshift.common.config.request import CONFIG_FILE, Request, read_config
-from fedshift.common.config.settings import keys_of
+from fedshift.common.config.settings import keys_with
 from fedshift.common.errors import UserError
-from fedshift.common.record.results import read_results
-
-# These decide what the stored weights mean, and which earlier images were held out.
-_FIXED = (
-    *("preset", "seed", "backbone-width", "trainable-blocks", "token-width", "image-size", "augment", "mirror"),
-    *("test-fraction", "split-seed", "validation", "pixel-rule", "fit"),
-)
+from fedshift.common.record.results import load_results
+from fedshift.common.scenarios import find_scenario
 
 
 def continuing(request: Request) -> Request:
@@ -21,13 +17,13 @@ def continuing(request: Request) -> Request:
     if request.get("init-from") is None:
         return request
     run = Path(request.get("init-from"))
-    results = read_results(run)
-    if results["scenario"] != "incremental":
-        raise UserError(f"--init-from continues an incremental run, but {run} holds an {results['scenario']} run.")
-    if results["status"] != "completed":
+    results = load_results(run)
+    if "init-from" not in find_scenario(results.scenario).keys:
+        raise UserError(f"--init-from continues an incremental run, but the scenario of {run} is {results.scenario}.")
+    if results.status != "completed":
         raise UserError(f"The run in {run} has not finished. Continue it with --resume first.")
     earlier = read_config(run / CONFIG_FILE)
-    for key in _FIXED:
+    for key in sorted(keys_with(Role.KEPT)):  # They decide what the weights mean, and which images were held out.
         if (value := request.get(key)) is not None and key in earlier and not _same(value, earlier[key]):
             raise UserError(f"A run in --init-from keeps its {key}, which was {earlier[key]}, not {value}.")
 
@@ -46,7 +42,7 @@ def continuing(request: Request) -> Request:
     if method and ":" not in method and ":" not in earlier["method"] and method != earlier["method"]:
         raise UserError(f"The run in --init-from used {earlier['method']}, so it cannot go on with {method}.")
     inherited = {key: value for key, value in earlier.items() if key not in stale}
-    learnt = {"earlier-domains": results["domains"], "earlier-classes": results["classes"]}
+    learnt = {"earlier-domains": list(results.domains), "earlier-classes": list(results.classes)}
     return replace(request, layers=[inherited, *request.layers, learnt])
 
 

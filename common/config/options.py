@@ -1,9 +1,10 @@
 """What every group of settings has in common."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 def dashed(name: str) -> str:
@@ -22,6 +23,34 @@ class MethodOptions(BaseModel):
     )
 
 
+class Group(BaseModel):
+    """Common settings that belong together. The docstring introduces them in docs/settings.md."""
+
+    model_config = MethodOptions.model_config
+
+
+class Role(StrEnum):
+    RESUME = "may change on resume"
+    SITE = "a real site's own"
+    KEPT = "kept under `--init-from`"
+    INTERNAL = "not set by hand"
+    SAME_ROW = "same row"  # A report averages runs that differ in it, or tells them apart in another way.
+
+
+def setting(default: Any, description: str, *roles: Role, **bounds: Any) -> Any:
+    """The field of a common setting. Presets supply one whose default is `...`."""
+    return Field(default, description=description, json_schema_extra={"roles": list(roles)}, **bounds)
+
+
+def roles_of(model: type[BaseModel]) -> dict[str, list[Role]]:
+    extras: dict[str, Any] = {dashed(name): field.json_schema_extra for name, field in model.model_fields.items()}
+    return {key: extra["roles"] for key, extra in extras.items()}
+
+
+def keys_of(model: type[BaseModel]) -> set[str]:
+    return {dashed(name) for name in model.model_fields}
+
+
 @dataclass(frozen=True)
 class Limit:
     """Annotates a number that would exhaust memory or overflow beyond these bounds.
@@ -31,3 +60,15 @@ class Limit:
 
     most: float = float("inf")
     least: float = float("-inf")
+
+
+@dataclass(frozen=True)
+class Before:
+    """Annotates a setting that came later, with the value under which runs that were stored without it go on."""
+
+    value: Any
+
+
+def values_before(model: type[BaseModel]) -> dict[str, Any]:
+    marks = [(name, mark) for name, field in model.model_fields.items() for mark in field.metadata]
+    return {dashed(name): mark.value for name, mark in marks if isinstance(mark, Before)}

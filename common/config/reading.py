@@ -1,28 +1,29 @@
-"""The settings that say how a user's files are read. docs/data.md describes them."""
+"""The settings that say how a user's files are read. docs/data.md explains them."""
 
 import codecs
 from typing import Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import field_validator
 
-from fedshift.common.config.options import MethodOptions, split_names
+from fedshift.common.config.options import Group, Role, setting, split_names
 
 LEVELS = ("domain", "split", "class", "any")
+_OF_FILES = Role.SITE, Role.SAME_ROW  # If they matter, the data's fingerprints differ.
 
 
-class FileSettings(BaseModel):
-    """They describe one collection of files, so each real site has its own."""
+class FileSettings(Group):
+    """How one collection of files is read."""
 
-    model_config = MethodOptions.model_config
-
-    layout: str | None = None
-    ignore: tuple[str, ...] = ()
-    encoding: str | None = None
-    path_column: str | None = None
-    label_column: str | None = None
-    domain_column: str | None = None
-    split_column: str | None = None
-    skip_unreadable: bool = False
+    layout: str | None = setting(
+        None, "What each [level of folders](data.md#when-the-names-leave-doubt) is.", *_OF_FILES
+    )
+    ignore: tuple[str, ...] = setting((), "Names to [pass over](data.md#files-that-are-not-used).", *_OF_FILES)
+    encoding: str | None = setting(None, "The encoding of a [manifest](data.md#a-manifest).", *_OF_FILES)
+    path_column: str | None = setting(None, "The manifest's column of paths.", *_OF_FILES)
+    label_column: str | None = setting(None, "The manifest's column of labels.", *_OF_FILES)
+    domain_column: str | None = setting(None, "The manifest's column of domains.", *_OF_FILES)
+    split_column: str | None = setting(None, "The manifest's column of splits.", *_OF_FILES)
+    skip_unreadable: bool = setting(False, "Leave out unreadable images, instead of stopping.", *_OF_FILES)
 
     _split_patterns = field_validator("ignore", mode="before")(split_names)
 
@@ -44,12 +45,16 @@ class FileSettings(BaseModel):
 
 
 class Reading(FileSettings):
-    """A run stores the version of each rule, so that it goes on reading its data as it began."""
+    """How files are read."""
 
-    classes: tuple[str, ...] = ()
-    split_lists: bool = True
-    reading: int = Field(2, ge=1, le=2)
-    pixel_rule: int = Field(2, ge=1, le=2)
-    fit: Literal["stretch", "pad", "crop"] = "stretch"
+    classes: tuple[str, ...] = setting((), "Use only these classes, in this label order.")
+    split_lists: bool = setting(True, "Follow the [split lists](data.md#the-catalogue) that lie with the images.")
+    fit: Literal["stretch", "pad", "crop"] = setting(
+        "stretch", "How an [image](data.md#images) becomes a square: `stretch`, `pad` or `crop`.", Role.KEPT
+    )
+    reading: int = setting(2, "The version of the rules for reading files.", Role.INTERNAL, Role.SAME_ROW, ge=1, le=2)
+    pixel_rule: int = setting(
+        2, "The version of the rule for reading pixels.", Role.INTERNAL, Role.KEPT, Role.SAME_ROW, ge=1, le=2
+    )
 
     _split_classes = field_validator("classes", mode="before")(split_names)

@@ -79,9 +79,14 @@ def _as_begun(out: Path) -> list[dict[str, Any]]:
 def read_config(path: Path) -> dict[str, Any]:
     values = read_toml(path, CONFIG_VERSION)
     for key, as_before in AS_BEFORE.items():
-        if values.keys() >= _IN_EVERY_RUN and key not in values:
+        if is_stored(values) and key not in values:
             values = as_before | values
     return normalise(values, path.parent)
+
+
+def is_stored(layer: Mapping[str, Any]) -> bool:
+    """Whether a run wrote these settings, rather than a person."""
+    return layer.keys() >= _IN_EVERY_RUN
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Everything that a method is written against. The built-in methods import nothing else of ours."""
 
-from fedshift.common.config.options import Limit, MethodOptions
+from fedshift.common.config.options import Before, Limit, MethodOptions
 from fedshift.common.errors import UserError
 from fedshift.common.method.client import AdaptationClient, Client
-from fedshift.common.method.context import Sent, Setup, Stage, Turn, Update
+from fedshift.common.method.context import Setup, Turn
 from fedshift.common.method.definition import AdaptationMethod, IncrementalMethod, Method
 from fedshift.common.method.server import AdaptationServer, Server
+from fedshift.common.method.stock import flower_server
+from fedshift.common.method.traffic import MEAN_WEIGHTS, OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average, frozen_copy, select
 from fedshift.common.models.cosine_net import CosineNet
 from fedshift.common.models.token_net import TokenNet
@@ -15,10 +17,13 @@ from fedshift.common.training.images import Batch, Images
 from fedshift.common.wire import Tensors
 
 __all__ = [
+    "MEAN_WEIGHTS",
+    "OWN_WEIGHTS",
     "AdaptationClient",
     "AdaptationMethod",
     "AdaptationServer",
     "Batch",
+    "Before",
     "Client",
     "CosineNet",
     "Images",
@@ -26,6 +31,7 @@ __all__ = [
     "Limit",
     "Method",
     "MethodOptions",
+    "Replies",
     "Sent",
     "Server",
     "Setup",
@@ -37,6 +43,7 @@ __all__ = [
     "Update",
     "UserError",
     "average",
+    "flower_server",
     "frozen_copy",
     "select",
     "to_device",

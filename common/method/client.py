@@ -2,39 +2,43 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.optim import SGD, Optimizer
+from torch.optim import SGD, AdamW, Optimizer
 
-from fedshift.common.method.context import Setup, Turn, Update
+from fedshift.common.method.context import Model, Options, Setup, Turn
+from fedshift.common.method.traffic import Update
 from fedshift.common.method.weights import frozen_copy
 from fedshift.common.models.trunk import Trunk
 from fedshift.common.training.devices import mixed_precision
 from fedshift.common.training.images import Batch, Images
 from fedshift.common.wire import WEIGHTS, Tensors
 
+# What the target's optimiser keeps between rounds: PyTorch's names, and those of the records in the client's state.
+_LASTING = {"momentum_buffer": "momentum", "exp_avg": "adamw/mean", "exp_avg_sq": "adamw/square", "step": "adamw/step"}
+
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Client:
+class Client(Generic[Options, Model]):
     """Cross-entropy training on a client's images.
 
     An instance serves one message. The global random generators are seeded for it, `model` holds the weights
     that the server sent, and every tensor is on `device`. Only `state` is kept from one message to the next.
     """
 
-    setup: Setup
+    setup: Setup[Options]
     turn: Turn
     name: str
     device: torch.device
-    model: Any  # what the method's `build_model` returned
+    model: Model  # what the method's `build_model` returned
     data: Images
     held: tuple[int, ...]  # the domains in `data`, as ascending indices into `settings.domains`
     received: dict[str, Tensors]
     state: dict[str, Tensors]
-    options: Any = field(init=False)
+    options: Options = field(init=False)
     losses: list[Tensor] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
@@ -56,7 +60,7 @@ class Client:
         )
 
     def optimizer(self, *modules: nn.Module, backbone_lr_scale: float | None = None, **changes: Any) -> Optimizer:
-        """A fresh SGD for `modules`, by default the model, as the settings say. `changes` are arguments of SGD."""
+        """A fresh optimiser for `modules`, by default the model, as the settings say. `changes` are SGD's arguments."""
         settings, trained = self.settings, nn.ModuleList(modules or [self.model])
         arguments = settings.model_dump(include={"lr", "momentum", "weight_decay"}) | changes
         arguments["nesterov"] = bool(arguments.get("nesterov") and arguments["momentum"])
@@ -67,6 +71,9 @@ class Client:
             {"params": [p for p in parameters if p not in in_trunk]},
             {"params": [p for p in parameters if p in in_trunk], "lr": arguments["lr"] * scale},
         ]
+        if settings.optimizer == "adamw":
+            betas = arguments["momentum"], 0.999
+            return AdamW(groups, arguments["lr"], betas, weight_decay=arguments["weight_decay"])
         return SGD(groups, **arguments)
 
     def fit(
@@ -95,14 +102,14 @@ class Client:
         return Update(self.name, len(self.data), {WEIGHTS: self.model.state_dict(), **records})
 
 
-class AdaptationClient(Client):
+class AdaptationClient(Client[Options, Model]):
     """Sources run `train`. The target, whose `data` has no labels, runs `adapt`, which minimises `target_loss`."""
 
-    teachers: dict[str, Any]  # this round's source models, frozen, by the source's name
+    teachers: dict[str, Model]  # this round's source models, frozen, by the source's name
 
     def adapt(self) -> Update:
         self.teachers = {
-            name.removeprefix("source/"): frozen_copy(self.model, weights)
+            name.removeprefix("source/"): frozen_copy(self.model, self.model.state_dict() | weights)
             for name, weights in sorted(self.received.items())
             if name.startswith("source/")
         }
@@ -113,7 +120,7 @@ class AdaptationClient(Client):
         raise NotImplementedError(f"{type(self).__name__} must define target_loss or adapt")
 
     def target_optimizer(self, *modules: nn.Module, decay: float = 1.0) -> Optimizer:
-        """A fresh Nesterov SGD with the `target-` settings, whose rates are multiplied by `decay`."""
+        """A fresh optimiser with the `target-` settings, whose rates are multiplied by `decay`."""
         return self.optimizer(
             *modules,
             lr=self.settings.target_lr * decay,
@@ -126,8 +133,12 @@ class AdaptationClient(Client):
         """Train with the target's optimiser. Its rate decays slowly, and its momentum outlasts the round."""
         optimizer = self.target_optimizer(decay=(1 + 0.001 * (self.turn.round - 1)) ** -0.75)
         parameters = dict(self.model.named_parameters())
-        for name, momentum in self.state.get("momentum", {}).items():
-            optimizer.state[parameters[name]]["momentum_buffer"] = torch.empty_like(parameters[name]).copy_(momentum)
+        for key, record in _LASTING.items():
+            for name, kept in self.state.get(record, {}).items():
+                restored = kept.cpu() if key == "step" else torch.empty_like(parameters[name]).copy_(kept)
+                optimizer.state[parameters[name]][key] = restored
         self.fit(loss, optimizer)
-        buffers = {name: optimizer.state[p].get("momentum_buffer") for name, p in parameters.items()}
-        self.state["momentum"] = {name: buffer for name, buffer in buffers.items() if buffer is not None}
+        for key, record in _LASTING.items():
+            values = {name: optimizer.state[parameter].get(key) for name, parameter in parameters.items()}
+            if lasting := {name: value for name, value in values.items() if value is not None}:
+                self.state[record] = lasting

@@ -1,29 +1,31 @@
 """A method: its name, its settings, its network and its two halves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from torch import nn
 
 from fedshift.common.config.options import MethodOptions
-from fedshift.common.config.settings import Scenario
 from fedshift.common.method.client import AdaptationClient, Client
-from fedshift.common.method.context import Sent, Setup
+from fedshift.common.method.context import Setup
 from fedshift.common.method.server import AdaptationServer, Server
+from fedshift.common.method.traffic import Sent
 from fedshift.common.models.cosine_net import CosineNet
 from fedshift.common.models.token_net import TokenNet
 from fedshift.common.models.trunk import Trunk
+from fedshift.common.wire import WEIGHTS
 
 
 class Method:
     """Subclass `IncrementalMethod` or `AdaptationMethod`. The docstring's first line describes the method."""
 
     name: ClassVar[str]
-    scenario: ClassVar[Scenario]
+    scenario: ClassVar[str]  # its default one
     options: ClassVar[type[MethodOptions]] = MethodOptions
     server: ClassVar[type[Server]]
     client: ClassVar[type[Client]]
     # Every record besides "weights" that the client half may send. The site refuses any other.
+    # Those of the server half's declared stages are added by themselves.
     sends: ClassVar[Mapping[str, Sent]] = {}
     # False if no stage sends weights, which `fedshift methods` then says. A variant must say so itself.
     sends_weights: ClassVar[bool] = True
@@ -36,18 +38,24 @@ class Method:
     def __init_subclass__(cls) -> None:
         cls.name = cls.__dict__.get("name", cls.__name__.lower())  # A variant never runs under its parent's name.
         cls.sends_weights = cls.__dict__.get("sends_weights", True)
+        for stage in getattr(getattr(cls, "server", None), "declared_stages", ()):
+            cls.sends = {name: sent for name, sent in stage.returns.items() if name != WEIGHTS} | dict(cls.sends)
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         """The network on top of `trunk`. Calling it gives logits, and its state dict holds all that it needs."""
         raise NotImplementedError
 
+    def local_weights(self, model: Any) -> Iterable[str]:
+        """The names in the model's state dict that stay at each site. They never travel."""
+        return ()
+
 
 class IncrementalMethod(Method):
-    """A method for domains that arrive one after another."""
+    """A method for labelled domains, whether they arrive one after another or train together."""
 
     scenario = "incremental"
-    server = Server
-    client = Client
+    server: ClassVar[type[Server]] = Server
+    client: ClassVar[type[Client]] = Client
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return TokenNet(trunk, setup.settings.token_width, len(setup.classes))

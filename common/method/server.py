@@ -1,36 +1,35 @@
 """The server half of a method."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from logging import INFO
-from typing import Any
+from typing import ClassVar, Generic
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
-from torch import nn
 
 from fedshift.common.errors import UserError
-from fedshift.common.method.context import Setup, Stage, Turn, Update
+from fedshift.common.method.context import Model, Options, Setup, Turn
+from fedshift.common.method.reduction import Reducer
+from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average
 from fedshift.common.wire import WEIGHTS, Tensors, pack, unpack_all
 
 
-class Server(Strategy):
+class Server(Strategy, Generic[Options, Model]):
     """Federated averaging, weighted by image counts.
 
-    For each stage of a round, the schedule sets `turn` and `recipients`, then calls `configure_train` and
-    `aggregate_train`. Those two pack and unpack Flower messages around `broadcast` and `aggregate`, which work
-    on tensors and are what most methods override. `weights` and `state` are checkpointed after every round;
-    any other attribute lasts for one round only.
+    Most methods declare their stages, and override `broadcast` and `finish_stage`. Sums and means are then folded as
+    the replies arrive. A method that overrides `aggregate` or `aggregate_train` gets every reply whole instead.
+    `weights` and `state` are checkpointed after every round; any other attribute lasts for one round only.
     """
 
-    options: Any
-    model: Any
+    declared_stages: ClassVar[tuple[Stage, ...]] = (Stage("train", "sampled"),)
 
-    def __init__(self, setup: Setup, model: nn.Module) -> None:
+    def __init__(self, setup: Setup[Options], model: Model) -> None:
         self.setup, self.settings, self.options = setup, setup.settings, setup.options
         self.model = model  # the untrained network, for its names and shapes
         self.weights: Tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
@@ -56,24 +55,37 @@ class Server(Strategy):
         """Called before the first round of each task. It may change `weights` and `state`."""
 
     def stages(self) -> list[Stage]:
-        """The exchanges of the round in `turn`."""
-        return [Stage("train", "sampled")]
+        """The exchanges of the round in `turn`: by default, all that are declared."""
+        return list(self.declared_stages)
 
     def broadcast(self) -> dict[str, Tensors]:
         """What goes down besides the weights. Clients find it in `received`."""
         return {}
 
+    def finish_stage(self, replies: Replies) -> Tensors | None:
+        """The new global weights, or None to keep them. There is at least one reply."""
+        return replies.totals.get(WEIGHTS)
+
     def expected(self, client: str) -> dict[str, Tensors | None]:
         """The records that a reply must hold, each with tensors of the right shapes, or None for any shapes."""
-        return {WEIGHTS: self.weights}
+        templates: dict[str, Tensors | None] = {}
+        for name, sent in returns_of(type(self), self.turn.stage).items():
+            if sent.like is None:
+                templates[name] = self.weights if name == WEIGHTS else None
+            elif template := sent.like(self, client):
+                templates[name] = template
+        return templates
 
     def implausible(self, update: Update) -> str | None:
         """Why a reply of the `expected` shapes must be dropped all the same, if it must."""
         return None
 
     def aggregate(self, updates: list[Update]) -> Tensors | None:
-        """The new global weights, or None to keep them. `updates` are checked, in name order and never empty."""
-        return average([update.weights for update in updates], [update.examples for update in updates])
+        """Like `finish_stage`, from whole replies. `updates` are checked, in name order and never empty."""
+        reducer = Reducer(returns_of(type(self), self.turn.stage))
+        for update in updates:
+            reducer.add(update)
+        return self.finish_stage(reducer.replies())
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -88,9 +100,7 @@ class Server(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         contents = [reply.content for reply in replies]
         weights = self.aggregate([read_update(content) for content in contents])
-        losses = [_number(content, "loss") for content in contents if "loss" in content["metrics"]]
-        metrics = MetricRecord({"loss": sum(losses) / len(losses)}) if losses else None
-        return None if weights is None else pack(weights), metrics
+        return None if weights is None else pack(weights), mean_loss(contents)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -98,7 +108,7 @@ class Server(Strategy):
         return self._messages(MessageType.EVALUATE, config, {WEIGHTS: arrays})
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        """Add up the clients' counts, which are named `correct/<domain>` and `total/<domain>`."""
+        """Add up the clients' counts."""
         counts: Counter[str] = Counter()
         for reply in replies:
             counts.update({key: int(_number(reply.content, key)) for key in reply.content["metrics"]})
@@ -116,28 +126,45 @@ class Server(Strategy):
         ]
 
 
-class AdaptationServer(Server):
+class AdaptationServer(Server[Options, Model]):
     """Sources train, the target adapts with their models, and then all the models are averaged equally."""
 
+    declared_stages: ClassVar[tuple[Stage, ...]] = (
+        Stage("train", "sources", returns=OWN_WEIGHTS),
+        Stage("adapt", "target", returns=OWN_WEIGHTS),
+    )
     source_updates: list[Update]
-
-    def stages(self) -> list[Stage]:
-        return [Stage("train", "sources"), Stage("adapt", "target")]
 
     def broadcast(self) -> dict[str, Tensors]:
         if self.turn.stage != "adapt":
             return {}
         return {f"source/{update.client}": update.weights for update in self.source_updates}
 
-    def aggregate(self, updates: list[Update]) -> Tensors | None:
+    def finish_stage(self, replies: Replies) -> Tensors | None:
         if self.turn.stage != "adapt":
-            self.source_updates = updates
+            self.source_updates = replies.updates
             return None
-        return self.merge(self.source_updates, updates[0])
+        return self.merge(self.source_updates, replies.updates[0])
 
     def merge(self, sources: list[Update], target: Update) -> Tensors:
         """The global weights at the end of a round."""
         return average([update.weights for update in (*sources, target)])
+
+
+def returns_of(server: type[Server], stage: str) -> Mapping[str, Sent]:
+    """A stage that is not declared returns what the first declared one does."""
+    named = [declared for declared in server.declared_stages if declared.name == stage]
+    return (named or server.declared_stages)[0].returns
+
+
+def takes_whole_replies(server: Server) -> bool:
+    hooks = {server.aggregate: Server.aggregate, server.aggregate_train: Server.aggregate_train}
+    return any(getattr(hook, "__func__", None) is not default for hook, default in hooks.items())
+
+
+def mean_loss(contents: Iterable[RecordDict]) -> MetricRecord | None:
+    losses = [_number(content, "loss") for content in contents if "loss" in content["metrics"]]
+    return MetricRecord({"loss": sum(losses) / len(losses)}) if losses else None
 
 
 def read_update(content: RecordDict) -> Update:

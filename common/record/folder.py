@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
 import tomli_w
 from filelock import FileLock, Timeout
@@ -26,6 +27,13 @@ class RunFolder:
         self.frozen = path / "frozen.safetensors"
         self.enrolment = path / "sites.json"
         self.sites = path / "sites"
+        self.site_weights = path / "site-weights"
+
+    def weights_of(self, site: str) -> Path:
+        return self.site_weights / f"{quote(site, safe='')}.safetensors"
+
+    def sites_with_weights(self) -> list[str]:
+        return sorted(unquote(path.stem) for path in self.site_weights.glob("*.safetensors"))
 
     def task_model(self, task: int) -> Path:
         return self.path / f"task-{task + 1}.safetensors"

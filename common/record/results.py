@@ -1,10 +1,11 @@
-"""results.json, and the figures in it. Nothing here imports torch."""
+"""results.json. docs/runs.md describes its keys. Nothing here imports torch."""
 
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+
+from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
@@ -14,12 +15,69 @@ RESULTS_FILE = "results.json"
 FORMAT_VERSION = 1
 
 
+class Accuracy(BaseModel):
+    """The model's accuracy after one round."""
+
+    pooled_accuracy: float
+    per_domain: dict[str, float]
+    images: dict[str, int] = {}
+    unscored_sites: dict[str, str] = {}  # site -> reason
+    # With a site held out: at the other sites, and at that one.
+    seen_accuracy: float | None = None
+    unseen_accuracy: float | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True)
+
+
+class Step(Accuracy):
+    """The accuracy at the end of a task."""
+
+    domain: str
+    mean_accuracy: float | None = None
+
+
+class Results(BaseModel, extra="allow"):
+    """A key that does not apply to a run is absent from its file."""
+
+    status: str
+    method: str
+    scenario: str
+    dataset: str
+    seed: int
+    domains: tuple[str, ...]
+    classes: tuple[str, ...] = ()
+    earlier_domains: tuple[str, ...] = ()
+
+    scored_on: str = "target"
+    steps: list[Step] = []
+    avg: float | None = None
+    last: float | None = None
+    forgetting: float | None = None
+    target: str | None = None
+    target_accuracy: float | None = None
+    hold_out: str | None = None
+    seen_accuracy: float | None = None
+    unseen_accuracy: float | None = None
+
+    seconds: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    devices: dict[str, str] = {}
+    dropped_replies: int = 0
+    withheld_images: int = 0
+    unused_images: int = 0
+    warnings: list[str] = []
+    fingerprints: dict[str, str] = {}
+
+
 def write_results(folder: Path, results: Mapping[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **results}, indent=2, allow_nan=False)
     write_atomically(folder / RESULTS_FILE, f"{text}\n".encode())
 
 
 def read_results(folder: Path) -> dict[str, Any]:
+    """The file as it stands."""
     path = folder / RESULTS_FILE
     if not path.is_file():
         raise UserError(f"{folder} is not a run folder: it has no {RESULTS_FILE}.")
@@ -33,34 +91,27 @@ def read_results(folder: Path) -> dict[str, Any]:
     return results
 
 
+def load_results(folder: Path) -> Results:
+    try:
+        return Results.model_validate(read_results(folder))
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        raise UserError(f"{folder / RESULTS_FILE} is damaged: its '{key}' is missing or wrong.") from None
+
+
 def mark_ended(folder: Path, status: str, reason: str) -> None:
     """Record that a run which was under way has `failed` or was `stopped`."""
     if (folder / RESULTS_FILE).is_file() and (results := read_results(folder))["status"] == "running":
         write_results(folder, results | {"status": status, "reason": reason})
 
 
-def flaws(results: Mapping[str, Any]) -> list[str]:
-    """What nobody should read a run's figures without."""
+def flaws(runs: Sequence[Results]) -> list[str]:
+    """What nobody should read these runs' figures without. Each count is that of the worst run."""
     found = []
-    if count := results.get("dropped_replies"):
+    if count := max(run.dropped_replies for run in runs):
         found.append(f"{counted(count, 'reply')} dropped")
-    if count := results.get("withheld_images"):
+    if count := max(run.withheld_images for run in runs):
         found.append(f"{counted(count, 'image')} withheld")
-    if count := results.get("unused_images"):
+    if count := max(run.unused_images for run in runs):
         found.append(f"{counted(count, 'image file')} not used")
     return found
-
-
-def incremental_figures(steps: Sequence[Mapping[str, Any]]) -> dict[str, float | None]:
-    """Avg and Last of the pooled accuracies. Forgetting is the mean drop from its best of each earlier domain.
-
-    A continued run may be unable to score earlier domains. If it can score none, its forgetting is unknown.
-    """
-    if not steps:
-        return dict.fromkeys(("avg", "last", "forgetting"))
-    final = steps[-1]["per_domain"]
-    earlier = [step["domain"] for step in steps[:-1] if step["domain"] in final]
-    drops = [max(step["per_domain"].get(name, 0) for step in steps) - final[name] for name in earlier]
-    pooled = [step["pooled_accuracy"] for step in steps]
-    forgetting = fmean(drops) if drops else 0.0 if len(steps) == 1 else None
-    return {"avg": fmean(pooled), "last": pooled[-1], "forgetting": forgetting}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedshift.common.config.settings import Augment
+from fedshift.common.config.groups import Augment
 from fedshift.common.training.devices import to_device
 
 SMALL = 64  # Images up to this side are padded before a random crop; larger ones are stored with a margin.

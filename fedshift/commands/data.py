@@ -32,6 +32,7 @@ def check(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every finding.")] = False,
     contact_sheet: Annotated[Path | None, typer.Option(metavar="FILE.png", help="Draw samples of each class.")] = None,
     method: options.Method = None,
+    scenario: options.Scenario = None,
     domains: options.Domains = None,
     target: Annotated[str | None, options.text("DOMAIN", "With --method: the target of an adaptation run.")] = None,
     assignments: options.Assignments = None,
@@ -44,11 +45,11 @@ def check(
 
     sheet = Output(contact_sheet, "--contact-sheet", is_sheet) if contact_sheet else None
     request = options.request_of(
-        None, assignments, None, False, data=str(path), method=method, domains=domains, target=target
+        None, assignments, None, False, data=str(path), method=method, scenario=scenario, domains=domains, target=target
     )
     config = resolve(request, find_method)
-    scenario = config.method.scenario if request.get("method") else None
-    checked = Check(config.settings, scenario, chose_clients=request.get("clients") is not None)
+    chose_scenario = any(request.get(key) for key in ("method", "scenario", "hold-out"))
+    checked = Check(config.settings, chose_scenario, chose_clients=request.get("clients") is not None)
     report = checked.report()
     if as_json:
         print(json.dumps(report, indent=2))

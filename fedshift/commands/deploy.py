@@ -139,11 +139,13 @@ def run(
     bundle: ServerBundle,
     config: options.ConfigFile = None,
     method: options.Method = None,
+    scenario: options.Scenario = None,
     dataset: Annotated[str | None, text("NAME", "A catalogue name, for its domain order and settings.")] = None,
     preset: options.Preset = None,
     sites: Annotated[str | None, text("a,b,c", "The sites that take part; by default all.")] = None,
     domains: options.Domains = None,
     target: Annotated[str | None, text("SITE", "The target of an adaptation run.")] = None,
+    hold_out: options.HoldOut = None,
     seed: options.Seed = None,
     out: options.Out = None,
     assignments: options.Assignments = None,
@@ -158,7 +160,8 @@ def run(
     from fedshift.deploy.submit import submit
 
     flags = {"method": method, "dataset": dataset, "preset": preset, "sites": sites, "domains": domains, "seed": seed}
-    submit(bundle, options.request_of(config, assignments, out, resume, target=target, init_from=init_from, **flags))
+    flags |= {"scenario": scenario, "target": target, "hold-out": hold_out, "init-from": init_from}
+    submit(bundle, options.request_of(config, assignments, out, resume, **flags))
 
 
 @app.command(hidden=True)

@@ -85,11 +85,12 @@ def _is_a_report(path: Path) -> bool:
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
     onnx: Annotated[Path, text("FILE", "Where to write the model.")],
+    site: options.Site = None,
     device: options.Device = "cpu",
 ) -> None:
     """Write a run's final model as ONNX."""
     from fedshift.export import export_onnx
 
     options.prepare_device(device)
-    difference = export_onnx(run, onnx, device)
+    difference = export_onnx(run, onnx, device, site)
     print(f"Wrote {onnx}. Under onnxruntime, its probabilities differ by at most {difference:.1g}.")

@@ -7,19 +7,10 @@ from datetime import datetime
 from pathlib import Path
 
 import httpx
-from flwr.proto.control_pb2 import (
-    ListNodesRequest,
-    ListRunsRequest,
-    RegisterNodeRequest,
-    StopRunRequest,
-    UnregisterNodeRequest,
-)
-from flwr.proto.node_pb2 import NodeInfo
-from flwr.supercore.control import ControlHttpClient
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
 from fedshift.common.config.request import Request
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.flower.control import Control
 from fedshift.common.record.results import mark_ended
 from fedshift.deploy.bundles import SERVER_FILE, enrolled, read_bundle
 from fedshift.deploy.keys import read_public_key
@@ -36,11 +27,9 @@ class Submission:
 
 
 @contextmanager
-def control(bundle: Path) -> Iterator[ControlHttpClient]:
+def control(bundle: Path) -> Iterator[Control]:
     address = f"127.0.0.1:{read_bundle(bundle / SERVER_FILE)['control-port']}"
-    client = ControlHttpClient.from_server_address(
-        server_address=address, insecure=False, root_certificates=(bundle / "ca.crt").read_bytes(), interceptors=[]
-    )
+    client = Control(address, (bundle / "ca.crt").read_bytes())
     try:
         yield client
     except httpx.HTTPError as error:
@@ -49,22 +38,14 @@ def control(bundle: Path) -> Iterator[ControlHttpClient]:
         client.close()
 
 
-def registered(client: ControlHttpClient) -> list[NodeInfo]:
-    return [node for node in client.ListNodes(ListNodesRequest()).nodes_info if node.status != "unregistered"]
-
-
-def unfinished(client: ControlHttpClient) -> list[Submission]:
+def unfinished(client: Control) -> list[Submission]:
     found = []
-    for number, run in client.ListRuns(ListRunsRequest()).run_dict.items():
-        if run.status.status == "finished":
-            continue
-        config = {key: value.string for key, value in run.override_config.items()}
-        submitted = datetime.fromisoformat(run.pending_at)
-        if config.keys() >= {"request", "outcome"}:
-            folder, scratch = Request.from_json(config["request"]).out, Path(config["outcome"]).parent
-            found.append(Submission(number, submitted, folder, scratch))
+    for run in client.unfinished_runs():
+        if run.config.keys() >= {"request", "outcome"}:
+            folder, scratch = Request.from_json(run.config["request"]).out, Path(run.config["outcome"]).parent
+            found.append(Submission(run.id, run.submitted, folder, scratch))
         else:
-            found.append(Submission(number, submitted))
+            found.append(Submission(run.id, run.submitted))
     return found
 
 
@@ -73,7 +54,7 @@ def end_orphaned_runs(bundle: Path, started: datetime) -> None:
     with control(bundle) as client:
         for run in [run for run in unfinished(client) if run.submitted < started]:
             with suppress(httpx.HTTPStatusError):  # The SuperLink has noticed it too.
-                client.StopRun(StopRunRequest(run_id=run.id))
+                client.stop(run.id)
             if run.folder:
                 with suppress(UserError, OSError):
                     mark_ended(run.folder, "failed", "The server was restarted.")
@@ -85,19 +66,19 @@ def reconcile(bundle: Path) -> list[str]:
     wanted, said = {}, []
     for name, path in enrolled(bundle).items():
         try:
-            wanted[name] = public_key_to_bytes(read_public_key(path))
+            wanted[name] = read_public_key(path)
         except UserError as error:  # It may be half copied, and Flower never takes an unregistered key back.
             return [f"No site is changed: {error}"]
     with control(bundle) as client:
-        for node in registered(client):
-            if wanted.get(node.name) == node.public_key:
+        for node in client.nodes():
+            if node.name in wanted and node.has_key(wanted[node.name]):
                 del wanted[node.name]
             else:
-                client.UnregisterNode(UnregisterNodeRequest(node_id=node.node_id))
-                said.append(f"Revoked {node.name or node.node_id}.")
+                client.unregister(node.id)
+                said.append(f"Revoked {node.name or node.id}.")
         for name, key in wanted.items():
             try:
-                client.RegisterNode(RegisterNodeRequest(public_key=key, name=name))
+                client.register(name, key)
                 said.append(f"Registered {name}.")
             except httpx.HTTPStatusError:
                 said.append(f"The SuperLink refuses the key of {name}. A key that was revoked cannot come back.")

@@ -11,11 +11,11 @@ from typing import NoReturn
 
 import httpx
 from flwr.app import Error, Message
-from flwr.common.constant import ErrorCode
 
 from fedshift.client_app.real_site import log_reply
 from fedshift.common.activity import activity
 from fedshift.common.errors import RunError
+from fedshift.common.flower import codes
 from fedshift.common.flower.download import LostMessageError
 from fedshift.common.flower.fleet import OFFLINE_AFTER, Announcement, App, Fleet, RunEndedError
 from fedshift.common.sites import IDLE, Note
@@ -181,7 +181,7 @@ class _Service:
         except (EOFError, ConnectionError):
             reason = f"its worker died with status {worker.end()}; if memory ran out, lower batch-size"
             _say(f"Warning: {reason}.")
-            reply = Message(Error(ErrorCode.UNKNOWN, reason), reply_to=message)
+            reply = Message(Error(codes.UNKNOWN, reason), reply_to=message)
             log_reply(self._node, dict(message.content.config_records.get("config") or {}), reply)
         return reply
 

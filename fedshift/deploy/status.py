@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fedshift.common.record.standing import STANDING_FILE, Standing
-from fedshift.deploy.control import Submission, control, registered, unfinished
+from fedshift.deploy.control import Submission, control, unfinished
 
 
 def read_status(bundle: Path) -> dict[str, Any]:
     with control(bundle) as client:
-        nodes, runs = sorted(registered(client), key=lambda node: node.name), unfinished(client)
+        nodes, runs = sorted(client.nodes(), key=lambda node: node.name), unfinished(client)
     sites = {node.name: "never connected" if node.status == "registered" else node.status for node in nodes}
     return {"sites": sites, "runs": [_run_status(run) for run in runs]}
 

@@ -1,26 +1,17 @@
 """Submitting a run to the SuperLink on this machine, and following it to its end."""
 
-import hashlib
 import shlex
 import sys
 import tempfile
-import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-
-import tomli_w
-from flwr.cli.build import build_fab_from_files
-from flwr.common.serde import fab_to_proto, user_config_to_proto
-from flwr.proto.control_pb2 import ListRunsRequest, StartRunRequest, StopRunRequest, StreamLogsRequest
-from flwr.supercore.control import ControlHttpClient
-from flwr.supercore.fab import Fab
 
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.results import mark_ended, read_results
+from fedshift.common.record.results import mark_ended
 from fedshift.deploy.bundles import enrolled
 from fedshift.deploy.control import control
 from fedshift.launch.console import ConsoleObserver
@@ -41,12 +32,13 @@ def submit(bundle: Path, request: Request) -> None:
     with control(bundle) as client, _scratch_beside(job.out) as scratch:
         outcome = Path(scratch, "outcome")
         config = {"request": replace(request, out=job.out).to_json(), "outcome": str(outcome)}
-        run = start(client, _app_files(job.config.settings.method), config)
+        run = client.start(_app_files(job.config.settings.method), config)
         try:
-            follow(client, run)
+            for part in client.log(run):
+                print(part, end="", flush=True)
         except KeyboardInterrupt:
             with suppress(Exception):
-                client.StopRun(StopRunRequest(run_id=run))
+                client.stop(run)
             mark_ended(job.out, "stopped", "interrupted")
             resume = shlex.join(["fedshift", "deploy", "run", "--resume", "--out", str(job.out)])
             print(f"\nStopped. To go on: {resume}", file=sys.stderr)
@@ -56,36 +48,13 @@ def submit(bundle: Path, request: Request) -> None:
         )
     if status != "0":
         raise (UserError if status == "2" else RunError)(reason)
-    ConsoleObserver(lambda folder: None).conclude(read_results(job.out), job.out)
+    ConsoleObserver(lambda folder: None).conclude(job.out)
 
 
 def _scratch_beside(out: Path) -> tempfile.TemporaryDirectory[str]:
     """The ServerApp may be in another container, but it can write wherever the run folder goes."""
     out.parent.mkdir(parents=True, exist_ok=True)
     return tempfile.TemporaryDirectory(prefix=".fedshift-", dir=out.parent)
-
-
-def start(client: ControlHttpClient, files: dict[str, bytes], config: dict[str, str]) -> int:
-    """Start the Flower app whose job_server.py and job_client.py each have an `app`, and return the run's id."""
-    app = {"publisher": "fedshift", "components": {"serverapp": "job_server:app", "clientapp": "job_client:app"}}
-    project = {
-        "project": {"name": "fedshift-job", "version": "1.0.0", "description": "A fedshift run", "license": "MIT"},
-        "tool": {"flwr": {"app": app | {"config": dict.fromkeys(config, "")}}},
-    }
-    content = build_fab_from_files({**files, "pyproject.toml": tomli_w.dumps(project).encode()})[0]
-    fab = fab_to_proto(Fab(hashlib.sha256(content).hexdigest(), content, {}))
-    return client.StartRun(StartRunRequest(fab=fab, override_config=user_config_to_proto(dict(config)))).run_id
-
-
-def follow(client: ControlHttpClient, run: int) -> None:
-    """Print the run's log until it has finished."""
-    seen, finished = 0.0, False
-    while not finished:
-        finished = client.ListRuns(ListRunsRequest(run_id=run)).run_dict[run].status.status == "finished"
-        for part in client.StreamLogs(StreamLogsRequest(run_id=run, after_timestamp=seen)):
-            print(part.log_output, end="", flush=True)
-            seen = max(seen, part.latest_timestamp + 1e-6)
-        time.sleep(0.2)
 
 
 def _app_files(method: str) -> dict[str, bytes]:

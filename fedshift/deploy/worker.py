@@ -16,9 +16,9 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from flwr.app import Error, Message
-from flwr.common.constant import ErrorCode
 
 from fedshift.common.activity import Activity, activity
+from fedshift.common.flower import codes
 from fedshift.common.flower.fleet import App
 
 _SLOW_IMPORTS = ("fedshift.client_app.app", "torch._dynamo", "timm")  # An optimiser imports the second.
@@ -82,7 +82,7 @@ def _answer(messages: Connection) -> None:
         except Exception as error:
             traceback.print_exception(error)
             reason = f"{type(error).__name__}; its own log has the details"
-            reply = Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+            reply = Message(Error(codes.CLIENT_RAISED, reason), reply_to=message)
         messages.send(reply)
         del message, reply
         activity.begin("starting")

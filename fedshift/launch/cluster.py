@@ -1,15 +1,11 @@
-"""The Ray cluster that a simulation runs on: a private one on this machine, or the user's own."""
+"""How many workers a simulation gets, on this machine or on a Ray cluster of the user's."""
 
-import logging
 import math
-import os
 from dataclasses import dataclass
-from pathlib import Path
-
-import ray
 
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import RunError
+from fedshift.common.flower.ray_cluster import connect
 from fedshift.common.machine import cores, memory
 from fedshift.launch.supervisor import ALLOCATOR, PRIVACY_SWITCHES
 
@@ -42,35 +38,10 @@ def local_pool(settings: Settings, busy: int, gpu_memory: list[int]) -> Pool:
     return Pool(max(1, min(fitting, busy)) if settings.workers == "auto" else settings.workers, len(gpu_memory))
 
 
-def start_private(scratch: Path, pool: Pool) -> None:
-    # Ray asks cloud metadata servers about the machine unless this file is in its home folder. So its daemons
-    # get a home of their own, while the workers keep the user's, where the caches are.
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    home, os.environ["HOME"] = str(Path.home()), str(scratch)
-    try:
-        ray.init(
-            address="local",
-            num_cpus=pool.workers,
-            num_gpus=pool.gpus,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": home}},
-            _temp_dir=str(scratch),
-        )
-    finally:
-        os.environ["HOME"] = home
-
-
 def join(settings: Settings, busy: int) -> Pool:
     """Flower fills every node with workers, so each claims as many CPUs as keep their number within the wanted."""
     switches = {key: value for key, value in PRIVACY_SWITCHES.items() if not key.startswith("RAY_")}
-    try:
-        ray.init(
-            address=settings.ray_address, logging_level=logging.ERROR, runtime_env={"env_vars": ALLOCATOR | switches}
-        )
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise RunError(f"Cannot join the Ray cluster at {settings.ray_address}: {error}") from error
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = connect(settings.ray_address, ALLOCATOR | switches)
     gpus = 0 if settings.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
     cpus = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not gpus]
     if max(cpus) < settings.threads:

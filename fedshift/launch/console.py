@@ -1,6 +1,5 @@
 """Progress and results in a terminal."""
 
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +8,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fedshift.common.config.resolve import Config
 from fedshift.common.method import Server
+from fedshift.common.record.results import load_results
+from fedshift.common.scenarios import find_scenario
 from fedshift.common.text import shown_lines
 from fedshift.server_app.observer import Observer
 from fedshift.terminal import plain_console, print_table
@@ -35,9 +36,7 @@ class ConsoleObserver(Observer):
 
     def introduce(self, config: Config) -> None:
         settings = config.settings
-        domains = " > ".join(settings.domains)
-        if settings.target:
-            domains = f"{', '.join(name for name in settings.domains if name != settings.target)} > {settings.target}"
+        domains = config.scenario.introduce(settings)
         self.say(
             f"{config.method.name} on {settings.dataset} ({domains}): preset {settings.preset}, "
             f"{settings.backbone} at {settings.image_size} px, seed {settings.seed}."
@@ -65,38 +64,23 @@ class ConsoleObserver(Observer):
     def show_warning(self, text: str) -> None:
         self.say(f"Warning: {text}")
 
-    def conclude(self, results: dict[str, Any], folder: Path) -> None:
-        if "steps" in results:
-            self.say(f"{results['method']}: {results['scored_on']} accuracy (%)")
-            print_table(self._console, _matrix(results))
-            forgetting = "unknown" if results["forgetting"] is None else f"{results['forgetting']:.2f}"
-            self.say(f"Avg {results['avg']:.2f}   Last {results['last']:.2f}   Forgetting {forgetting}")
-            if unscored := [name for name in results["domains"] if name not in results["steps"][-1]["per_domain"]]:
-                self.warn(f"Last leaves out {', '.join(unscored)}. To score an earlier domain, supply its test folder.")
-        else:
-            print_table(self._console, _target_table(results))
-        if "steps" not in results and results["target_accuracy"] is None:
-            self.say(f"To label the target's images: fedshift predict {shlex.quote(str(folder))} IMAGES --csv FILE")
-        if results["withheld_images"]:
-            self.warn(f"{results['withheld_images']} images were withheld, in shards smaller than min-shard.")
-        if results["dropped_replies"]:
-            self.warn(f"{results['dropped_replies']} replies were dropped; metrics.jsonl names them.")
-        if results.get("unused_images"):
-            self.warn(f"{results['unused_images']} files that may be images were not used; results.json says why.")
+    def conclude(self, folder: Path) -> None:
+        results = load_results(folder)
+        closing = find_scenario(results.scenario).conclude(results, folder)
+        if closing.title:
+            self.say(closing.title)
+        print_table(self._console, closing.table)
+        for line in closing.lines:
+            self.say(line)
+        for warning in closing.warnings:
+            self.warn(warning)
+        if results.withheld_images:
+            self.warn(f"{results.withheld_images} images were withheld, in shards smaller than min-shard.")
+        if results.dropped_replies:
+            self.warn(f"{results.dropped_replies} replies were dropped; metrics.jsonl names them.")
+        if results.unused_images:
+            self.warn(f"{results.unused_images} files that may be images were not used; results.json says why.")
         self.say(
-            f"{results['seconds']:.0f} s on {', '.join(sorted(set(results['devices'].values())))}, "
-            f"{results['bytes_up'] / 1e6:.1f} MB up, {results['bytes_down'] / 1e6:.1f} MB down. Saved in {folder}"
+            f"{results.seconds:.0f} s on {', '.join(sorted(set(results.devices.values())))}, "
+            f"{results.bytes_up / 1e6:.1f} MB up, {results.bytes_down / 1e6:.1f} MB down. Saved in {folder}"
         )
-
-
-def _matrix(results: dict[str, Any]) -> list[list[str]]:
-    lines = [["after", *results["domains"], "pooled"]]
-    for step in results["steps"]:
-        cells = [f"{step['per_domain'][name]:.2f}" if name in step["per_domain"] else "" for name in results["domains"]]
-        lines.append([step["domain"], *cells, f"{step['pooled_accuracy']:.2f}"])
-    return lines
-
-
-def _target_table(results: dict[str, Any]) -> list[list[str]]:
-    accuracy = "no labels" if results["target_accuracy"] is None else f"{results['target_accuracy']:.2f}"
-    return [["method", "target", "last-round accuracy (%)"], [results["method"], results["target"], accuracy]]

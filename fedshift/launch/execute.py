@@ -28,7 +28,7 @@ def run_inline(job: Job, observer: Observer) -> dict[str, Any]:
 
 def execute(request: Request, engine: Engine, on_start: Callable[[Path], object] = lambda folder: None) -> None:
     job = plan(request, find_method)
-    if job.config.settings.engine == "deployment":
+    if job.config.settings.deployed:
         raise UserError("These settings are for real sites. Use `fedshift deploy run`, or add --engine ray and --data.")
     if not job.resume:
         RunFolder(job.out).require_unused()
@@ -41,5 +41,5 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         observer.say("Reading the images.")
         job = replace(job, config=SimulatedSite(job.config).config)
         observer.introduce(job.config)
-        results = engine(job, observer)
-    observer.conclude(results, job.out)
+        engine(job, observer)
+    observer.conclude(job.out)

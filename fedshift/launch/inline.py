@@ -6,7 +6,7 @@ from typing import Any
 from flwr.app import Message
 
 from fedshift.client_app.app import app
-from fedshift.launch.grid import DirectGrid
+from fedshift.common.flower.grid import DirectGrid
 
 
 class InlineGrid(DirectGrid):

@@ -21,13 +21,15 @@ if TYPE_CHECKING:
 def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]:
     import torch
 
+    from fedshift.client_app.app import load_app
+    from fedshift.common.flower.ray_cluster import start_private
+    from fedshift.common.flower.ray_grid import RayGrid
     from fedshift.common.training.devices import pick_device
     from fedshift.launch import cluster
-    from fedshift.launch.ray_grid import RayGrid
     from fedshift.server_app.run import serve
 
     settings = job.config.settings
-    busy = settings.clients_per_round if job.config.method.scenario == "incremental" else len(settings.domains) - 1
+    busy = job.config.scenario.busy_clients(settings)
     torch.set_num_threads(1)  # The cores belong to the workers.
     logging.getLogger("flwr").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="ray")
@@ -36,9 +38,9 @@ def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]
     else:
         cards = range(torch.cuda.device_count() if pick_device(settings.device).type == "cuda" else 0)
         pool = cluster.local_pool(settings, busy, [torch.cuda.get_device_properties(n).total_memory for n in cards])
-        cluster.start_private(scratch, pool)
+        start_private(scratch, pool.workers, pool.gpus)
     observer.say(f"Flower on Ray: {pool.workers} worker(s) with {settings.threads} thread(s), {pool.gpus} GPU(s).")
-    return serve(RayGrid(pool), job, observer)
+    return serve(RayGrid(load_app, pool.cpus_each, pool.gpus_each), job, observer)
 
 
 def _end_with_supervisor(scratch: Path) -> NoReturn:

@@ -51,18 +51,15 @@ def _legend(figure: Figure, benchmark: Benchmark) -> None:
     figure.legend(handles=handles, loc="outside lower center", ncols=3)
 
 
-def _final(results: dict[str, Any]) -> float | None:
-    return results.get("last", results.get("target_accuracy"))
-
-
 def learning_curves(benchmark: Benchmark) -> Figure | None:
     """Means over seeds and targets. Accuracy is known after each task, and wherever eval-every asked for it."""
+    has_tasks = benchmark.scenario.has_tasks
     figure, (losses, accuracies) = _panels(2, (5.6, 3.4))
     for number, group in enumerate(benchmark.groups):
         curves: list[dict[float, list[float]]] = [defaultdict(list), defaultdict(list)]
         for record in group.records:
-            rows, before = record.run.metrics, len(record.results.get("earlier_domains", []))
-            scale = len({row["task"] for row in rows}) / len(rows) if rows and "steps" in record.results else 1
+            rows, before = record.run.metrics, len(record.results.earlier_domains)
+            scale = len({row["task"] for row in rows}) / len(rows) if rows and has_tasks else 1
             for row in rows:
                 known = [stage["loss"] for stage in row["stages"] if stage["loss"] is not None]
                 for curve, value in zip(
@@ -70,17 +67,17 @@ def learning_curves(benchmark: Benchmark) -> Figure | None:
                 ):
                     if value is not None:
                         curve[before + row["round"] * scale].append(value)
-            for task, step in enumerate([] if rows else record.results.get("steps", []), 1):
-                curves[1][task].append(step["pooled_accuracy"])
+            for task, step in enumerate(record.results.steps if has_tasks and not rows else [], 1):
+                curves[1][task].append(step.pooled_accuracy)
         for axes, curve, marker in zip((losses, accuracies), curves, ".o", strict=True):
             if curve:
                 axes.plot(
                     sorted(curve), [fmean(curve[x]) for x in sorted(curve)], marker=marker, ms=4, color=_colour(number)
                 )
     for axes, label in ((losses, "Loss of the round's last stage (each method's own)"), (accuracies, "Accuracy (%)")):
-        axes.set(title=label, xlabel="end of task" if benchmark.scenario == "incremental" else "round")
+        axes.set(title=label, xlabel="end of task" if has_tasks else "round")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if benchmark.scenario == "incremental":
+        if has_tasks:
             axes.set_xticks(range(1, len(benchmark.domains) + 1), benchmark.domains)
     if not (losses.lines or accuracies.lines):
         return None
@@ -104,11 +101,11 @@ def _grid(axes: Any, values: np.ndarray, names: Any, texts: np.ndarray) -> None:
 
 def heat_maps(benchmark: Benchmark) -> Figure | None:
     """Accuracy (%) on each domain after each task, as a mean over seeds."""
-    if benchmark.scenario != "incremental":
+    if not benchmark.scenario.has_tasks:
         return None
     figure, panels = _panels(len(benchmark.groups), (max(2.9, 0.55 * len(benchmark.domains)),) * 2)
     for axes, group in zip(panels, benchmark.groups, strict=True):
-        runs = [[step["per_domain"] for step in record.results["steps"]] for record in group.records]
+        runs = [[step.per_domain for step in record.results.steps] for record in group.records]
         values = np.mean([[[step.get(name, np.nan) for name in benchmark.domains] for step in run] for run in runs], 0)
         _grid(axes, values, benchmark.domains, np.where(np.isnan(values), "", np.char.mod("%.0f", values)))
         axes.set(title=_short(group.label, 28), xlabel="scored on", ylabel="after")
@@ -122,9 +119,7 @@ def box_plots(benchmark: Benchmark) -> Figure | None:
     width = 0.8 / len(benchmark.groups)
     for number, group in enumerate(benchmark.groups):
         for place, domain in enumerate(benchmark.domains):
-            values = [r.results["target_accuracy"] for r in group.records if r.target == domain]
-            values += [step["per_domain"].get(domain) for r in group.records for step in r.results.get("steps", [])]
-            if values := [value for value in values if value is not None]:
+            if values := [x for record in group.records for x in record.scenario.accuracies(record.results, domain)]:
                 x, pen = place - 0.4 + (number + 0.5) * width, {"color": _colour(number)}
                 pens = dict.fromkeys(("boxprops", "whiskerprops", "capprops", "medianprops"), pen)
                 axes.boxplot(values, positions=[x], widths=0.8 * width, showfliers=False, manage_ticks=False, **pens)
@@ -141,8 +136,9 @@ def traffic(benchmark: Benchmark) -> Figure | None:
     """Each run's final accuracy against all the bytes that went up and down."""
     figure, (axes,) = _panels(1, (11.2, 3.2))
     for number, group in enumerate(benchmark.groups):
-        for results in (record.results for record in group.records if _final(record.results) is not None):
-            axes.plot((results["bytes_up"] + results["bytes_down"]) / 1e6, _final(results), "o", color=_colour(number))
+        for results in (record.results for record in group.records):
+            if (final := benchmark.scenario.final_accuracy(results)) is not None:
+                axes.plot((results.bytes_up + results.bytes_down) / 1e6, final, "o", color=_colour(number))
     if not axes.lines:
         return None
     axes.set(xlabel="MB sent, both ways", ylabel="Final accuracy (%)")

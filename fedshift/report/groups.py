@@ -13,17 +13,16 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from fedshift.api import Run
-from fedshift.common.config.options import dashed
-from fedshift.common.config.reading import FileSettings
-from fedshift.common.config.settings import OPERATIONAL, RANDOM_BACKBONE, Settings, common_keys, is_pretrained, keys_of
+from fedshift.common.config.options import Role, dashed
+from fedshift.common.config.settings import RANDOM_BACKBONE, Settings, is_pretrained, keys_with
 from fedshift.common.errors import UserError
 from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.results import RESULTS_FILE, flaws
+from fedshift.common.record.results import RESULTS_FILE, flaws, load_results
+from fedshift.common.scenarios import Scenario, find_scenario
 
 # Older config files lack the settings that came later, and ran as those settings' defaults do.
 _DEFAULTS = {dashed(name): info.default for name, info in Settings.model_fields.items() if not info.is_required()}
-_IGNORED = OPERATIONAL - {"precision"} | {"seed", "target", "domains", "order", "dataset", "cache-frozen", "sites"}
-_IGNORED |= keys_of(FileSettings) | {"reading", "pixel-rule"}  # If they matter, the data's fingerprints differ.
+_IGNORED = keys_with(Role.SAME_ROW)
 _COLUMNS = ("backbone", "preset")  # Tables have a column for each of these.
 
 
@@ -31,25 +30,26 @@ class Record:
     """A finished run, read once. No code that it names is imported."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.results, self.config = run, run.results, run.config
-        self.seed, self.target = self.results["seed"], self.results.get("target")
+        self.run, self.results, self.config = run, load_results(run.folder), run.config
+        self.scenario = find_scenario(self.results.scenario)
+        self.seed, self.variant = self.results.seed, self.scenario.variant(self.results)
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         """All that can change the result, apart from the seed and the benchmark."""
         values: dict[str, Any] = {
-            key: self.config.get(key, _DEFAULTS.get(key)) for key in common_keys(self.results["scenario"]) - _IGNORED
+            key: self.config.get(key, _DEFAULTS.get(key)) for key in self.scenario.keys - _IGNORED
         }
-        if not any(device.startswith("cuda") for device in self.results["devices"].values()):
+        if not any(device.startswith("cuda") for device in self.results.devices.values()):
             values["precision"] = values["precision"].replace("auto", "fp32")
-        if self.results["dataset"] in ("demo", "office-caltech10", "pacs"):  # None of them is split by lists.
+        if self.results.dataset in ("demo", "office-caltech10", "pacs"):  # None of them is split by lists.
             del values["split-lists"]
         if is_pretrained(values["backbone"]):
             del values["backbone-width"]
         if values["backbone"] != RANDOM_BACKBONE:
             del values["mirror"]
         if self.config.get("engine") == "deployment":
-            values["deployed on"] = sorted(self.results["devices"])
+            values["deployed on"] = sorted(self.results.devices)
         if ":" in self.config["method"]:
             values["code"] = self.config["method"]
         values["backbone"] = values["backbone"].removeprefix("facebook/")
@@ -61,8 +61,8 @@ class Record:
 
         A run of fedshift 0.1 has only the first, in its checkpoint.
         """
-        if "fingerprints" in self.results:
-            return {key: value for key, value in self.results["fingerprints"].items() if value}
+        if self.results.fingerprints:
+            return {key: value for key, value in self.results.fingerprints.items() if value}
         with (
             suppress(OSError, SafetensorError, KeyError),
             safe_open(RunFolder(self.run.folder).checkpoint, "np") as file,
@@ -73,15 +73,15 @@ class Record:
     def has_the_data_of(self, other: "Record") -> bool:
         """As far as can be told, for two runs with the same settings."""
         known = self.fingerprints.keys() & other.fingerprints.keys()
-        comparable = known if self.target == other.target else known - {"training"}
+        comparable = known if self.variant == other.variant else known - {"training"}
         return all(self.fingerprints[key] == other.fingerprints[key] for key in comparable)
 
     @property
     def benchmark(self) -> tuple[str, str, tuple[str, ...], str]:
         results = self.results
-        name = self.config.get("data", "sites") if results["dataset"] == "folder" else results["dataset"]
-        domains = results["domains"] if results["scenario"] == "incremental" else sorted(results["domains"])
-        return results["scenario"], name, tuple(domains), results.get("scored_on", "target")
+        name = self.config.get("data", "sites") if results.dataset == "folder" else results.dataset
+        domains = results.domains if self.scenario.has_tasks else sorted(results.domains)
+        return results.scenario, name, tuple(domains), self.scenario.scored_on(results)
 
 
 @dataclass
@@ -99,13 +99,12 @@ class Group:
     @property
     def flaws(self) -> list[str]:
         """Of the worst run in each respect."""
-        keys = ("dropped_replies", "withheld_images", "unused_images")
-        return flaws({key: max(record.results.get(key, 0) for record in self.records) for key in keys})
+        return flaws([record.results for record in self.records])
 
 
 @dataclass
 class Benchmark:
-    scenario: str
+    scenario: Scenario
     dataset: str
     domains: tuple[str, ...]
     scored_on: str
@@ -114,9 +113,8 @@ class Benchmark:
 
     @property
     def title(self) -> str:
-        return (
-            f"{self.dataset}, {self.scenario}: {(' > ' if self.scenario == 'incremental' else ', ').join(self.domains)}"
-        )
+        between = " > " if self.scenario.has_tasks else ", "
+        return f"{self.dataset}, {self.scenario.name}: {between.join(self.domains)}"
 
 
 def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
@@ -130,18 +128,18 @@ def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
                 notes.append(f"{path} is left out: its status is {status}.")
                 continue
             record = Record(run)
-            key = json.dumps([record.results["method"], record.settings, record.config.get("options")], sort_keys=True)
+            key = json.dumps([record.results.method, record.settings, record.config.get("options")], sort_keys=True)
             alike = _with_the_same_data(record, sorted_runs.setdefault(record.benchmark, {}).setdefault(key, []))
         except (UserError, KeyError) as error:
             notes.append(f"{path} is left out: {error}")
             continue
-        if (twin := alike.setdefault((record.seed, record.target), record)) is not record:
+        if (twin := alike.setdefault((record.seed, record.variant), record)) is not record:
             notes.append(f"{path} is left out: it repeats {twin.run.folder}.")
     if not sorted_runs:
         raise UserError("\n".join([f"There is no finished run in {', '.join(map(str, folders))}.", *notes]))
     benchmarks = []
     for described, groups in sorted(sorted_runs.items()):
-        benchmark = Benchmark(*described)
+        benchmark = Benchmark(find_scenario(described[0]), *described[1:])
         benchmark.groups = [
             Group([runs[key] for key in sorted(runs)]) for name in sorted(groups) for runs in groups[name]
         ]
@@ -192,8 +190,8 @@ def _tell_apart(groups: list[Group]) -> None:
         return {key: value for key, value in own.items() if any(other.get(key) != value for other in others)}
 
     for group in groups:
-        method, settings = group.first.results["method"], group.first.settings
-        kin = [other.first for other in groups if other.first.results["method"] == method]
+        method, settings = group.first.results.method, group.first.settings
+        kin = [other.first for other in groups if other.first.results.method == method]
         options = varying(group.first.config.get("options", {}), [other.config.get("options", {}) for other in kin])
         usual = {key: Counter(str(g.first.settings.get(key)) for g in groups).most_common(1)[0][0] for key in settings}
         unusual = {key: value for key, value in settings.items() if str(value) != usual[key] and key not in _COLUMNS}

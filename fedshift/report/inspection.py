@@ -49,8 +49,10 @@ def inspect(record: Record, device: str = "auto") -> Inspection:
     if site.roster.fingerprint != load_groups(folder.checkpoint)[1]["progress"]["images"]:
         raise UserError("its images have changed since it ran")
     settings, classes = site.config.settings, site.corpus.classes
-    models = {0: (str(settings.target), folder.model)}
-    if settings.target is None:
+    if site.local:
+        raise UserError("each of its sites has a model of its own")
+    models = {0: ("the last round", folder.model)}
+    if record.scenario.has_tasks:
         tasks = list(enumerate(settings.domains))[len(settings.earlier_domains) :]
         models = {task: (domain, folder.task_model(task)) for task, domain in tasks}
 
@@ -76,7 +78,7 @@ def _scored(site: SimulatedSite, task: int, record: Record) -> Rows:
     parts: dict[str, list[np.ndarray]] = {}
     for holdings in site.population.values():
         for domain, rows in holdings.scored[task].items():
-            if "steps" not in record.results or domain in record.results["steps"][task]["per_domain"]:
+            if not record.results.steps or domain in record.results.steps[task].per_domain:
                 parts.setdefault(domain, []).append(rows)
     return {domain: np.sort(np.concatenate(rows)) for domain, rows in parts.items()}
 

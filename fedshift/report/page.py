@@ -56,14 +56,14 @@ def as_page(benchmarks: list[Benchmark], notes: list[str], inspected: int, devic
 
 
 def _score(group: Group) -> float:
-    return fmean(r.results.get("last", r.results.get("target_accuracy")) or 0 for r in group.records)
+    return fmean(r.scenario.final_accuracy(r.results) or 0 for r in group.records)
 
 
 def _inspection(group: Group, device: str) -> str:
     from fedshift.report.inspection import inspect
 
     record = group.first
-    name = f"{group.label}, seed {record.seed}" + (f", target {record.target}" if record.target else "")
+    name = f"{group.label}, seed {record.seed}" + (f", for {record.variant}" if record.variant else "")
     try:
         inspection = inspect(record, device)
     except UserError as error:

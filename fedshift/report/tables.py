@@ -41,17 +41,11 @@ def _spread(values: list[float], seeds: int) -> str:
 
 
 def table_of(benchmark: Benchmark) -> Table:
-    if benchmark.scenario == "incremental":
-        figures = ["Avg", "Last", "Forgetting"]
-        rule = f"Pooled {benchmark.scored_on} accuracy (%) after each task's last round"
-        values = [[_known(group, key.lower()) for key in figures] for group in benchmark.groups]
-    else:
-        present = {record.target for group in benchmark.groups for record in group.records}
-        targets = [name for name in benchmark.domains if name in present]
-        figures, rule = targets + ["Mean"] * (len(targets) > 1), "Target accuracy (%) after the last round"
-        values = [_by_target(group, targets)[: len(figures)] for group in benchmark.groups]
+    scenario, rows = benchmark.scenario, [[record.results for record in group.records] for group in benchmark.groups]
+    rule, columns = scenario.table(rows)
+    figures, values = list(columns[0]), [list(row.values()) for row in columns]
     caption = f"{rule}; no checkpoint is picked. Mean ± sample standard deviation over seeds."
-    if short := [g.label for g in benchmark.groups if any(map(_is_partial, (r.results for r in g.records)))]:
+    if short := [g.label for g in benchmark.groups if any(scenario.is_partly_scored(r.results) for r in g.records)]:
         caption += f" Some test images could not be scored for: {'; '.join(short)}."
     if benchmark.mixes_data:
         caption += " The rows ran on different data, so those with another `data=` do not compare."
@@ -60,28 +54,10 @@ def table_of(benchmark: Benchmark) -> Table:
     return Table(benchmark.title, caption, figures, list(zip(map(_describe, benchmark.groups), values, strict=True)))
 
 
-def _is_partial(results: dict) -> bool:
-    steps = enumerate(results.get("steps", []), 1)
-    return any("unscored_sites" in step or len(step["per_domain"]) < number for number, step in steps)
-
-
 def _describe(group: Group) -> list[str]:
     settings, seeds = group.first.settings, ", ".join(map(str, sorted({record.seed for record in group.records})))
     departures = ", ".join(filter(None, [group.differences, *group.flaws]))
-    return [group.first.results["method"], settings["backbone"], settings["preset"], seeds, departures]
-
-
-def _known(group: Group, key: str) -> list[float]:
-    return [record.results[key] for record in group.records if record.results[key] is not None]
-
-
-def _by_target(group: Group, targets: list[str]) -> list[list[float]]:
-    """The mean over targets is taken only for the seeds that have them all."""
-    scores = {(r.seed, r.target): score for r in group.records if (score := r.results["target_accuracy"]) is not None}
-    seeds = sorted({seed for seed, _ in scores})
-    columns = [[scores[seed, target] for seed in seeds if (seed, target) in scores] for target in targets]
-    whole = [seed for seed in seeds if all((seed, target) in scores for target in targets)]
-    return [*columns, [fmean(scores[seed, target] for target in targets) for seed in whole]]
+    return [group.first.results.method, settings["backbone"], settings["preset"], seeds, departures]
 
 
 def as_text(table: Table) -> str:

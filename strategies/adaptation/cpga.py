@@ -12,13 +12,9 @@ from torch.nn import functional as F
 
 from fedshift.common.method import Batch, Limit, to_device
 from fedshift.strategies.adaptation.bottleneck import WIDTH
+from fedshift.strategies.adaptation.clusters import cluster
 from fedshift.strategies.adaptation.parts import entropy, mlp
-from fedshift.strategies.adaptation.source_free import (
-    SourceFreeClient,
-    SourceFreeMethod,
-    SourceFreeOptions,
-    cluster,
-)
+from fedshift.strategies.adaptation.source_free import SourceFreeClient, SourceFreeMethod, SourceFreeOptions
 
 _NOISE = 100
 _TAU = 0.07

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fedshift.common.method import Batch, Setup, Trunk, to_device
+from fedshift.strategies.adaptation.clusters import Clusters
 from fedshift.strategies.adaptation.shot import Options, shot_loss
-from fedshift.strategies.adaptation.source_free import PAPER, Clusters, Ensemble, SourceFreeClient, SourceFreeMethod
+from fedshift.strategies.adaptation.source_free import PAPER, Ensemble, SourceFreeClient, SourceFreeMethod
 
 
 class WeightedEnsemble(Ensemble):

@@ -15,11 +15,13 @@ from torch.func import functional_call
 from torch.nn import functional as F
 
 from fedshift.common.method import (
+    OWN_WEIGHTS,
     AdaptationClient,
     AdaptationMethod,
     AdaptationServer,
     Batch,
     MethodOptions,
+    Replies,
     Sent,
     Setup,
     Stage,
@@ -33,6 +35,9 @@ from fedshift.common.method import (
 )
 from fedshift.strategies.adaptation.bottleneck import WIDTH
 from fedshift.strategies.adaptation.parts import entropy, mlp
+
+_FEATURES = Sent("feature vectors of the target's images, which reach every source", per_image=True)
+_IDENTIFIER = Sent("a source's domain identifier", like=lambda server, _: mlp(server.model.trunk.width, 1).state_dict())
 
 
 class Options(MethodOptions):
@@ -78,10 +83,7 @@ class Helpers(nn.Module):
         self.critic, self.reconstructor = mlp(2 * WIDTH, 1), mlp(2 * WIDTH, width)
 
 
-class FADAClient(AdaptationClient):
-    options: Options
-    model: Network
-
+class FADAClient(AdaptationClient[Options, Network]):
     def share(self) -> Update:
         features = self.data.sample(self.options.shared_features).outputs(self.model.trunk)
         return Update(self.name, len(features), {"features": {"values": features}})
@@ -143,24 +145,21 @@ class FADAClient(AdaptationClient):
 
 
 class FADAServer(AdaptationServer):
-    def stages(self) -> list[Stage]:
-        return [Stage("share", "target"), *super().stages()]
-
-    def expected(self, client: str) -> dict[str, Tensors | None]:
-        if self.turn.stage == "share":
-            return {"features": None}
-        identifier = {"identifier": mlp(self.model.trunk.width, 1).state_dict()} if self.turn.stage == "train" else {}
-        return {**super().expected(client), **identifier}
+    declared_stages = (
+        Stage("share", "target", returns={"features": _FEATURES}),
+        Stage("train", "sources", returns=OWN_WEIGHTS | {"identifier": _IDENTIFIER}),
+        Stage("adapt", "target", returns=OWN_WEIGHTS),
+    )
 
     def broadcast(self) -> dict[str, Tensors]:
         if self.turn.stage != "adapt":
             return self.features if self.turn.stage == "train" else {}
         return super().broadcast() | {f"identifier/{u.client}": u.records["identifier"] for u in self.source_updates}
 
-    def aggregate(self, updates: list[Update]) -> Tensors | None:
+    def finish_stage(self, replies: Replies) -> Tensors | None:
         if self.turn.stage != "share":
-            return super().aggregate(updates)
-        self.features = updates[0].records
+            return super().finish_stage(replies)
+        self.features = replies.updates[0].records
         return None
 
     def merge(self, sources: list[Update], target: Update) -> Tensors:
@@ -174,10 +173,6 @@ class FADA(AdaptationMethod):
     options = Options
     server = FADAServer
     client = FADAClient
-    sends = {
-        "features": Sent("feature vectors of the target's images, which reach every source", per_image=True),
-        "identifier": Sent("the weights of a source's domain identifier"),
-    }
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         if not list(trunk.parameters()):

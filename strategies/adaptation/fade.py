@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.method import (
+    OWN_WEIGHTS,
     AdaptationClient,
     AdaptationMethod,
     Batch,
     MethodOptions,
+    Replies,
+    Server,
     Setup,
     Stage,
     Tensors,
@@ -24,7 +27,7 @@ from fedshift.common.method import (
     average,
 )
 from fedshift.strategies.adaptation.bottleneck import WIDTH, BottleneckNet, decay
-from fedshift.strategies.adaptation.source_only import SourceOnlyServer
+from fedshift.strategies.adaptation.source_only import TRAIN
 
 
 class Options(MethodOptions):
@@ -50,10 +53,7 @@ class Network(BottleneckNet):
         self.discriminator = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.ReLU(), nn.Dropout(0.5), nn.Linear(WIDTH, 1))
 
 
-class FADEClient(AdaptationClient):
-    options: Options
-    model: Network
-
+class FADEClient(AdaptationClient[Options, Network]):
     @property
     def progress(self) -> float:
         return (self.turn.round - self.settings.rounds) / self.options.adversarial_rounds
@@ -82,26 +82,28 @@ class FADEClient(AdaptationClient):
         return loss
 
 
-class FADEServer(SourceOnlyServer):
+class FADEServer(Server[Options]):
     """`rounds` of source-only training, then short rounds that pair the target with one source."""
+
+    align = Stage("align", "one-source", needs="none", returns=OWN_WEIGHTS)
+    adapt = Stage("adapt", "target", returns=OWN_WEIGHTS)
+    declared_stages = (TRAIN, align, adapt)
 
     @property
     def rounds(self) -> int:
         return self.settings.rounds + self.options.adversarial_rounds
 
     def stages(self) -> list[Stage]:
-        if self.turn.round <= self.settings.rounds:
-            return super().stages()
         self.paired: list[Update] = []
-        return [Stage("align", "one-source", needs="none"), Stage("adapt", "target")]
+        return [TRAIN] if self.turn.round <= self.settings.rounds else [self.align, self.adapt]
 
-    def aggregate(self, updates: list[Update]) -> Tensors:
+    def finish_stage(self, replies: Replies) -> Tensors | None:
         if self.turn.stage == "train":
-            return super().aggregate(updates)
+            return super().finish_stage(replies)
         if self.turn.stage == "align":
-            self.paired = updates
+            self.paired = replies.updates
         elif self.paired:  # If the source failed, the discriminator saw one side only, and the round is void.
-            return average([self.weights, self.paired[0].weights, updates[0].weights], [0.5, 0.25, 0.25])
+            return average([self.weights, self.paired[0].weights, replies.updates[0].weights], [0.5, 0.25, 0.25])
         return self.weights
 
 

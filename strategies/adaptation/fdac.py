@@ -90,10 +90,7 @@ class Network(CosineNet):
         return self.classify(self.trunk.pool(states[-1])), states
 
 
-class FDACClient(AdaptationClient):
-    options: Options
-    model: Network
-
+class FDACClient(AdaptationClient[Options, Network]):
     def target_loss(self, batch: Batch) -> Tensor:
         """Eq. 7."""
         options, released = self.options, self.options.variant == "released"

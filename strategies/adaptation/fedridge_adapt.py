@@ -12,22 +12,22 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedshift.common.method import AdaptationMethod, Setup, Stage, Tensors, Trunk, Update
+from fedshift.common.method import AdaptationMethod, Replies, Sent, Setup, Stage, Tensors, Trunk, Update, select
 from fedshift.strategies.ridge import (
     DEMO,
     LOGIT_SCALE,
     PRETRAINED,
     RANDOM,
-    SENDS,
+    STATISTICS,
     RidgeNet,
     RidgeOptions,
-    Statistics,
     SummingServer,
     UploadingClient,
-    solve,
 )
+from fedshift.strategies.ridge_solver import Statistics, solve
 
 _PROPAGATION_STEPS = 15
+_HEAD = Sent("the refitted head", like=lambda server, client: select(server.weights, "head.", "ridge"))
 
 
 class Options(RidgeOptions):
@@ -106,25 +106,23 @@ class AdaptingClient(UploadingClient):
 class AdaptingServer(SummingServer):
     """The first round ends with the sources' own head, so its score is the start that adaptation has to beat."""
 
+    declared_stages = (
+        Stage("upload", "sources", send_weights=False, attempts=3, returns=STATISTICS),
+        Stage("adapt", "target", returns={"weights": _HEAD}),
+    )
+
     @property
     def rounds(self) -> int:
         return 2
 
     def stages(self) -> list[Stage]:
-        if self.turn.round == 1:
-            return [Stage("upload", "sources", send_weights=False, attempts=3)]
-        return [Stage("adapt", "target")]
+        return [self.declared_stages[self.turn.round - 1]]
 
     def broadcast(self) -> dict[str, Tensors]:
         return self.state
 
-    def expected(self, client: str) -> dict[str, Tensors | None]:
-        if self.turn.stage == "upload":
-            return super().expected(client)
-        return {"weights": {name: self.weights[name] for name in ("head.weight", "head.bias", "ridge")}}
-
-    def aggregate(self, updates: list[Update]) -> Tensors | None:
-        return super().aggregate(updates) if self.turn.stage == "upload" else self.weights | updates[0].weights
+    def finish_stage(self, replies: Replies) -> Tensors | None:
+        return super().finish_stage(replies) if self.turn.round == 1 else self.weights | replies.updates[0].weights
 
 
 class FedRidgeAdapt(AdaptationMethod):
@@ -134,7 +132,6 @@ class FedRidgeAdapt(AdaptationMethod):
     options = Options
     server = AdaptingServer
     client = AdaptingClient
-    sends = SENDS
     presets = {
         **{preset: RANDOM | {"backbone": "facebook/dinov2-small", "eval-every": 1} for preset in ("cpu", "paper")},
         **{f"{preset}/demo": DEMO for preset in ("cpu", "paper")},

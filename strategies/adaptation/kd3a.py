@@ -4,27 +4,30 @@ Feng et al., "KD3A: Unsupervised Multi-Source Decentralized Domain Adaptation vi
 """
 
 from collections import OrderedDict
-from itertools import combinations
-from math import comb
+from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from fedshift.common.method import (
+    OWN_WEIGHTS,
     AdaptationClient,
     AdaptationMethod,
     AdaptationServer,
     Batch,
+    Before,
     MethodOptions,
     Sent,
     Setup,
+    Stage,
     Tensors,
     Trunk,
     Update,
     average,
     select,
 )
+from fedshift.strategies.adaptation.focus import consensus_focus
 from fedshift.strategies.adaptation.vote import Mix, knowledge_vote, vote_loss
 
 
@@ -32,21 +35,7 @@ class Options(MethodOptions):
     gate_start: float = Field(0.9, ge=0, le=1)
     gate_end: float = Field(0.95, ge=0, le=1)
     mixup: bool = True
-
-
-def consensus_focus(probabilities: Tensor, gate: float) -> Tensor:
-    """Each source's Shapley value, where a group is worth the summed winning score of its unmasked votes."""
-    count = len(probabilities)
-    values = probabilities.new_zeros(count)
-    for size in range(1, count + 1):
-        for group in combinations(range(count), size):
-            vote = knowledge_vote(probabilities[list(group)], gate)
-            worth = (vote.score * vote.mask).sum() / count
-            for source in range(count):
-                values[source] += (
-                    worth / comb(count - 1, size - 1) if source in group else -worth / comb(count - 1, size)
-                )
-    return values.clamp(min=0)  # No source lowers a group's worth; only rounding can go below zero.
+    exact_sources: Annotated[int, Before(1000)] = Field(8, ge=0)
 
 
 def domain_shares(focus: Tensor, agreement: Tensor) -> Tensor:
@@ -56,9 +45,7 @@ def domain_shares(focus: Tensor, agreement: Tensor) -> Tensor:
     return torch.cat([(1 - target) * sources, target[None]])
 
 
-class KD3AClient(AdaptationClient):
-    options: Options
-
+class KD3AClient(AdaptationClient[Options]):
     @property
     def gate(self) -> float:
         progress = (self.turn.round - 1) / max(self.settings.rounds - 1, 1)
@@ -77,7 +64,8 @@ class KD3AClient(AdaptationClient):
         super().adapt()
         probabilities = torch.cat(self.seen, dim=1)
         agreement = knowledge_vote(probabilities, self.gate).mask.float().mean()
-        return self.update(consensus={"focus": consensus_focus(probabilities, self.gate), "agreement": agreement})
+        focus = consensus_focus(probabilities, self.gate, self.options.exact_sources)
+        return self.update(consensus={"focus": focus, "agreement": agreement})
 
     def target_loss(self, batch: Batch) -> Tensor:
         self.seen.append(torch.stack([teacher(batch.x).softmax(1) for teacher in self.teachers.values()]))
@@ -86,12 +74,16 @@ class KD3AClient(AdaptationClient):
         return vote_loss(logits, knowledge_vote(self.seen[-1], self.gate), mix)
 
 
+def _like_consensus(server: AdaptationServer, client: str) -> Tensors:
+    return {"focus": torch.empty(len(server.source_updates)), "agreement": torch.empty(())}
+
+
 class KD3AServer(AdaptationServer):
-    def expected(self, client: str) -> dict[str, Tensors | None]:
-        if self.turn.stage != "adapt":
-            return super().expected(client)
-        consensus = {"focus": torch.empty(len(self.source_updates)), "agreement": torch.empty(())}
-        return super().expected(client) | {"consensus": consensus}
+    consensus = Sent("one Shapley value per source, and the share of images that passed the gate", like=_like_consensus)
+    declared_stages = (
+        Stage("train", "sources", returns=OWN_WEIGHTS),
+        Stage("adapt", "target", returns=OWN_WEIGHTS | {"consensus": consensus}),
+    )
 
     def merge(self, sources: list[Update], target: Update) -> Tensors:
         """BatchNorm statistics are averaged with the rest, which is all that the authors' BatchNorm MMD does."""
@@ -112,7 +104,6 @@ class KD3A(AdaptationMethod):
     presets = {f"{preset}/domainnet": {"gate-start": 0.8} for preset in ("cpu", "paper")}
     server = KD3AServer
     client = KD3AClient
-    sends = {"consensus": Sent("one Shapley value per source, and the share of target images that passed the gate")}
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return nn.Sequential(OrderedDict(trunk=trunk, head=nn.Linear(trunk.width, len(setup.classes))))

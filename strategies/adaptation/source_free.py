@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +11,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.method import (
+    OWN_WEIGHTS,
     AdaptationClient,
     AdaptationMethod,
     Batch,
     Images,
     MethodOptions,
+    Replies,
+    Sent,
     Server,
     Setup,
     Stage,
@@ -26,6 +28,7 @@ from fedshift.common.method import (
     select,
 )
 from fedshift.strategies.adaptation.bottleneck import BottleneckNet, annealed
+from fedshift.strategies.adaptation.clusters import Clusters, cluster
 
 PAPER = {
     "source-epochs": 50,
@@ -44,26 +47,6 @@ class SourceFreeOptions(MethodOptions):
     adapt_batch_size: int | None = Field(None, ge=2)  # by default, batch-size
 
 
-class Clusters(NamedTuple):
-    points: Tensor  # each image's features with a 1 appended, at unit length
-    centroids: Tensor
-    predicted: Tensor  # false for a class that the classifier gives to no image
-
-    def similarity(self) -> Tensor:
-        """Each image's cosine to each centroid; −∞ for classes that are never predicted."""
-        return (self.points @ F.normalize(self.centroids, dim=1).T).masked_fill(~self.predicted, -torch.inf)
-
-
-def cluster(features: Tensor, probabilities: Tensor) -> Clusters:
-    """SHOT's centroids: weighted by probability at first, then recomputed from the images nearest to each."""
-    points, classes = F.normalize(F.pad(features, (0, 1), value=1.0), dim=1), probabilities.shape[1]
-    soft = probabilities.T @ points / (probabilities.sum(0)[:, None] + 1e-8)
-    first = Clusters(points, soft, F.one_hot(probabilities.argmax(1), classes).any(0))
-    members = F.one_hot(first.similarity().argmax(1), classes).T.to(points.dtype)
-    counts = members.sum(1, keepdim=True)
-    return first._replace(centroids=torch.where(counts > 0, members @ points / counts.clamp(min=1), soft))
-
-
 class Ensemble(nn.Module):
     """One network per source, in name order. The prediction is the mean of their probabilities."""
 
@@ -76,21 +59,24 @@ class Ensemble(nn.Module):
         return log_p.logsumexp(0) - math.log(len(self.members))
 
 
+def _like_a_member(server: Server, client: str) -> Tensors:
+    return select(server.weights, f"members.{server.setup.sources.index(client)}.")
+
+
 class SourceFreeServer(Server):
+    member = {"weights": Sent("the source's own network", like=_like_a_member)}
+    train = Stage("train", "sources", send_weights=False, needs="all", returns=member)
+    declared_stages = (train, Stage("adapt", "target", returns=OWN_WEIGHTS))
+
     @property
     def rounds(self) -> int:
         return 2
 
     def stages(self) -> list[Stage]:
-        first = Stage("train", "sources", send_weights=False, needs="all")
-        return [first if self.turn.round == 1 else Stage("adapt", "target")]
+        return [self.declared_stages[self.turn.round - 1]]
 
-    def expected(self, client: str) -> dict[str, Tensors | None]:
-        prefix = f"members.{self.setup.sources.index(client)}." if self.turn.round == 1 else ""
-        return {"weights": select(self.weights, prefix)}
-
-    def aggregate(self, updates: list[Update]) -> Tensors:
-        return self.weights | {name: tensor for update in updates for name, tensor in update.weights.items()}
+    def finish_stage(self, replies: Replies) -> Tensors:
+        return self.weights | {name: tensor for update in replies.updates for name, tensor in update.weights.items()}
 
 
 class SourceFreeClient(AdaptationClient):

@@ -1,14 +1,12 @@
 """Source only: the sources are averaged equally, and the target takes no part in training."""
 
-from fedshift.common.method import AdaptationMethod, Server, Stage, Tensors, Update, average
+from fedshift.common.method import AdaptationMethod, Sent, Server, Stage
+
+TRAIN = Stage("train", "sources", returns={"weights": Sent("the model's weights", reduce="equal-mean")})
 
 
 class SourceOnlyServer(Server):
-    def stages(self) -> list[Stage]:
-        return [Stage("train", "sources")]
-
-    def aggregate(self, updates: list[Update]) -> Tensors:
-        return average([update.weights for update in updates])
+    declared_stages = (TRAIN,)
 
 
 class SourceOnly(AdaptationMethod):

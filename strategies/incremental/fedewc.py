@@ -14,6 +14,7 @@ from fedshift.common.method import (
     Images,
     IncrementalMethod,
     MethodOptions,
+    Replies,
     Sent,
     Server,
     Stage,
@@ -45,9 +46,7 @@ def penalty(model: nn.Module, anchor: Tensors, stiffness: Tensors) -> Tensor:
     return torch.stack(terms).sum() / 2
 
 
-class EWCClient(Client):
-    options: Options
-
+class EWCClient(Client[Options]):
     def train(self) -> Update:
         # Beyond 1/lr, a step of SGD would overshoot the anchor.
         weight, cap = self.options.ewc_weight, 1 / self.settings.lr
@@ -63,22 +62,26 @@ class EWCClient(Client):
         return Update(self.name, len(images), {"fisher": fisher_diagonal(self.model, images)})
 
 
+def _like_parameters(server: Server, client: str) -> Tensors:
+    return dict(server.model.named_parameters())
+
+
+_FISHER = Sent("the mean squared gradient of each weight, once per task", reduce="mean", like=_like_parameters)
+
+
 class EWCServer(Server):
+    declared_stages = (Stage("train", "sampled"), Stage("measure", "sampled", returns={"fisher": _FISHER}))
+
     def stages(self) -> list[Stage]:
-        return super().stages() + ([Stage("measure", "sampled")] if self.turn.round == self.rounds else [])
+        return super().stages()[: 2 if self.turn.round == self.rounds else 1]
 
     def broadcast(self) -> dict[str, Tensors]:
         return self.state if self.turn.stage == "train" else {}
 
-    def expected(self, client: str) -> dict[str, Tensors | None]:
+    def finish_stage(self, replies: Replies) -> Tensors | None:
         if self.turn.stage == "train":
-            return super().expected(client)
-        return {"fisher": dict(self.model.named_parameters())}
-
-    def aggregate(self, updates: list[Update]) -> Tensors | None:
-        if self.turn.stage == "train":
-            return super().aggregate(updates)
-        fisher = average([update.records["fisher"] for update in updates], [update.examples for update in updates])
+            return super().finish_stage(replies)
+        fisher = replies.totals["fisher"]
         if "fisher" in self.state:  # a running mean over the tasks
             fisher = average([self.state["fisher"], fisher], [self.turn.task, 1])
         self.state = {"fisher": fisher, "anchor": {name: self.weights[name] for name in fisher}}
@@ -93,4 +96,3 @@ class FedEWC(IncrementalMethod):
     options = Options
     server = EWCServer
     client = EWCClient
-    sends = {"fisher": Sent("the mean squared gradient of each weight, once per task")}

@@ -21,9 +21,7 @@ def distillation_loss(logits: Tensor, teacher_logits: Tensor, temperature: float
     return temperature**2 * F.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
 
-class LwFClient(Client):
-    options: Options
-
+class LwFClient(Client[Options]):
     def train(self) -> Update:
         self.teacher = frozen_copy(self.model, self.received["teacher"]) if "teacher" in self.received else None
         return super().train()

@@ -11,7 +11,7 @@ from fedshift.strategies.ridge import (
     DEMO,
     PRETRAINED,
     RANDOM,
-    SENDS,
+    STATISTICS,
     RidgeNet,
     RidgeOptions,
     SummingServer,
@@ -20,13 +20,12 @@ from fedshift.strategies.ridge import (
 
 
 class RidgeServer(SummingServer):
+    # Only the new shards are asked for, so one that a client retains is not counted again.
+    declared_stages = (Stage("upload", "arrivals", send_weights=False, attempts=3, returns=STATISTICS),)
+
     @property
     def rounds(self) -> int:
         return 1
-
-    def stages(self) -> list[Stage]:
-        """Only the new shards are asked for, so one that a client retains is not counted again."""
-        return [Stage("upload", "arrivals", send_weights=False, attempts=3)]
 
 
 class FedRidge(IncrementalMethod):
@@ -36,7 +35,6 @@ class FedRidge(IncrementalMethod):
     options = RidgeOptions
     server = RidgeServer
     client = UploadingClient
-    sends = SENDS
     sends_weights = False
     presets = {
         "cpu": RANDOM,

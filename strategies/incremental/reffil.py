@@ -11,14 +11,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.method import (
+    MEAN_WEIGHTS,
     Batch,
     Client,
     IncrementalMethod,
     Limit,
     MethodOptions,
+    Replies,
     Sent,
     Server,
     Setup,
+    Stage,
     Tensors,
     TokenNet,
     Trunk,
@@ -95,10 +98,7 @@ class Network(TokenNet):
         return self.classify(tokens, self.prompts(tokens))
 
 
-class RefFiLClient(Client):
-    options: Options
-    model: Network
-
+class RefFiLClient(Client[Options, Network]):
     def train(self) -> Update:
         classes = len(self.setup.classes)
         self.seen: list[tuple[Tensor, Tensor]] = []
@@ -132,8 +132,14 @@ class RefFiLClient(Client):
         return dpcl_loss(u, y, prompts, classes, 2 if in_between else 1, temperature(self.turn.task, self.options))
 
 
-class RefFiLServer(Server):
-    options: Options
+def _like_class_means(server: Server, client: str) -> Tensors:
+    means = torch.empty(len(server.setup.classes), server.settings.token_width)
+    return {"means": means, "present": means[:, 0].bool()} if server.options.gpl or server.options.dpcl else {}
+
+
+class RefFiLServer(Server[Options]):
+    lpg = Sent("the mean prompt of each class, and which classes the client has", like=_like_class_means)
+    declared_stages = (Stage("train", "sampled", returns=MEAN_WEIGHTS | {"lpg": lpg}),)
 
     def begin_task(self) -> None:
         if self.options.cdap:
@@ -142,19 +148,13 @@ class RefFiLServer(Server):
     def broadcast(self) -> dict[str, Tensors]:
         return self.state
 
-    def expected(self, client: str) -> dict[str, Tensors | None]:
-        if not (self.options.gpl or self.options.dpcl):
-            return super().expected(client)
-        means = torch.empty(len(self.setup.classes), self.settings.token_width)
-        return super().expected(client) | {"lpg": {"means": means, "present": means[:, 0].bool()}}
-
-    def aggregate(self, updates: list[Update]) -> Tensors | None:
+    def finish_stage(self, replies: Replies) -> Tensors | None:
         if self.options.gpl or self.options.dpcl:
-            groups = [update.records["lpg"] for update in updates]
+            groups = [update.records["lpg"] for update in replies.updates]
             prompts = [self.representatives(label, groups) for label in range(len(self.setup.classes))]
             classes = torch.repeat_interleave(torch.tensor([len(rows) for rows in prompts]))
             self.state["bank"] = {"prompts": torch.cat(prompts), "classes": classes}
-        return super().aggregate(updates)
+        return super().finish_stage(replies)
 
     def representatives(self, label: int, groups: list[Tensors]) -> Tensor:
         """Eq. 4 and 5. A class that nobody uploaded keeps the representatives that it had."""
@@ -173,7 +173,6 @@ class RefFiL(IncrementalMethod):
     options = Options
     server = RefFiLServer
     client = RefFiLClient
-    sends = {"lpg": Sent("the mean prompt of each class, and which classes the client has")}
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return Network(trunk, setup)

@@ -4,9 +4,9 @@ import json
 import re
 import secrets
 
-from containers import Project, call
-from helpers import ROOT
-from rig import wait_for
+from tests.support.containers import Project, call
+from tests.support.helpers import ROOT
+from tests.support.rig import wait_for
 
 
 def test_the_demo_completes_its_runs_and_keeps_them(tmp_path):

@@ -6,12 +6,12 @@ import time
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from containers import IMAGE, Federation, call, fedshift_in_image
-from helpers import ROOT, Finished, fedshift, hub_backbone, same, set_flags
-from rig import wait_for
 
 from fedshift.datasets.archives import unpacked
 from fedshift.datasets.folders import image_files
+from tests.support.containers import IMAGE, Federation, call, fedshift_in_image
+from tests.support.helpers import ROOT, Finished, fedshift, hub_backbone, same, set_flags
+from tests.support.rig import wait_for
 
 # Named as a simulation names its clients, so that both make the same random draws.
 SITES = {"client-0000": "amazon", "client-0001": "webcam", "client-0002": "dslr"}
@@ -114,7 +114,7 @@ def test_a_parquet_file_or_a_manifest_can_be_a_sites_data(federation, folder):
 
 
 def test_a_site_reaches_the_server_through_a_proxy(federation):
-    script = ["--volume", f"{ROOT / 'benchmarks/proxy.py'}:/proxy.py:ro", IMAGE, "python3", "/proxy.py"]
+    script = ["--volume", f"{ROOT / 'tests/support/proxy.py'}:/proxy.py:ro", IMAGE, "python3", "/proxy.py"]
     network = ["--network", federation.network, "--network-alias", "proxy"]
     proxy = call("docker", "run", "--detach", *network, *script, "server:8443", "3128").strip()
     try:

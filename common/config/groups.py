@@ -1,0 +1,169 @@
+"""The common settings, in groups. scripts/reference.py writes the tables of docs/settings.md from them."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, field_validator
+
+from fedshift.common.config.options import Group, Limit, Role, setting, split_names
+
+Augment = Literal["none", "crop", "crop-flip"]
+Rate = Annotated[float, Limit(1000)]
+_OPERATIONAL = Role.RESUME, Role.SAME_ROW
+
+
+class WhatRuns(Group):
+    """What runs."""
+
+    method: str = setting(..., "A [method](methods.md), or `my_file.py:MyMethod`.", *_OPERATIONAL)
+    scenario: str | None = setting(None, "The [scenario](scenarios.md); by default the method's own.", Role.SAME_ROW)
+    dataset: str = setting(..., "`demo`, `folder`, or a [catalogue](data.md#the-catalogue) name.", Role.SAME_ROW)
+    data: str | None = setting(None, "The [images](data.md): folders, an archive or a manifest.", *_OPERATIONAL)
+    preset: Literal["cpu", "paper"] = setting(..., "`cpu` or `paper`.", Role.KEPT)
+    domains: tuple[str, ...] = setting((), "Which domains to use, in order; by default all.", Role.SAME_ROW)
+    seed: int = setting(0, "Decides the clients, batches and weights.", Role.KEPT, Role.SAME_ROW, ge=0, lt=2**63)
+
+    _split_domains = field_validator("domains", mode="before")(split_names)
+
+
+class Execution(Group):
+    """Where and how it runs."""
+
+    engine: Literal["ray", "inline", "deployment"] = setting(
+        "ray", "Or `inline`. `fedshift deploy run` sets `deployment`.", *_OPERATIONAL
+    )
+    ray_address: str | None = setting(
+        None, "Simulate on [this Ray cluster](speed.md#more-than-one-machine).", *_OPERATIONAL
+    )
+    sites: tuple[str, ...] = setting((), "The sites of a [deployed](deployment.md) run; by default all.", Role.SAME_ROW)
+    device: Literal["auto", "cpu", "cuda"] = setting(
+        "auto", "`cpu`, `cuda`, or `auto`, which warns and uses the CPU if no card works.", Role.SITE, *_OPERATIONAL
+    )
+    workers: Annotated[Annotated[int, Field(ge=1)] | Literal["auto"], Limit(4096)] = setting(
+        "auto", "Clients that train at once; `auto` fills the cores, memory and [cards](speed.md#gpus).", *_OPERATIONAL
+    )
+    threads: Annotated[int, Limit(1024)] = setting(
+        1, "CPU threads per client. In adaptation the default is the cores, up to 4.", Role.SITE, *_OPERATIONAL, ge=1
+    )
+    precision: Literal["auto", "fp32", "bf16"] = setting(
+        "fp32", "`fp32`, `bf16` or `auto`. Many methods [default to `auto`](speed.md#gpus).", Role.RESUME
+    )
+    compile: bool = setting(False, "[Compile](speed.md#gpus) the backbone's blocks.", *_OPERATIONAL)
+    round_timeout: Annotated[float, Limit(1e12)] = setting(
+        86_400, "Seconds to wait for the replies of one stage; deployed, 3600.", *_OPERATIONAL, gt=0
+    )
+    quorum: float = setting(
+        0.0, "The share of the clients that must reply; deployed, 0.5. One always must.", *_OPERATIONAL, ge=0, le=1
+    )
+    allow_crashes: bool = setting(
+        False, "A simulation goes on without a client that raised an error. True if you set `quorum`.", *_OPERATIONAL
+    )
+    eval_every: int = setting(0, "Also score every N rounds. It changes no weight.", *_OPERATIONAL, ge=0)
+    tensorboard: bool = setting(False, "Also log to `tensorboard/` in the run folder.", *_OPERATIONAL)
+    allow_per_image: bool = setting(
+        False, "Consent to a method that sends values describing single images.", Role.SITE, *_OPERATIONAL
+    )
+    min_shard: int = setting(0, "A client with fewer images withholds them. A real site may raise it.", ge=0)
+
+    _split_sites = field_validator("sites", mode="before")(split_names)
+
+    @property
+    def deployed(self) -> bool:
+        return self.engine == "deployment"
+
+
+class Network(Group):
+    """The network and its input."""
+
+    backbone: str = setting(..., "See [below](#backbones).", min_length=1)
+    backbone_width: Annotated[int, Limit(1024)] = setting(
+        64, "The width of ResNet10's first stage, or the filters of `random-conv`.", Role.KEPT, ge=1
+    )
+    trainable_blocks: NonNegativeInt | Literal["all"] = setting(
+        "all", "`all`, or how many of the last blocks train. A number also freezes the stem.", Role.KEPT
+    )
+    mirror: bool = setting(True, "`random-conv` treats an image and its mirror image alike. Not on digits.", Role.KEPT)
+    cache_frozen: bool = setting(True, "Keep the frozen blocks' output on disk when `augment=none`.", Role.SAME_ROW)
+    image_size: int = setting(
+        ...,
+        "The side of the input. For a transformer, a multiple of its patch size, to which a preset's is moved.",
+        Role.KEPT,
+        ge=8,
+        le=2048,
+    )
+    augment: Augment = setting(
+        "crop-flip",
+        "`none`, `crop` or `crop-flip`. Up to 64 px an image is padded by an eighth and cropped; above, it is cropped "
+        "from 256/224 of the size.",
+        Role.KEPT,
+    )
+
+
+class Training(Group):
+    """Training at a client."""
+
+    rounds: int = setting(..., "Rounds per task.", ge=1)
+    local_epochs: int = setting(..., "Passes over a client's images in a round.", ge=1)
+    steps_per_epoch: int = setting(0, "A cap on the steps of each pass; 0 for none.", ge=0)
+    batch_size: int = setting(..., "Images per step.", ge=2)
+    optimizer: Literal["sgd", "adamw"] = setting("sgd", "`sgd` or `adamw`. It starts afresh in each round.")
+    lr: Rate = setting(..., "The learning rate. With `adamw` it is 0.001, unless you set it.", gt=0)
+    backbone_lr_scale: Rate = setting(1.0, "Multiplies `lr` for the backbone.", ge=0)
+    momentum: float = setting(0.9, "SGD's momentum, or AdamW's β₁.", ge=0, lt=1)
+    weight_decay: Rate = setting(..., "The optimiser's weight decay.", ge=0)
+    clip_norm: float = setting(0.0, "A cap on the gradient's norm; 0 for none.", ge=0)
+
+
+class Supervised(Group):
+    """When every domain has labels."""
+
+    token_width: Annotated[int, Limit(4096)] = setting(
+        256, "The width of the default network's tokens; 64 under `cpu`.", Role.KEPT, ge=4, multiple_of=4
+    )
+    test_fraction: float = setting(0.2, "The test split of a domain that has none.", Role.KEPT, gt=0, lt=1)
+    split_seed: int = setting(0, "Decides that split. `seed` does not move it.", Role.KEPT, ge=0)
+    validation: float = setting(
+        0.0,
+        "For tuning: hold out this share of the training images, and score on them instead of the test images. "
+        "A domain with validation images of its own is scored on those.",
+        Role.KEPT,
+        ge=0,
+        lt=1,
+    )
+
+
+class Arrivals(Group):
+    """How domains arrive, and are cut into shards."""
+
+    order: int = setting(1, "2 takes the catalogue's second order of domains.", Role.SAME_ROW, ge=1, le=2)
+    clients: Annotated[int, Limit(100_000)] = setting(20, "Clients at first; 10 on Office-Caltech10.", ge=1)
+    clients_per_round: int = setting(
+        10, "Clients sampled in each round; 5 there. It gives way if you choose fewer clients.", ge=1
+    )
+    new_clients: Annotated[int, Limit(100_000)] = setting(2, "Clients added with each task; 1 there.", ge=0)
+    transition: float = setting(0.8, "The share of existing clients that receive the new domain.", ge=0, le=1)
+    retain: Literal["previous", "none", "all"] = setting(
+        "previous", "What those clients keep: their `previous` shard, `none`, or `all`."
+    )
+    concentration: Annotated[float, Limit(1e9, least=1e-3)] = setting(
+        1.0, "Of the Dirichlet distribution of shard sizes. Lower is more uneven.", gt=0
+    )
+    init_from: str | None = setting(None, "The run that this one [continues](runs.md#adding-a-domain-later).")
+    earlier_domains: tuple[str, ...] = setting((), "The domains that this run has learnt.", Role.INTERNAL)
+    earlier_classes: tuple[str, ...] = setting((), "Its classes.", Role.INTERNAL)
+
+
+class Silos(Group):
+    """Which sites train."""
+
+    hold_out: str | None = setting(
+        None, "A site that never trains, and is scored on all its images.", Role.SAME_ROW, min_length=1
+    )
+
+
+class Target(Group):
+    """The target."""
+
+    target: str | None = setting(None, "The domain without labels.", Role.SAME_ROW)
+    target_lr: Rate = setting(1e-2, "The target's `lr`. Its SGD has Nesterov momentum.", gt=0)
+    target_backbone_lr_scale: Rate = setting(0.1, "The target's `backbone-lr-scale`; 0.01 under `cpu`.", ge=0)
+    target_weight_decay: Rate = setting(1e-3, "The target's `weight-decay`.", ge=0)

@@ -1,0 +1,64 @@
+"""Which scenario a request is for, and whose each key of a layer of settings is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedshift.common.config.options import dashed, keys_of, values_before
+from fedshift.common.config.request import Request, is_stored
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import UserError, suggest
+from fedshift.common.method import Method
+from fedshift.common.scenarios import SCENARIOS, Scenario, find_scenario, scenarios_of
+
+
+def choose_scenario(method: type[Method], request: Request) -> Scenario:
+    common = Request([_without_own(layer, method) for layer in request.layers])
+    supported = scenarios_of(method.scenario)
+    implied = [name for name in supported if any(map(common.get, SCENARIOS[name].implied_by))]
+    scenario = find_scenario(common.get("scenario") or (implied or supported)[0])
+    if scenario.name not in supported:
+        raise UserError(
+            f"{method.name} does not run in the {scenario.name} scenario, only in {' or '.join(supported)}."
+        )
+    return scenario
+
+
+def preset_of(method: type[Method], name: str, scenario: Scenario) -> dict[str, Any]:
+    """A method's preset may hold settings of the other scenarios that it runs in."""
+    elsewhere = set().union(*(SCENARIOS[other].keys for other in scenarios_of(method.scenario)))
+    unwanted = elsewhere - scenario.keys - keys_of(method.options)
+    return {key: value for key, value in method.presets.get(name, {}).items() if key not in unwanted}
+
+
+def sort_keys(
+    layer: Mapping[str, Any], method: type[Method], scenario: Scenario
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A layer's common settings, and the method's own."""
+    own_keys, common = keys_of(method.options), _without_own(layer, method)
+    for key in common:
+        if key not in keys_of(Settings):
+            raise UserError(f"Unknown setting '{key}' for {method.name}. {suggest(key, own_keys | scenario.keys)}")
+        if key not in scenario.keys:
+            raise UserError(f"'{key}' does not apply to {method.name} in the {scenario.name} scenario.")
+    for key in _table(layer):
+        if key not in own_keys:
+            hint = suggest(key, own_keys) if own_keys and key not in scenario.keys else "Take it out of [options]."
+            raise UserError(f"'{key}' is not one of {method.name}'s own options. {hint}")
+    own = values_before(method.options) if is_stored(layer) else {}
+    own |= {key: value for key, value in layer.items() if key not in common and key != "options"}
+    return common, own | _table(layer)
+
+
+def _without_own(layer: Mapping[str, Any], method: type[Method]) -> dict[str, Any]:
+    """A name that both have is the method's, unless the layer has the method's own in its table.
+
+    A stored run has all the method's own in its table, but for those that were left unset.
+    """
+    own_keys = keys_of(method.options) - _table(layer).keys()
+    if is_stored(layer):
+        own_keys -= keys_of(Settings)
+    return {key: value for key, value in layer.items() if key not in own_keys and key != "options"}
+
+
+def _table(layer: Mapping[str, Any]) -> dict[str, Any]:
+    return {dashed(key): value for key, value in layer.get("options", {}).items()}

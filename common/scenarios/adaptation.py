@@ -1,0 +1,90 @@
+"""Labelled sources help one target without labels."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedshift.common.config.groups import Target
+from fedshift.common.config.settings import Settings
+from fedshift.common.machine import cores
+from fedshift.common.record.results import Accuracy, Results
+from fedshift.common.scenarios.base import Closing, Columns, Scenario
+
+
+class Adaptation(Scenario):
+    name = family = "adaptation"
+    groups = (Target,)
+    headline = ("target_accuracy",)
+    presets = {
+        "cpu": {
+            "backbone": "facebook/dinov2-small",
+            "backbone-width": 16,
+            "image-size": 32,
+            "rounds": 8,
+            "local-epochs": 1,
+            "steps-per-epoch": 12,
+            "batch-size": 16,
+            "lr": 1e-2,
+            "weight-decay": 1e-4,
+        },
+        "paper": {
+            "backbone": "vit-s16",
+            "image-size": 224,
+            "rounds": 70,
+            "local-epochs": 1,
+            "steps-per-epoch": 100,
+            "batch-size": 64,
+            "lr": 1e-3,
+            "weight-decay": 1e-4,
+        },
+    }
+    pretrained = {
+        "cpu": {
+            "image-size": 168,
+            "augment": "none",
+            "trainable-blocks": 2,
+            "backbone-lr-scale": 0.01,
+            "target-backbone-lr-scale": 0.01,
+        },
+        "paper": {},
+    }
+    trial = {"domains": ("plain", "tinted", "grainy"), "rounds": 5}
+    short_trial = {"target": "grainy"}
+
+    def defaults(self, preset: str, dataset: str, asked: Callable[[str], Any]) -> dict[str, Any]:
+        values = super().defaults(preset, dataset, asked)
+        values.setdefault("threads", min(cores(), 4))  # The target trains alone, so it gets more than one core.
+        if asked("engine") == "deployment":  # There the domains are the sites.
+            values["domains"] = ()
+        return values
+
+    def busy_clients(self, settings: Settings) -> int:
+        return len(settings.domains) - 1
+
+    def introduce(self, settings: Settings) -> str:
+        return f"{', '.join(name for name in settings.domains if name != settings.target)} > {settings.target}"
+
+    def figures(self, settings: Settings, scores: list[Accuracy]) -> dict[str, Any]:
+        return {"target": settings.target, "target_accuracy": scores[-1].pooled_accuracy if scores else None}
+
+    def conclude(self, results: Results, folder: Path) -> Closing:
+        accuracy = "no labels" if results.target_accuracy is None else f"{results.target_accuracy:.2f}"
+        table = [["method", "target", "last-round accuracy (%)"], [results.method, str(results.target), accuracy]]
+        closing = Closing("", table)
+        if results.target_accuracy is None:
+            command = f"fedshift predict {shlex.quote(str(folder))} IMAGES --csv FILE"
+            closing.lines.append(f"To label the target's images: {command}")
+        return closing
+
+    def final_accuracy(self, results: Results) -> float | None:
+        return results.target_accuracy
+
+    def accuracies(self, results: Results, domain: str) -> list[float]:
+        return [results.target_accuracy] if domain == results.target and results.target_accuracy is not None else []
+
+    def variant(self, results: Results) -> str | None:
+        return results.target
+
+    def table(self, rows: Sequence[Sequence[Results]]) -> tuple[str, list[Columns]]:
+        return "Target accuracy (%) after the last round", self._by_variant(rows)

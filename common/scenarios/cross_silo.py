@@ -1,0 +1,77 @@
+"""One client per site, all training together from the start."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fedshift.common.config.groups import Silos, Supervised
+from fedshift.common.config.settings import Settings
+from fedshift.common.names import match_domain
+from fedshift.common.record.results import Accuracy, Results
+from fedshift.common.scenarios.base import Closing, Columns, apart
+from fedshift.common.scenarios.supervised import SupervisedScenario
+
+TASK = "all sites"
+
+
+def is_held_out(settings: Settings, site: str, domain: str) -> bool:
+    """A real site may hold several domains, so `hold-out` can name either."""
+    return settings.hold_out is not None and match_domain(settings.hold_out, [site, domain]) is not None
+
+
+class CrossSilo(SupervisedScenario):
+    name = "cross-silo"
+    groups = (Supervised, Silos)
+    implied_by = ("hold-out",)
+    headline = ("last", "unseen_accuracy")
+
+    def as_methods_see(self, settings: Settings) -> Settings:
+        """Methods take each domain for a task, and here there is only one."""
+        return settings.model_copy(update={"domains": (TASK,)})
+
+    def busy_clients(self, settings: Settings) -> int:
+        return len(settings.domains)
+
+    def introduce(self, settings: Settings) -> str:
+        together = " + ".join(name for name in settings.domains if name != settings.hold_out)
+        return f"{together}, with {settings.hold_out} held out" if settings.hold_out else together
+
+    def figures(self, settings: Settings, scores: list[Accuracy]) -> dict[str, Any]:
+        figures = super().figures(settings, scores) | {"hold_out": settings.hold_out}
+        figures["last"] = scores[-1].pooled_accuracy if scores else None
+        if settings.hold_out and scores:
+            figures |= scores[-1].model_dump(include={"seen_accuracy", "unseen_accuracy"})
+        return figures
+
+    def conclude(self, results: Results, folder: Path) -> Closing:
+        step = results.steps[-1]
+        table = [["domain", "images", "accuracy (%)"]]
+        table += [[name, str(step.images[name]), f"{value:.2f}"] for name, value in step.per_domain.items()]
+        table.append(["pooled", str(sum(step.images.values())), f"{step.pooled_accuracy:.2f}"])
+        closing = Closing(f"{results.method}: {results.scored_on} accuracy", table)
+        if results.unseen_accuracy is not None and results.seen_accuracy is not None:
+            closing.lines.append(
+                f"{results.hold_out} never trained. Accuracy is {results.unseen_accuracy:.2f} there, "
+                f"and {results.seen_accuracy:.2f} at the other sites."
+            )
+        return closing
+
+    def final_accuracy(self, results: Results) -> float | None:
+        return results.unseen_accuracy if results.hold_out else results.last
+
+    def variant(self, results: Results) -> str | None:
+        return results.hold_out
+
+    def scored_on(self, results: Results) -> str:
+        return "unseen" if results.hold_out else results.scored_on
+
+    def table(self, rows: Sequence[Sequence[Results]]) -> tuple[str, list[Columns]]:
+        first = rows[0][0]
+        if first.hold_out:
+            return "Accuracy (%) at the site that was held out, after the last round", self._by_variant(rows)
+        tables = []
+        for runs in rows:
+            columns = {name: [x for run in runs for x in self.accuracies(run, name)] for name in sorted(first.domains)}
+            columns[apart("Pooled", first.domains)] = [run.steps[-1].pooled_accuracy for run in runs]
+            tables.append(columns)
+        return f"Each site's {first.scored_on} accuracy (%) after the last round", tables

@@ -1,0 +1,93 @@
+"""Domains arrive one after another, and each is a task."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from fedshift.common.config.catalogue import entry
+from fedshift.common.config.groups import Arrivals, Supervised
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import UserError
+from fedshift.common.record.results import Accuracy, Results, Step
+from fedshift.common.scenarios.base import Closing, Columns
+from fedshift.common.scenarios.supervised import SupervisedScenario
+
+
+def incremental_figures(steps: Sequence[Step]) -> dict[str, float | None]:
+    """Avg and Last of the pooled accuracies. Forgetting is the mean drop from its best of each earlier domain.
+
+    A continued run may be unable to score earlier domains. If it can score none, its forgetting is unknown.
+    """
+    if not steps:
+        return dict.fromkeys(("avg", "last", "forgetting"))
+    final = steps[-1].per_domain
+    earlier = [step.domain for step in steps[:-1] if step.domain in final]
+    drops = [max(step.per_domain.get(name, 0) for step in steps) - final[name] for name in earlier]
+    pooled = [step.pooled_accuracy for step in steps]
+    forgetting = fmean(drops) if drops else 0.0 if len(steps) == 1 else None
+    return {"avg": fmean(pooled), "last": pooled[-1], "forgetting": forgetting}
+
+
+class Incremental(SupervisedScenario):
+    name = "incremental"
+    groups = (Supervised, Arrivals)
+    implied_by = ("init-from",)
+    headline = ("avg", "last", "forgetting")
+    has_tasks = True
+    short_trial = {"clients": 2, "clients-per-round": 2}
+
+    def defaults(self, preset: str, dataset: str, asked: Callable[[str], Any]) -> dict[str, Any]:
+        values = super().defaults(preset, dataset, asked)
+        if str(asked("order")) == "2":
+            if not entry(dataset).second_order:
+                raise UserError(f"The dataset '{dataset}' has no second order. Give yours with --domains.")
+            values["domains"] = entry(dataset).second_order
+        return values
+
+    def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
+        if bool(settings.init_from) != bool(settings.earlier_domains):
+            raise UserError("earlier-domains is read from the run in --init-from, and cannot be set by itself.")
+        if settings.deployed or settings.clients_per_round <= settings.clients:
+            return settings
+        if chosen_in("clients") > chosen_in("clients-per-round"):
+            return settings.model_copy(update={"clients_per_round": settings.clients})
+        raise UserError(f"clients-per-round={settings.clients_per_round} is more than clients={settings.clients}.")
+
+    def busy_clients(self, settings: Settings) -> int:
+        return settings.clients_per_round
+
+    def introduce(self, settings: Settings) -> str:
+        return " > ".join(settings.domains)
+
+    def figures(self, settings: Settings, scores: list[Accuracy]) -> dict[str, Any]:
+        figures = super().figures(settings, scores) | incremental_figures(self._steps(settings, scores))
+        if settings.init_from:
+            figures |= settings.model_dump(include={"init_from", "earlier_domains"})
+        return figures
+
+    def conclude(self, results: Results, folder: Path) -> Closing:
+        table = [["after", *results.domains, "pooled"]]
+        for step in results.steps:
+            cells = [f"{step.per_domain[name]:.2f}" if name in step.per_domain else "" for name in results.domains]
+            table.append([step.domain, *cells, f"{step.pooled_accuracy:.2f}"])
+        closing = Closing(f"{results.method}: {results.scored_on} accuracy (%)", table)
+        forgetting = "unknown" if results.forgetting is None else f"{results.forgetting:.2f}"
+        closing.lines.append(f"Avg {results.avg:.2f}   Last {results.last:.2f}   Forgetting {forgetting}")
+        if unscored := [name for name in results.domains if name not in results.steps[-1].per_domain]:
+            names = ", ".join(unscored)
+            closing.warnings.append(f"Last leaves out {names}. To score an earlier domain, supply its test folder.")
+        if results.dataset == "folder" and not results.earlier_domains:
+            closing.lines.append("The domains came in turn. For sites that train together, use --scenario cross-silo.")
+        return closing
+
+    def table(self, rows: Sequence[Sequence[Results]]) -> tuple[str, list[Columns]]:
+        def known(runs: Sequence[Results], key: str) -> list[float]:
+            return [value for run in runs if (value := getattr(run, key)) is not None]
+
+        rule = f"Pooled {rows[0][0].scored_on} accuracy (%) after each task's last round"
+        return rule, [{key.title(): known(runs, key) for key in self.headline} for runs in rows]
+
+    def is_partly_scored(self, results: Results) -> bool:
+        lacks_a_domain = any(len(step.per_domain) < number for number, step in enumerate(results.steps, 1))
+        return lacks_a_domain or super().is_partly_scored(results)

@@ -1,0 +1,51 @@
+"""What the scenarios share in which every domain has labels."""
+
+from statistics import fmean
+from typing import Any
+
+from fedshift.common.config.settings import SCRATCH_BACKBONE, Settings
+from fedshift.common.record.results import Accuracy, Step
+from fedshift.common.scenarios.base import Scenario
+
+
+class SupervisedScenario(Scenario):
+    family = "incremental"
+    presets = {
+        "cpu": {
+            "backbone": SCRATCH_BACKBONE,
+            "backbone-width": 16,
+            "token-width": 64,
+            "image-size": 32,
+            "rounds": 10,
+            "local-epochs": 4,
+            "batch-size": 32,
+            "lr": 0.03,
+            "clip-norm": 1.0,
+            "weight-decay": 1e-5,
+        },
+        "paper": {
+            "backbone": SCRATCH_BACKBONE,
+            "image-size": 32,
+            "rounds": 30,
+            "local-epochs": 20,
+            "batch-size": 64,
+            "lr": 0.03,
+            "weight-decay": 1e-5,
+        },
+    }
+    # Without augmentation, the frozen blocks run once per image.
+    pretrained = {
+        "cpu": {"image-size": 168, "augment": "none", "trainable-blocks": 0, "backbone-lr-scale": 0.01},
+        "paper": {"image-size": 224, "backbone-lr-scale": 0.01},
+    }
+    trial = {"domains": ("plain", "slanted"), "rounds": 3}
+
+    def _steps(self, settings: Settings, scores: list[Accuracy]) -> list[Step]:
+        return [
+            Step(domain=task, mean_accuracy=fmean(score.per_domain.values()), **score.as_json())
+            for task, score in zip(self.as_methods_see(settings).domains, scores, strict=False)
+        ]
+
+    def figures(self, settings: Settings, scores: list[Accuracy]) -> dict[str, Any]:
+        steps = [{"domain": step.domain} | step.as_json() for step in self._steps(settings, scores)]
+        return {"scored_on": "validation" if settings.validation else "test", "steps": steps}

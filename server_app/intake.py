@@ -1,0 +1,83 @@
+"""What the server does with the replies to one stage: it checks each, and folds the good ones as they arrive."""
+
+from flwr.app import Message, MetricRecord
+
+from fedshift.common.errors import UserError
+from fedshift.common.method import MEAN_WEIGHTS, Server, Stage, Update
+from fedshift.common.method.reduction import Reducer
+from fedshift.common.method.server import mean_loss, read_update, returns_of, takes_whole_replies
+from fedshift.common.wire import WITHHELD, Tensors, all_finite, mismatch, pack, unpack
+from fedshift.server_app.federation import Federation
+from fedshift.server_app.folding import InOrder
+
+
+class Intake:
+    """`images` is how many each client holds for the stage."""
+
+    def __init__(self, server: Server, stage: Stage, images: dict[str, int], federation: Federation) -> None:
+        self._server, self._images, self._audits = server, images, federation.audits
+        self._returns = returns_of(type(server), stage.name)
+        if stage.returns not in (MEAN_WEIGHTS, self._returns):
+            raise UserError(f"The stage '{stage.name}' says what it returns, so it must be in `declared_stages`.")
+        self._folds = not takes_whole_replies(server)
+        self._reducer = Reducer(self._returns)
+        self._order = InOrder(images, self._reducer.add, federation.in_flight)
+
+    def take(self, client: str, reply: Message) -> str | None:
+        """Return why the reply must not be used, if so. A reply that is folded keeps only its numbers."""
+        metrics = reply.content["metrics"]
+        if WITHHELD in metrics:
+            if not isinstance(metrics[WITHHELD], int) or metrics[WITHHELD] != self._images[client]:
+                return "it withheld a wrong number of images"
+            self._order.put(client, None)
+            return None
+        if not isinstance(metrics.get("loss", 0), int | float):
+            return "its loss is not a number"
+        update, expected = read_update(reply.content), self._server.expected(client)
+        if problem := self._fault(client, update, expected):
+            return problem
+        if self._folds:
+            for name in list(update.records):
+                del reply.content[name]
+                if name in self._returns and name not in expected:  # Its shapes have not been checked.
+                    del update.records[name]
+            self._order.put(client, update)
+        return None
+
+    def finish(self, number: int, replies: list[Message]) -> MetricRecord | None:
+        """Give the server its new weights, and return the stage's metrics."""
+        server = self._server
+        if self._folds:
+            self._order.finish()
+            weights = server.finish_stage(self._reducer.replies())
+            metrics = mean_loss(reply.content for reply in replies)
+            if weights is not None:  # Copies, as from the wire: the method may keep the originals in its state.
+                weights = unpack(pack(weights))
+        else:
+            arrays, metrics = server.aggregate_train(number, replies)
+            weights = None if arrays is None else unpack(arrays)
+        if weights is not None:
+            server.weights = weights
+        return metrics
+
+    def _fault(self, client: str, update: Update, expected: dict[str, Tensors | None]) -> str | None:
+        if update.client != client:
+            return f"it answered as {update.client!r}"
+        if update.examples < 1:
+            return "it trained on no images"
+        if update.examples > 2**53:
+            return "it claims an impossible number of images"
+        for name, template in expected.items():
+            if name not in update.records:
+                return f"its reply lacks '{name}'"
+            if template is not None and (problem := mismatch(update.records[name], template)):
+                return f"in its '{name}', {problem}"
+        if not all_finite(update.records):
+            return "its reply holds NaN or infinity; if training diverged, lower lr or set clip-norm"
+        return self._server.implausible(update) or (self._audit(update) if self._audits else None)
+
+    def _audit(self, update: Update) -> str | None:
+        for name, sent in self._returns.items():
+            if sent.audit and name in update.records and (problem := sent.audit(update.records[name], update.examples)):
+                return problem
+        return None

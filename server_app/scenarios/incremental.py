@@ -1,0 +1,42 @@
+"""A task for each domain, with clients sampled in every round."""
+
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import UserError
+from fedshift.common.method import Turn
+from fedshift.common.roster import Member
+from fedshift.common.sites import DomainReport, SiteReport, trained_on
+from fedshift.server_app.agreement import Casting, labelled_domains, sitting_out
+from fedshift.server_app.schedule import Schedule
+
+
+class IncrementalSchedule(Schedule):
+    @staticmethod
+    def cast(reports: dict[str, SiteReport], settings: Settings) -> Casting:
+        sources = {name: report for name, report in reports.items() if report.role != "target"}
+        domains, held = labelled_domains(sources, settings)
+        members = [_member(name, parts, domains, settings) for name, parts in held.items()]
+        for task, domain in enumerate(domains):
+            if domain not in settings.earlier_domains and not any(member.arrived[task] for member in members):
+                raise UserError(f"No site has training images of '{domain}'.")
+        return Casting(domains, held, members, sitting_out(reports, held))
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return self.roster.domains
+
+    def audiences(self, turn: Turn) -> dict[str, list[str]]:
+        present = [member.name for member in self.roster.members if member.train[turn.task]]
+        arrivals = [member.name for member in self.roster.members if member.arrived[turn.task]]
+        return {"sampled": self._draw(present, self.settings.clients_per_round, turn), "arrivals": arrivals}
+
+
+def _member(name: str, parts: dict[str, DomainReport], domains: tuple[str, ...], settings: Settings) -> Member:
+    new = {
+        domain: part.train for domain, part in parts.items() if part.train and domain not in settings.earlier_domains
+    }
+    return Member(
+        name=name,
+        train=tuple(sum(new[domain] for domain in task) for task in trained_on(domains, new, settings.retain)),
+        arrived=tuple(new.get(domain, 0) for domain in domains),
+        scored=tuple(sum(parts[d].scored for d in domains[: task + 1] if d in parts) for task in range(len(domains))),
+    )

@@ -1,0 +1,52 @@
+"""A scenario's side of the server: which tasks there are, and who takes part in a stage."""
+
+from abc import ABC, abstractmethod
+
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import UserError
+from fedshift.common.method import Stage, Turn
+from fedshift.common.record.results import Accuracy
+from fedshift.common.roster import Roster
+from fedshift.common.scores.tally import Tally
+from fedshift.common.sites import SiteReport
+from fedshift.common.training.seeds import generator
+from fedshift.server_app.agreement import Casting
+
+
+class Schedule(ABC):
+    def __init__(self, settings: Settings, roster: Roster) -> None:
+        self.settings, self.roster = settings, roster
+
+    @staticmethod
+    @abstractmethod
+    def cast(reports: dict[str, SiteReport], settings: Settings) -> Casting:
+        """The part of each real site."""
+
+    @property
+    @abstractmethod
+    def tasks(self) -> tuple[str, ...]:
+        """What each task is about."""
+
+    @abstractmethod
+    def audiences(self, turn: Turn) -> dict[str, list[str]]:
+        """The clients that each kind of stage reaches in this round."""
+
+    def detailed(self, accuracy: Accuracy, tallies: dict[str, Tally]) -> Accuracy:
+        """The accuracy, with whatever else the scenario makes of each client's counts."""
+        return accuracy
+
+    def recipients(self, stage: Stage, turn: Turn) -> dict[str, int]:
+        """The clients, and how many images each has for the stage."""
+        audiences = self.audiences(turn)
+        if stage.to not in audiences:
+            raise UserError(f"The stage '{stage.name}' goes to '{stage.to}', but here there is only {list(audiences)}.")
+        sizes = {m.name: (m.arrived if stage.to == "arrivals" else m.train)[turn.task] for m in self.roster.members}
+        return {name: sizes[name] for name in audiences[stage.to]}
+
+    def scorers(self, task: int) -> dict[str, int]:
+        """The clients that hold test images, and how many."""
+        return {member.name: member.scored[task] for member in self.roster.members if member.scored[task]}
+
+    def _draw(self, names: list[str], count: int, turn: Turn) -> list[str]:
+        order = generator(self.settings.seed, "sample", turn.task, turn.round).permutation(len(names))
+        return [names[place] for place in order[:count]]

@@ -1,0 +1,70 @@
+"""The accuracy after a round, from each client's counts of right answers."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+from flwr.app import ConfigRecord, Message
+
+from fedshift.common.errors import RunError
+from fedshift.common.method import Server
+from fedshift.common.record.results import Accuracy
+from fedshift.common.scores.tally import Tally
+from fedshift.common.wire import pack
+from fedshift.server_app.asking import Asker, Question
+from fedshift.server_app.checkpoint import Progress
+from fedshift.server_app.schedule import Schedule
+
+
+def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
+    """None if no client has labelled images to score."""
+    if not (images := schedule.scorers(asker.turn.task)):
+        return None
+    roster, number, arrays = schedule.roster, asker.number, pack(server.weights)
+    server.turn = replace(asker.turn, stage="")
+
+    def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
+        server.recipients = nodes
+        return server.configure_evaluate(number, arrays, config, asker.federation.grid)
+
+    def fault(client: str, reply: Message) -> str | None:
+        is_right = _is_a_tally_of(images[client], roster.domains, _metrics(reply))
+        return None if is_right else f"its counts are not those of its {images[client]} images"
+
+    needed = asker.scorers_needed(len(images))
+    exchange = asker.ask(Question(images, {"stage": ""}, write, fault, lambda so_far: needed))
+    asker.progress.count(exchange)
+    if len(exchange.replies) < needed:
+        raise RunError(f"Scoring after round {number} is incomplete.\n{exchange.explain()}")
+    tally = Tally.from_metrics(server.aggregate_evaluate(number, list(exchange.replies.values())) or {})
+    domains = [name for name in scorable(schedule, asker.progress) if name in tally.total]
+    if not domains:
+        raise RunError(f"After round {number}, no site that holds test images replied.\n{exchange.explain()}")
+    if exchange.dropped:
+        asker.federation.observer.warn(f"The accuracy after round {number} leaves out {exchange.explain()}")
+    accuracy = Accuracy(
+        pooled_accuracy=100 * sum(tally.correct[n] for n in domains) / sum(tally.total[n] for n in domains),
+        per_domain={name: 100 * tally.correct[name] / tally.total[name] for name in domains},
+        images={name: tally.total[name] for name in domains},
+        unscored_sites=exchange.dropped,
+    )
+    tallies = {client: Tally.from_metrics(_metrics(reply)) for client, reply in exchange.replies.items()}
+    return schedule.detailed(accuracy, tallies)
+
+
+def scorable(schedule: Schedule, progress: Progress) -> list[str]:
+    """If a domain has changed since an earlier run cut its test images, a new cut would hold training images."""
+    roster, earlier = schedule.roster, schedule.settings.earlier_domains
+    changed = [name for name in earlier if roster.cut.get(name) not in (None, progress.cut.get(name))]
+    return [name for name in roster.domains if name not in changed]
+
+
+def _metrics(reply: Message) -> dict[str, Any]:
+    return dict(reply.content.metric_records.get("metrics") or {})
+
+
+def _is_a_tally_of(images: int, domains: Collection[str], metrics: dict[str, Any]) -> bool:
+    tally = Tally.from_metrics(metrics)
+    if tally.as_metrics() != metrics or tally.total.keys() - set(domains):
+        return False
+    return tally.is_possible() and tally.total.total() == images

@@ -1,0 +1,1 @@
+"""Methods for sites that train together from the start."""

@@ -1,0 +1,109 @@
+"""Installed copies, used from outside the checkout."""
+
+import json
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+from fedshift.common.version import VERSION
+from tests.support.helpers import ROOT, copy_checkout
+
+pytestmark = pytest.mark.slow
+
+
+def call(*arguments, cwd):
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, arguments)), cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(("kind", "engine", "method"), [("wheel", "ray", "reffil"), ("git", "inline", "fdac")])
+def test_an_installed_copy_runs_the_demo_beside_hugging_face_datasets(tmp_path, kind, engine, method):
+    source = copy_checkout(tmp_path / "source")
+    if kind == "wheel":  # built from the sdist, which is thereby tested too
+        call(sys.executable, "-m", "build", "--no-isolation", cwd=source)
+        (package,) = (source / "dist").glob("*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            call("git", *arguments, cwd=source)
+        package = f"git+{source.as_uri()}"
+
+    # A new environment that borrows the dependencies. It does not read the .pth file of an editable fedshift.
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env" / "bin" / "python"
+    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    call(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--ignore-installed",
+        package,
+        cwd=tmp_path,
+    )
+    shutil.rmtree(source)
+    assert sorted(path.name.split("-")[0] for path in packages.iterdir()) == ["borrowed.pth", "fedshift", "fedshift"]
+
+    code = "import datasets, fedshift.datasets.demo as ours; print(datasets.load_dataset.__name__, ours.__file__)"
+    name, ours = call(python, "-c", code, cwd=tmp_path).split(maxsplit=1)
+    assert name == "load_dataset" and Path(ours).is_relative_to(packages)
+    call(
+        python.with_name("fedshift"),
+        "run",
+        "--method",
+        method,
+        "--engine",
+        engine,
+        "--set",
+        "rounds=1",
+        "--out",
+        "run",
+        cwd=tmp_path,
+    )
+    assert json.loads((tmp_path / "run" / "results.json").read_text())["status"] == "completed"
+
+
+def test_looking_up_flowers_components_imports_nothing_of_ours():
+    """Flower does that in one thread while another imports them."""
+    components = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["components"]
+    script = (
+        "import sys; from flwr.supercore.object_ref import validate\n"
+        "print([validate(name, project_dir=sys.argv[1])[0] for name in sys.argv[2:]], 'fedshift' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-P", "-c", script, ROOT, *components.values()], text=True)
+    assert printed.strip() == "[True, True] False"
+
+
+def test_the_version_and_the_images_packages_agree_with_the_project():
+    """The image installs fedshift without looking at its dependencies."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert project["version"] == VERSION
+    pins = dict(
+        re.findall(
+            r"([\w-]+)==([\w.]+)", (ROOT / "docker/requirements.txt").read_text() + (ROOT / "Dockerfile").read_text()
+        )
+    )
+    for needed in map(
+        Requirement,
+        [
+            *project["dependencies"],
+            *project["optional-dependencies"]["data"],
+            *project["optional-dependencies"]["dicom"],
+        ],
+    ):
+        assert pins[needed.name] in needed.specifier

@@ -1,0 +1,185 @@
+"""The closed-form head against scikit-learn, and each shard counted once."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import multivariate_normal
+from sklearn.linear_model import Ridge
+from sklearn.metrics.pairwise import cosine_similarity
+from sklearn.neighbors import kneighbors_graph
+
+from fedshift.client_app.site import SimulatedSite
+from fedshift.common.errors import RunError
+from fedshift.common.method import Update
+from fedshift.common.record.tensor_files import load_groups
+from fedshift.strategies.adaptation.fedridge_adapt import (
+    Options,
+    confident_weights,
+    neighbour_graph,
+    propagate,
+    self_train,
+)
+from fedshift.strategies.ridge import Statistics, measure, solve
+from tests.support.helpers import Traffic, configure, halves, same, short_settings, tensor_images
+
+RANDOM = {"backbone": "random-conv", "min-shard": 0}
+
+
+def pooled_head(features, labels, classes, ridge):
+    features = features.numpy()
+    fitted = Ridge(alpha=ridge * features.var(0).sum()).fit(features, np.eye(classes)[labels.numpy()])
+    return fitted.coef_, fitted.intercept_
+
+
+def assert_is_pooled(weights, features, labels, classes, ridge):
+    coefficients, intercept = pooled_head(features, labels, classes, ridge)
+    np.testing.assert_allclose(weights["head.weight"], coefficients, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(weights["head.bias"], intercept, rtol=1e-5, atol=1e-6)
+
+
+def counted(finished):
+    return int(load_groups(finished.folder / "checkpoint.safetensors")[0]["state/statistics"]["counts"].sum())
+
+
+@given(
+    st.permutations(range(40)),
+    st.lists(st.lists(st.integers(1, 5), min_size=1, max_size=3), min_size=2, max_size=3).filter(
+        lambda tasks: sum(map(sum, tasks)) <= 40
+    ),
+    st.sampled_from([0.01, 1.0]),
+    st.sampled_from([0, 20]),
+)
+def test_any_split_and_order_gives_the_pooled_head(order, tasks, ridge, expansion):
+    settings = RANDOM | {"backbone-width": 1, "ridge": ridge, "expansion": expansion}
+    server, client = halves("fedridge", settings, count=1)
+    x = torch.randn(40, 8, 1, 1, generator=torch.Generator().manual_seed(0))
+    labels, rest = torch.arange(40) % 3, list(order)
+
+    def upload(rows):
+        statistics = measure(client.model, tensor_images(x[rows], labels[rows]))
+        return Update("any", len(rows), {"statistics": statistics.as_record()})
+
+    for sizes in tasks:
+        weights = server.aggregate([upload([rest.pop() for _ in range(size)]) for size in sizes])
+    used = sorted(set(order) - set(rest))
+    assert_is_pooled(weights, client.model.features(x[used]), labels[used], 3, ridge)
+    assert same(weights, halves("fedridge", settings, count=1)[0].aggregate([upload(used)]))
+
+
+@pytest.mark.parametrize("noise", [0.3, 3.0])
+def test_the_automatic_ridge_has_the_highest_evidence(noise):
+    labels = torch.arange(60) % 3
+    features = (torch.randn(3, 25)[labels] + noise * torch.randn(60, 25)).double()
+    statistics = Statistics.empty(25, 3)
+    statistics.add(features, labels)
+    basis = np.linalg.svd(np.ones((1, 60)))[2][1:]  # what is left of the images once the intercept is fitted
+    x, y = basis @ features.numpy(), basis @ np.eye(3)[labels]
+
+    def evidence(ridge):
+        kernel = np.eye(59) + x @ x.T / (ridge * features.numpy().var(0).sum())
+        scale = np.trace(y.T @ np.linalg.solve(kernel, y)) / y.size
+        return multivariate_normal(cov=scale * kernel).logpdf(y.T).sum()
+
+    assert solve(statistics, "auto")["ridge"].item() == pytest.approx(max(10 ** (np.arange(-8, 9) / 2), key=evidence))
+
+
+@pytest.mark.parametrize("retain", ["previous", "all"])
+def test_a_run_equals_joint_training_on_the_shards_that_were_not_withheld(run, digits, retain):
+    settings = RANDOM | {"ridge": 0.1, "min-shard": 6, "retain": retain, "data": str(digits)}
+    finished, site = run("fedridge", settings), SimulatedSite(configure(**short_settings("fedridge", settings)))
+    shards = [
+        {domain: rows[domain]}
+        for holdings in site.population.values()
+        for domain, rows in zip(site.corpus.order, holdings.train, strict=True)
+        if domain in rows
+    ]
+    accepted = [images for shard in shards if len(images := site.images(shard, labelled=True)) >= 6]
+    model = site.fresh_model()
+    features = torch.cat([images.outputs(model, model.features) for images in accepted])
+    assert_is_pooled(finished.weights, features, torch.cat([images.labels for images in accepted]), 4, 0.1)
+    assert finished.results["withheld_images"] == 3 * 19 - len(features) > 0
+
+
+def test_a_withheld_shard_sends_nothing_but_its_size(run):
+    finished = run("fedridge", RANDOM | {"min-shard": 6}, intercept=(traffic := Traffic()))
+    withheld = {(row["task"] - 1, name) for row in finished.metrics for name in row["stages"][0]["withheld"]}
+    assert withheld == {(config["task"], config["client"]) for config, _, up in traffic if not up} != set()
+    with pytest.raises(RunError, match="fewer images than min-shard"):
+        run("fedridge", RANDOM | {"min-shard": 100})
+
+
+def test_lost_replies_are_asked_for_again_and_counted_once(run):
+    asked = []
+
+    def lose_each_first_reply_of_one_client(message, reply):
+        config = message.content["config"]
+        if config.get("stage") != "upload":
+            return reply
+        asked.append(key := (config["task"], config["client"]))
+        return None if key[1] == "client-0001" and asked.count(key) == 1 else reply
+
+    lossy = run("fedridge", RANDOM | {"round-timeout": 1e-3}, intercept=lose_each_first_reply_of_one_client)
+    assert {key[1] for key in asked if asked.count(key) > 1} == {"client-0001"}
+    assert counted(lossy) == 3 * 19 and lossy.results["dropped_replies"] == 0
+    assert same(lossy.weights, run("fedridge", RANDOM).weights)
+
+
+def test_the_order_of_the_domains_changes_no_bit(run):
+    backwards = run("fedridge", RANDOM | {"domains": "tinted,slanted,plain", "clients": 5})
+    assert same(backwards.weights, run("fedridge", RANDOM).weights)
+
+
+def test_a_pretrained_backbone_is_frozen_and_sees_224_px():
+    settings = configure(method="fedridge", backbone="dinov2-small").settings
+    assert (settings.image_size, settings.trainable_blocks, settings.augment) == (224, 0, "none")
+    assert configure(method="fedridge", dataset="pacs", data="/pacs").settings.backbone == "random-conv"
+
+
+@pytest.mark.parametrize("mirror", [True, False])
+def test_random_features_ignore_mirroring_only_if_asked(mirror):
+    backbone = configure(method="fedridge", mirror=mirror).build(("a", "b"))[1]
+    pixels = torch.randint(256, (2, 48, 48, 3), dtype=torch.uint8)
+    assert torch.allclose(backbone.prepare(pixels), backbone.prepare(pixels.flip(2)), atol=1e-6) == mirror
+
+
+def test_propagation_approaches_its_closed_form_on_the_graph_of_nearest_neighbours():
+    features, start = torch.randn(30, 5).double(), torch.rand(30, 3).double().softmax(1)
+    cosines = cosine_similarity(features - features.mean(0))
+    links = kneighbors_graph(features - features.mean(0), 4, metric="cosine").toarray() * cosines.clip(0) ** 3
+    links = links + links.T
+    expected = links / np.sqrt(np.outer(links.sum(1), links.sum(1)))
+    graph = neighbour_graph(features, 4)
+    np.testing.assert_allclose(graph.to_dense(), expected, atol=1e-5)
+    limit = np.linalg.solve(np.eye(30) - 0.5 * expected, start.numpy())
+    np.testing.assert_allclose(propagate(graph, start, 0.5), limit / limit.sum(1, keepdims=True), atol=1e-4)
+
+
+def test_each_predicted_class_weighs_the_same():
+    first = torch.tensor([0.9, 0.6, 0.8, 0.7, 0.2])
+    assert confident_weights(torch.stack([first, 1 - first], 1), 0.5).tolist() == [0.25, 0, 0.25, 0, 0.5]
+
+
+def test_self_training_undoes_a_shift_without_evening_out_a_rare_class():
+    centres, labels = 4 * torch.eye(3, 10).double(), torch.arange(300) % 3
+    sources = Statistics.empty(10, 3)
+    sources.add(centres[labels] + 0.4 * torch.randn(300, 10), labels)
+    truth = torch.tensor([0] * 140 + [1] * 140 + [2] * 20)
+    target = centres[truth] + 0.4 * torch.randn(300, 10) + 0.45 * (centres[0] - centres[1])
+
+    def accuracy(head):
+        return ((target.float() @ head["head.weight"].T + head["head.bias"]).argmax(1) == truth).float().mean()
+
+    start = solve(sources, "auto")
+    assert accuracy(start) < 0.95 and accuracy(self_train(sources, start, target, Options())) > 0.99
+
+
+def test_adaptation_sends_each_source_once_and_only_a_head_back(run):
+    finished = run("fedridge-adapt", RANDOM, intercept=(traffic := Traffic()))
+    sent = [(config["client"], list(up)) for config, _, up in traffic]
+    assert sent == [("plain", ["statistics"]), ("slanted", ["statistics"]), ("tinted", ["weights"])]
+    assert all("pooled_accuracy" in row for row in finished.metrics)
+    assert configure(method="fedridge-adapt").settings.backbone == "random-conv"
+    real = configure(method="fedridge-adapt", data="/any").settings
+    assert (real.backbone, real.image_size) == ("facebook/dinov2-small", 224)

@@ -1,0 +1,53 @@
+"""Small collections of images, laid out as people keep them."""
+
+import zlib
+
+import numpy as np
+from PIL import Image
+from typer.testing import CliRunner
+
+from fedshift.cli import app
+from fedshift.datasets.simulation import load_corpus
+from tests.support.helpers import configure, short_settings
+
+SITES, CLASSES = ("north", "south"), ("benign", "malignant")
+
+
+def picture(name):
+    """Noise that depends on the name alone."""
+    return np.random.default_rng(zlib.crc32(str(name).encode(errors="replace"))).integers(
+        256, size=(8, 8), dtype=np.uint8
+    )
+
+
+def put(root, *names, dtype=np.uint8):
+    """Image files under these names, whatever their endings say."""
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture(name).astype(dtype)).save(root / name, "PNG")
+    return root
+
+
+def tree(root, pattern, count=6, **more):
+    """`pattern` may use {site}, {label}, {kind} (the label's number) and {n}."""
+    cells = [(site, kind, n) for site in SITES for kind in range(2) for n in range(count)]
+    return put(
+        root, *{pattern.format(site=site, kind=kind, label=CLASSES[kind], n=n) for site, kind, n in cells}, **more
+    )
+
+
+def corpus(data, method="finetune", **settings):
+    config = configure(**short_settings(method, {"data": str(data), **settings}))
+    return load_corpus(config.settings)
+
+
+def cli(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+def first_release_data(root):
+    """The first release dropped its .jfif files, took `val` for a class, and turned its deep images black."""
+    tree(root, "{site}/{label}/{n}.png")
+    tree(root, "{site}/{label}/deep-{n}.png", count=2, dtype=np.uint16)
+    tree(root, "{site}/{label}/{n}.jfif", count=1)
+    return put(root, *(f"{site}/val/{n}.png" for site in SITES for n in range(4)))

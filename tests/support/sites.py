@@ -1,0 +1,32 @@
+"""Real sites, played in this process."""
+
+import json
+
+from fedshift.common.config.resolve import Job
+from fedshift.launch.inline import InlineGrid
+from fedshift.server_app.observer import Observer
+from fedshift.server_app.run import serve
+from tests.support.helpers import Finished, configure, short_settings
+from tests.support.rig import copy_domains
+
+ONE_EACH = {"plain": ["plain"], "slanted": ["slanted"], "tinted": ["tinted"]}
+TWO_AND_ONE = {"a": ["plain", "tinted"], "b": ["slanted"]}
+
+
+class Sites:
+    def __init__(self, digits, folder, holdings):
+        self.folder, self.data = folder, copy_domains(digits, folder / "data", holdings)
+        self.configs = {
+            name: {"site": name, "data": str(data), "state": str(folder / name), "threads": 1, "device": "cpu"}
+            for name, data in self.data.items()
+        }
+        self.grid = None
+
+    def run(self, method, settings=None, out="run", resume=False, **grid):
+        given = {"engine": "deployment", "sites": list(self.configs), "round-timeout": 0.01, **(settings or {})}
+        self.grid = InlineGrid(dict(enumerate(self.configs.values(), 2)), **grid)
+        serve(self.grid, Job(configure(**short_settings(method, given)), self.folder / out, resume), Observer())
+        return Finished(self.folder / out)
+
+    def sent(self, name):
+        return [json.loads(line) for line in (self.folder / name / "sent.jsonl").read_text().splitlines()]
