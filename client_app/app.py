@@ -13,7 +13,7 @@ from flwr.clientapp import ClientApp
 from fedshift.client_app.node import Node
 from fedshift.client_app.order import Order
 from fedshift.client_app.real_site import RealSite, discreet, log_reply
-from fedshift.client_app.scoring import tally
+from fedshift.client_app.scoring import count_scores, tally
 from fedshift.client_app.site import SimulatedSite, Site
 from fedshift.client_app.stage import run_stage
 from fedshift.common.config.request import Request
@@ -58,6 +58,11 @@ def train(message: Message, context: Context) -> Message:
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
     return _answer(message, context, _ordered(tally))
+
+
+@app.evaluate("counts")
+def counts(message: Message, context: Context) -> Message:
+    return _answer(message, context, _ordered(count_scores))
 
 
 @lru_cache(maxsize=1)

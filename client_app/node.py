@@ -43,6 +43,8 @@ class Node(FileSettings):
     def overrule(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The server's settings, with this site's own paths, limits and consent in place of the server's."""
         own = {key: value for key, value in self.model_dump(by_alias=True).items() if key in keys_with(Role.SITE)}
+        if self.group_by == "auto" or asked.get("reading") == 1:  # A run from before groups keeps its split.
+            own["group-by"] = asked.get("group-by", "auto")
         own["min-shard"] = max(asked["min-shard"], self.min_shard)
         own |= {"method": _sent_method(asked["method"]), "backbone": self._backbone(asked["backbone"])}
         return {key: value for key, value in asked.items() if key != "data"} | own

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Json
 
 from fedshift.client_app.store import Step
 from fedshift.common.config.options import dashed
+from fedshift.common.scores.calibration import Calibration
 
 _AFTER_EVERY_STAGE = 10**6
 
@@ -22,6 +23,7 @@ class Order(BaseModel):
     audience: str = ""
     store: Path = Path()  # for the state of simulated clients
     stored: Json[dict[str, Step]] = {}  # the last step at which each client is known to have stored state
+    calibration: Json[Calibration] | None = None
 
     @property
     def step(self) -> Step:

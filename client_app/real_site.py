@@ -21,8 +21,9 @@ from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.model_file import ModelHeader, save_model
-from fedshift.common.record.predictions import Prediction, as_csv
+from fedshift.common.record.predictions import as_csv, labelled
 from fedshift.common.record.tensor_files import save_tensors
+from fedshift.common.scores.calibration import Calibration
 from fedshift.common.sites import Charter, SiteReport, Software
 from fedshift.common.wire import Tensors, layout_of
 from fedshift.datasets.decode import name_unreadable
@@ -94,14 +95,15 @@ class RealSite(Site):
         self.folder.write_config(self.config.as_table())
         if backbone.frozen:
             save_tensors(self.folder.frozen, backbone.frozen.state_dict())
-        header = ModelHeader(classes=classes, architecture=backbone.architecture)
+        header = ModelHeader(classes=classes, architecture=backbone.architecture, calibration=order.calibration)
         save_model(self.folder.model, weights | self.local_part(model.state_dict()), header)
         if self.node.site == self.config.settings.target:
             images = self.images({name: np.arange(len(paths)) for name, paths in self.data.paths.items()}, False)
             paths = [Path(path) for paths in self.data.paths.values() for path in paths]
-            confidences, labels = (part.tolist() for part in images.outputs(model).softmax(1).max(1))
-            rows = zip(paths, [classes[label] for label in labels], confidences, strict=True)
-            write_atomically(self.folder.path / "predictions.csv", as_csv(map(Prediction._make, rows)))
+            probabilities, labels = (order.calibration or Calibration()).decide(images.outputs(model))
+            write_atomically(
+                self.folder.path / "predictions.csv", as_csv(labelled(paths, classes, probabilities, labels))
+            )
 
 
 def discreet(error: Exception) -> str:

@@ -1,13 +1,17 @@
 """Scoring a client's held-out images. No method's client half runs here, so a target's labels stay out of its reach."""
 
+import torch
 from flwr.app import MetricRecord, RecordDict
 
 from fedshift.client_app.order import Order
 from fedshift.client_app.site import Site
 from fedshift.common.activity import activity
+from fedshift.common.scores.calibration import Calibration, losses_by_scale
+from fedshift.common.scores.counts import Counts, count
+from fedshift.common.scores.records import as_record
 from fedshift.common.scores.tally import Tally
 from fedshift.common.training.seeds import seeded
-from fedshift.common.wire import WEIGHTS, Tensors
+from fedshift.common.wire import CALIBRATE, WEIGHTS, Tensors, pack
 
 
 def tally(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
@@ -20,3 +24,25 @@ def tally(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
         counted.correct[name] += int((predicted == site.corpus.domains[domain].labels[rows]).sum())
         counted.total[name] += len(rows)
     return RecordDict({"metrics": MetricRecord(counted.as_metrics())})
+
+
+def count_scores(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
+    """The final model's counts: on the calibration images in the stage "calibrate", and else on the scored ones."""
+    activity.begin("scoring the final model")
+    model, holdings = site.own_model(order, received[WEIGHTS]), site.population[order.client]
+    calibrates = order.stage == CALIBRATE
+    counted: dict[str, Counts] = {}
+    losses: dict[str, torch.Tensor] = {}
+    for name, rows in (holdings.calibration if calibrates else holdings.scored[order.task]).items():
+        domain, key = site.corpus.domains[name], site.dealer.scored_as(order.client, name)
+        with seeded(site.config.settings.seed, "score", order.client):
+            logits = site.images({name: rows}, labelled=False).outputs(model).cpu().nan_to_num()
+        decided = (order.calibration or Calibration()).decide(logits)
+        counts = count(*decided, domain.labels[rows], domain.units(rows))
+        counted[key] = counted[key] + counts if key in counted else counts
+        if calibrates:
+            losses[key] = losses.get(key, 0) + losses_by_scale(logits, torch.from_numpy(domain.labels[rows]))
+    records = {
+        key: as_record(counts) | ({"losses": losses[key]} if calibrates else {}) for key, counts in counted.items()
+    }
+    return RecordDict({f"counts/{key}": pack(record) for key, record in records.items()})

@@ -128,7 +128,8 @@ class Site(ABC):
             return feed(index).float() if self._caches_frozen else self._prepare(feed(index), augmented)
 
         labels = np.concatenate([self.corpus.domains[name].labels[part] for name, part in rows.items()])
-        return Images(load, len(flat), torch.from_numpy(labels) if labelled else None, feed.ahead)
+        balanced = self.config.settings.class_weight == "balanced"
+        return Images(load, len(flat), torch.from_numpy(labels) if labelled else None, feed.ahead, balanced)
 
     @property
     def _caches_frozen(self) -> bool:

@@ -8,6 +8,7 @@ class Member(BaseModel, frozen=True):
     train: tuple[int, ...]  # its training images in each task; 0 before it joins
     arrived: tuple[int, ...]  # those of them that are new in that task
     scored: tuple[int, ...]  # the images that it scores in each task
+    calibration: int = 0  # the images on which it calibrates the final model
 
 
 class Account(BaseModel, frozen=True):

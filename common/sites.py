@@ -64,6 +64,8 @@ class DomainReport(BaseModel, frozen=True):
     labelled: bool  # whether every image is
     train: NonNegativeInt
     scored: NonNegativeInt  # in adaptation, if the site is the target
+    calibration: NonNegativeInt = 0
+    spared: NonNegativeInt = 0  # those of the training images that calibrate instead, unless the site is the target
     cut: str | None  # a fingerprint, if its test images are cut from its own
 
 

@@ -37,3 +37,9 @@ def listed(heading: str, lines: Iterable[str], most: int = 10) -> str:
     lines = list(lines)
     rest = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
     return "\n  ".join([heading, *map(shown, lines[:most]), *rest])
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    """A table's lines, for a log."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]

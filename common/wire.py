@@ -15,6 +15,7 @@ WEIGHTS = "weights"
 RESERVED = frozenset({"config", "metrics"})  # the names of the records in a message that are not tensors
 REFUSAL = "fedshift refuses: "  # Starts the reason of an error reply that the user can mend.
 WITHHELD = "withheld"  # The only metric of a client that has too few images to answer: their number.
+CALIBRATE = "calibrate"  # The stage in which clients send counts of their calibration images.
 _LAYOUT = "layout"
 
 

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.names import agree
@@ -12,7 +14,9 @@ from fedshift.datasets import formats
 from fedshift.datasets.cache import cached_pixels
 from fedshift.datasets.contact_sheet import SIDE, draw_sheet
 from fedshift.datasets.corpus import corpus_of
+from fedshift.datasets.grouping import count_groups, crossing_groups
 from fedshift.datasets.items import Item
+from fedshift.datasets.lookalikes import lookalikes
 from fedshift.datasets.population import TooManyClientsError
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.simulation import deal
@@ -79,6 +83,8 @@ class Check:
             "not_used": {reason: paths for reason, paths in dataset.passed_over.items() if paths},
             "non_samples": [{"path": path, "reason": reason} for path, reason in self._non_samples().items()],
             "duplicates": self._duplicates(),
+            "near_duplicates": self._near_duplicates(),
+            "crossing_groups": [{"domain": name, "group": group} for name, group in crossing_groups(dataset.domains)],
             "notes": [*self.agreement.notes, *dataset.notes, *warn_of_masks(dataset.domains)],
             "advice": self.advice,
         }
@@ -91,6 +97,12 @@ class Check:
             **{split: splits[split] for split in ("train", "validation", "test")},
             "unlabelled": unlabelled,
             "classes": {label: counts[label] for label in self.agreement.classes if label in counts},
+            "groups": count_groups(items),
+            "by_split": {
+                split: dict(Counter(self._class(item) or _NO_LABEL for item in items if item.split == split))
+                for split in ("train", "validation", "test")
+                if splits[split]
+            },
             "missing_classes": [label for label in self.agreement.classes if counts and label not in counts],
         }
 
@@ -116,6 +128,16 @@ class Check:
             for group in groups.values()
             if len(group) > 1
         ]
+
+    def _near_duplicates(self) -> list[list[str]]:
+        """Across the data's own split, within a domain. Exact copies are among the duplicates."""
+        found = []
+        for name, items in self.dataset.domains.items():
+            pixels = self.pixels[name]
+            for held, train in lookalikes(pixels.images, np.array([item.split != "train" for item in items], bool)):
+                if pixels.digests[held] != pixels.digests[train]:
+                    found.append([items[held].path, items[train].path])
+        return found
 
     def draw(self, path: Path) -> bytes:
         rows: dict[tuple[str, str], list[int]] = defaultdict(list)

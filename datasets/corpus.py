@@ -13,6 +13,7 @@ from fedshift.common.names import agree, check_classes
 from fedshift.common.roster import Account
 from fedshift.common.text import shown
 from fedshift.common.training.pixels import stored_side
+from fedshift.common.training.seeds import derive
 from fedshift.datasets import formats
 from fedshift.datasets.cache import Pixels, cached_pixels
 from fedshift.datasets.decode import name_unreadable
@@ -29,15 +30,27 @@ class Domain:
     labels: np.ndarray  # class ids, or UNLABELLED
     test: np.ndarray  # true for the images that the data itself sets aside for testing
     validation: np.ndarray  # likewise
+    groups: np.ndarray | None = None  # a number for each image's group, which depends on the group's name alone
 
     @property
     def train(self) -> np.ndarray:
         return ~(self.test | self.validation)
 
     def content(self) -> bytes:
-        """Data without validation images keeps the fingerprints that it has in stored runs."""
+        """Data without validation images and groups keeps the fingerprints that it has in stored runs."""
         validation = self.validation.tobytes() if self.validation.any() else b""
-        return self.pixels.digests.tobytes() + self.labels.tobytes() + validation
+        groups = b"" if self.groups is None else self.groups.tobytes()
+        return self.pixels.digests.tobytes() + self.labels.tobytes() + validation + groups
+
+    def units(self, rows: np.ndarray) -> np.ndarray:
+        """What is resampled together: a number for each row's group, which nobody without its images can tell."""
+        digests = self.pixels.digests[rows]
+        if self.groups is None:
+            return digests
+        _, member = np.unique(self.groups, return_inverse=True)
+        least = np.full(len(member), np.iinfo(np.uint64).max, dtype=np.uint64)
+        np.minimum.at(least, member, self.pixels.digests)
+        return least[member[rows]]
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.content()).hexdigest()[:32]
@@ -105,7 +118,7 @@ def decode_domains(
         items = dataset.keep(name, lambda item: item.path not in unreadable, formats.UNREADABLE)
         labels = np.array([UNLABELLED if item.label is None else ids[item.label] for item in items], dtype=np.int64)
         test, validation = (np.array([item.split == split for item in items], bool) for split in ("test", "validation"))
-        domains[name] = Domain(pixels, labels, test, validation)
+        domains[name] = Domain(pixels, labels, test, validation, _groups(items, pixels))
     if unreadable and not reading.skip_unreadable:
         raise UserError(f"{name_unreadable(unreadable)}\nMend or remove them, or use --set skip-unreadable=true.")
     if empty := [name for name, domain in domains.items() if not len(domain.labels)]:
@@ -115,6 +128,14 @@ def decode_domains(
     if vanished and reading.reading > 1 and not reading.classes:
         raise UserError(f"The class '{vanished[0]}' would vanish. {name_unreadable(unreadable)}")
     return domains, unreadable
+
+
+def _groups(items: list[Item], pixels: Pixels) -> np.ndarray | None:
+    """An image without a group shares one only with its copies."""
+    if not any(item.group for item in items):
+        return None
+    pairs = zip(items, pixels.digests.tolist(), strict=True)
+    return np.array([derive(item.group) if item.group else digest for item, digest in pairs], dtype=np.uint64)
 
 
 def require_labels(listed: dict[str, list[Item]], target: str | None) -> None:

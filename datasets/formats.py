@@ -21,6 +21,7 @@ HIDDEN, IGNORED, NO_IMAGE = "hidden or system files", "named by `ignore`", "not 
 OTHER_FORMAT, VOLUME = "in a format that is not read", "volumes, which are not read"
 UNLISTED, NO_PLACE = "images that no list names", "images outside the domains' folders"
 OTHER_DOMAIN, OTHER_CLASS = "of domains that were not chosen", "of classes that were not chosen"
+OTHER_SPLIT = "in another split"
 UNREADABLE, NO_LABEL = "unreadable", "validation images without a label"
 PACKED = "archives or Parquet files that were not asked for"
 LOSSES = (OTHER_FORMAT, VOLUME, UNLISTED, NO_PLACE, UNREADABLE, NO_LABEL)

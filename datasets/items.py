@@ -18,6 +18,7 @@ class Item(NamedTuple):
     path: str  # not a Path, which takes several times the memory
     label: str | None
     split: Split = "train"
+    group: str | None = None  # such as a patient
 
     @property
     def test(self) -> bool:

@@ -3,33 +3,36 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedshift.datasets.items import Item, Split, split_hinted
+from fedshift.datasets.items import Item, split_hinted
 from fedshift.datasets.survey import Survey
 
 
 def read_layout(survey: Survey, root: Path, layout: str, only_domain: str) -> dict[str, list[Item]]:
-    """Folders below the last level only group images. A domain need not have the level `split`."""
+    """Folders below the last level may have any depth. A domain need not have the level `split`."""
 
-    def walk(
-        folder: Path, levels: list[str], domain: str, label: str | None, split: Split
-    ) -> Iterator[tuple[str, Item]]:
+    def walk(folder: Path, levels: list[str], domain: str, known: Item) -> Iterator[tuple[str, Item]]:
+        """`known` is what the folders above have told of the images."""
         if not levels:
-            images = survey.images_below(folder) if label is None else survey.images_of_class(folder)
-            yield from ((domain, Item(path, label, split)) for path in images)
+            images = survey.images_below(folder) if known.label is None else survey.images_of_class(folder)
+            yield from ((domain, Item(path, *known[1:])) for path in images)
             return
         if "domain" not in levels:
-            yield from ((domain, Item(path, label, split)) for path in survey.entries(folder).images)
+            yield from ((domain, Item(path, *known[1:])) for path in survey.entries(folder).images)
         for child in survey.folders(folder):
             level, *rest = levels
             if level == "split" and (named := split_hinted(child.name)):
-                yield from walk(child, rest, domain, label, named)
+                yield from walk(child, rest, domain, known._replace(split=named))
                 continue
             if level == "split":
                 level, *rest = rest or ["any"]
-            inner_domain = child.name if level == "domain" else domain
-            yield from walk(child, rest, inner_domain, child.name if level == "class" else label, split)
+            inner = known
+            if level == "class":
+                inner = known._replace(label=child.name)
+            elif level == "group" and survey.reading.group_by != "none":
+                inner = known._replace(group=child.name)
+            yield from walk(child, rest, child.name if level == "domain" else domain, inner)
 
     domains: dict[str, list[Item]] = {}
-    for name, item in walk(root, layout.split("/"), only_domain, None, "train"):
+    for name, item in walk(root, layout.split("/"), only_domain, Item("", None)):
         domains.setdefault(name, []).append(item)
     return {name: sorted(items, key=lambda item: (item.split, item.label or "")) for name, items in domains.items()}

@@ -1,4 +1,4 @@
-"""Reading a manifest: a table with each image's path, label and, optionally, domain and split."""
+"""Reading a manifest: a table with each image's path, label and, optionally, domain, split and group."""
 
 import os
 import unicodedata
@@ -31,7 +31,8 @@ def list_manifest(survey: Survey, manifest: Path) -> Listing:
             raise UserError(f"{where}: the {hidden[0]} {row[hidden[0]]!r} holds a control character. Remove it.")
         domain = unicodedata.normalize("NFC", row.get("domain", ""))
         domain = spellings.setdefault(_key(survey, domain), domain)
-        domains.setdefault(domain, []).append(Item(file, labels[row["label"]] or None, _split(row, where)))
+        group = None if row.get("group", "").lower() in ("", *_NO_VALUE) else number_key(row["group"])
+        domains.setdefault(domain, []).append(Item(file, labels[row["label"]] or None, _split(row, where), group))
     columns = ", ".join(f"{role} in '{shown(name)}'" for role, name in table.columns.items())
     survey.form = f"a manifest ({columns}{'' if 'domain' in table.columns else '; domain-column would name a domain'})"
     return {name: in_folder_order(items).copy for name, items in domains.items()}

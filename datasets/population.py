@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,14 @@ from fedshift.datasets.corpus import Corpus, Domain
 from fedshift.datasets.splits import MINIMUM_SHARD
 
 Rows = dict[str, np.ndarray]  # domain -> rows of it, oldest domain first
-Split = tuple[np.ndarray, np.ndarray]  # the rows to train on, and the rows to score
+
+
+class Split(NamedTuple):
+    """Rows of one domain."""
+
+    train: np.ndarray
+    scored: np.ndarray
+    calibration: np.ndarray
 
 
 class TooManyClientsError(UserError):
@@ -26,6 +34,7 @@ class Holdings:
 
     train: list[Rows] = field(default_factory=list)
     scored: list[Rows] = field(default_factory=list)
+    calibration: Rows = field(default_factory=dict)  # for the final model
 
 
 def count(rows: Rows) -> int:
@@ -70,6 +79,10 @@ class Dealer(ABC):
         """What a method finds in its client's `held`."""
         return tuple(sorted({self.settings.domains.index(self.scored_as(client, domain)) for domain in rows}))
 
+    def remarks(self, corpus: Corpus) -> list[str]:
+        """What the user of a simulation should be warned of."""
+        return []
+
     def roster(self, corpus: Corpus, population: dict[str, Holdings]) -> Roster:
         def member(name: str, holdings: Holdings) -> Member:
             return Member(
@@ -77,6 +90,7 @@ class Dealer(ABC):
                 train=tuple(map(count, holdings.train)),
                 arrived=tuple(count(self.arrived(rows, task)) for task, rows in enumerate(holdings.train)),
                 scored=tuple(map(count, holdings.scored)),
+                calibration=count(holdings.calibration),
             )
 
         earlier = {name: domain for name, domain in corpus.domains.items() if name in corpus.earlier}
@@ -89,7 +103,7 @@ class Dealer(ABC):
             fingerprint=corpus.fingerprint(),
             cut={name: domain.fingerprint() for name, domain in corpus.domains.items() if not domain.test.any()},
             earlier=replace(corpus, domains=earlier).fingerprint(),
-            notes=corpus.notes,
+            notes=(*corpus.notes, *self.remarks(corpus)),
             account=corpus.account,
         )
 
@@ -102,6 +116,8 @@ def require_enough(domain: str, training_images: int) -> None:
 
 
 def one_task(splits: dict[str, Split]) -> Holdings:
-    train = {name: rows for name, (rows, _) in splits.items() if len(rows)}
-    scored = {name: rows for name, (_, rows) in splits.items() if len(rows)}
-    return Holdings([train], [scored])
+    return Holdings([rows_for("train", splits)], [rows_for("scored", splits)], rows_for("calibration", splits))
+
+
+def rows_for(purpose: str, splits: dict[str, Split]) -> Rows:
+    return {name: rows for name, split in splits.items() if len(rows := getattr(split, purpose))}

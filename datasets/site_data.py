@@ -36,13 +36,15 @@ class SiteData:
 
     def report(self) -> dict[str, DomainReport]:
         reports = {}
-        for name, (train, scored) in dealer_for(self.settings).offer(self.name, self.domains).items():
+        for name, split in dealer_for(self.settings).offer(self.name, self.domains).items():
             domain = self.domains[name]
             reports[name] = DomainReport(
                 classes=tuple(self.classes[label] for label in np.unique(domain.labels) if label != UNLABELLED),
                 labelled=bool((domain.labels != UNLABELLED).all()),
-                train=len(train),
-                scored=len(scored),
+                train=len(split.train),
+                scored=len(split.scored),
+                calibration=len(split.calibration),
+                spared=len(np.intersect1d(split.train, split.calibration)),
                 cut=None if domain.test.any() else domain.fingerprint(),
             )
         return reports

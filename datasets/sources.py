@@ -13,6 +13,7 @@ from fedshift.common.roster import Account
 from fedshift.common.text import counted, is_plain, shown, some
 from fedshift.datasets import formats
 from fedshift.datasets.discovery import ONLY_DOMAIN, find_domains, stem
+from fedshift.datasets.grouping import count_groups, warn_of_groups, with_groups
 from fedshift.datasets.items import Item, Listing
 from fedshift.datasets.survey import PassedOver, Survey
 
@@ -41,9 +42,11 @@ class Dataset:
         splits = Counter(item.split for items in self.domains.values() for item in items)
         held_out = [f"{splits[split]:,} for {split}" for split in ("validation", "test") if splits[split]]
         labels = f"{counted(len(classes), 'class')} ({some(classes)})" if classes else "no labels"
+        groups = sum(map(count_groups, self.domains.values()))
+        grouped = f" in {counted(groups, 'group')}" if groups else ""
         return (
             f"Read {shown(self.data)} as {self.form}: {counted(len(self.domains), 'domain')} ({some(self.domains)}), "
-            f"{labels}, {counted(splits.total(), 'image')}, "
+            f"{labels}, {counted(splits.total(), 'image')}{grouped}, "
             + (f"of which {' and '.join(held_out)}." if held_out else "with no split given.")
         )
 
@@ -59,10 +62,11 @@ class Dataset:
         return self.domains[domain]
 
     def fingerprint(self) -> str:
-        """Changes with any file's name, domain, label or split. It is the same for every method and image size."""
+        """Changes with any file's name, domain, label, split or group, but with no method or image size."""
         digest = hashlib.sha256()
         for name, items in sorted(self.domains.items()):
             rows = sorted(f"{item.split}/{item.label}/{item.path.rpartition('/')[2]}" for item in items)
+            rows += sorted(item.group for item in items if item.group)
             digest.update("\0".join([name, *rows]).encode(errors="surrogateescape"))
         return digest.hexdigest()[:32]
 
@@ -106,8 +110,9 @@ def read_dataset(
         lines = [f"The domain '{shown(empty[0])}' has no images. These are read: {read}", survey.passed_over.describe()]
         raise UserError("\n".join(lines).strip())
     domains = {domain: items for domain, items in domains.items() if items}
+    domains = with_groups(survey, domains)
     lost = survey.lost_classes if reading.reading > 1 else []
-    dataset = Dataset(data, survey.form, domains, survey.passed_over, lost, survey.notes)
+    dataset = Dataset(data, survey.form, domains, survey.passed_over, lost, [*survey.notes, *warn_of_groups(domains)])
     for domain, labels in dataset.labels.items() if reading.reading > 1 else ():
         _require_plain_names([domain, *labels])
     return dataset

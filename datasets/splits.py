@@ -47,3 +47,49 @@ def shard(rows: np.ndarray, labels: np.ndarray, shares: np.ndarray, rng: np.rand
             largest = max(shards, key=len)
             taken.append(largest.pop(rng.integers(len(largest))))
     return [np.sort(taken) for taken in shards]
+
+
+def deal_groups(
+    rows: np.ndarray,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    shares: np.ndarray,
+    rng: np.random.Generator,
+    placed: dict[int, int] | None = None,
+    least: int = 1,
+) -> list[np.ndarray]:
+    """Cut `rows` into parts of whole groups, each near its share of every class.
+
+    Groups come in random order, and each goes to the part that is furthest behind in its classes. `placed` has the
+    part of each group that was dealt before, and gains the others. As far as the groups allow, a part gets at `least`
+    so many rows.
+    """
+    placed = {} if placed is None else placed
+    names, member = np.unique(groups[rows], return_inverse=True)
+    _, kind = np.unique(labels[rows], return_inverse=True)
+    content = np.zeros((len(names), kind.max(initial=0) + 1))
+    np.add.at(content, (member, kind), 1)
+    wanted = np.outer(shares.clip(min=1e-9), content.sum(0))
+    parts = np.array([placed.get(name, -1) for name in names.tolist()], dtype=np.int64)
+    is_free, filled = parts < 0, np.zeros_like(wanted)
+    np.add.at(filled, parts[~is_free], content[~is_free])
+    for group in rng.permutation(np.flatnonzero(is_free)):
+        parts[group] = (((filled + content[group] / 2) / wanted) @ content[group]).argmin()
+        filled[parts[group]] += content[group]
+    _top_up(parts, content.sum(1), is_free, len(shares), least)
+    placed.update(zip(names.tolist(), parts.tolist(), strict=True))
+    return [rows[parts[member] == part] for part in range(len(shares))]
+
+
+def _top_up(parts: np.ndarray, sizes: np.ndarray, is_free: np.ndarray, count: int, least: int) -> None:
+    """Move the smallest groups that the fullest parts can spare to the parts that fall short."""
+    totals = np.bincount(parts, sizes, count)
+    for part in np.flatnonzero(totals < least):
+        while totals[part] < least:
+            spare = np.flatnonzero(is_free & (totals[parts] - sizes >= least))
+            if not len(spare):
+                return
+            group = spare[np.lexsort((sizes[spare], -totals[parts[spare]]))[0]]
+            totals[parts[group]] -= sizes[group]
+            totals[part] += sizes[group]
+            parts[group] = part

@@ -46,6 +46,7 @@ class Survey:
         self.used: set[str] = set()  # files that are read, and are no images themselves
         self.passed_over = PassedOver()
         self.lost_classes: list[Path] = []  # folders of which nothing can be read
+        self.class_folders: set[str] = set()
         self.rows: dict[str, list[Item]] = {}  # of a manifest, by domain
         self.notes: list[str] = []
         self.form = ""  # how the files were taken, in a few words
@@ -73,6 +74,7 @@ class Survey:
 
     def images_of_class(self, folder: Path) -> list[str]:
         """It also notes a class whose files are all in formats that are not read."""
+        self.class_folders.add(str(folder))
         images = self.images_below(folder)
         others = (path for found in self.below(folder) for path in found.others)
         if not images and folder not in self.lost_classes and any(map(self._may_be_a_sample, others)):

@@ -32,6 +32,7 @@ _USUAL = {
     ],
     "domain": ["domain", "site hospital center centre institution clinic siteid hospitalid centerid"],
     "split": ["split", "set subset partition phase usage datasplit"],
+    "group": ["group", "groupid", "patientid", "patient", "subjectid", "subject", "lesionid", "lesion", "caseid"],
 }
 _NO_COLUMN = "none"
 _HEADER_WITHIN = 20  # lines; a title may stand above it
@@ -56,7 +57,7 @@ def read_table(survey: Survey, manifest: Path, needed: tuple[str, ...]) -> Table
                 return _table(survey, manifest, cells, matches, lines)
             nearest = max(nearest, cells, key=lambda row: (_resemblance(survey, row), len(row)))
     missing = next(role for role in needed if not _matches(survey, role, nearest))
-    asked = getattr(survey.reading, f"{missing}_column") or missing
+    asked = _asked(survey, missing) or missing
     raise UserError(
         f"{manifest} needs a header row with a column '{asked}', but its columns seem to be: {some(nearest, 20)}. "
         f"Name the right one with --set {missing}-column=NAME."
@@ -67,10 +68,17 @@ def _resemblance(survey: Survey, cells: list[str]) -> int:
     return sum(bool(_matches(survey, role, cells)) for role in _USUAL)
 
 
+def _asked(survey: Survey, role: str) -> str | None:
+    """The column that the user has named for the role."""
+    if role != "group":
+        return getattr(survey.reading, f"{role}_column")
+    return {"auto": None, "folder": _NO_COLUMN}.get(survey.reading.group_by, survey.reading.group_by)
+
+
 def _matches(survey: Survey, role: str, header: list[str]) -> list[int]:
     """The places of the columns that may have this role."""
     keys = [spelling_key(cell) for cell in header]
-    if asked := getattr(survey.reading, f"{role}_column"):
+    if asked := _asked(survey, role):
         return [place for place, key in enumerate(keys) if key == spelling_key(asked)]
     for group in _USUAL[role][: 1 if survey.reading.reading == 1 else None]:
         if places := [place for place, key in enumerate(keys) if key in group.split()]:
@@ -106,13 +114,13 @@ def _holds_splits(lines: list[Line], place: int) -> bool:
 
 
 def _require_one(survey: Survey, manifest: Path, role: str, names: list[str], header: list[str]) -> None:
-    asked = getattr(survey.reading, f"{role}_column")
+    asked, setting = _asked(survey, role), "group-by" if role == "group" else f"{role}-column"
     if not names and asked not in (None, _NO_COLUMN):
-        raise UserError(f"{manifest} has no column '{asked}', which {role}-column names. It has: {some(header, 20)}.")
+        raise UserError(f"{manifest} has no column '{asked}', which {setting} names. It has: {some(header, 20)}.")
     if len(set(map(spelling_key, names))) < len(names):
         raise UserError(f"{manifest} has two columns named '{names[0].lower()}'.")
     if len(names) > 1:
-        raise UserError(f"In {manifest}, {' or '.join(names)} may be the {role}. Choose with --set {role}-column=NAME.")
+        raise UserError(f"In {manifest}, {' or '.join(names)} may be the {role}. Choose with --set {setting}=NAME.")
 
 
 def _ways_to_split(survey: Survey, manifest: Path) -> Iterator[Iterator[Line]]:

@@ -54,7 +54,7 @@ class Run:
         if not paths:
             return []
         given = [Path(path).expanduser() for path in paths]
-        predictions, remarks = self._predictor.predict_files(given, validate(FileSettings, settings))
+        predictions, _, remarks = self._predictor.predict_files(given, validate(FileSettings, settings))
         for remark in remarks:
             warnings.warn(remark, stacklevel=2)
         return predictions

@@ -3,13 +3,14 @@
 import json
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import fedshift
-from fedshift.commands import cache, deploy, experiments, options
+from fedshift.commands import cache, deploy, experiments, options, study
 from fedshift.commands import data as data_commands
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
@@ -84,31 +85,34 @@ def predict(
     site: options.Site = None,
     device: options.Device = "auto",
     skip_unreadable: Annotated[bool, typer.Option("--skip-unreadable", help="Name them, and label the rest.")] = False,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="How to read files, such as ignore=*_mask*.")
-    ] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column p_<class> for each.")] = False,
+    assignments: options.FileAssignments = None,
 ) -> None:
     """Label images with a run's final model."""
-    from fedshift.common.config.reading import FileSettings
-    from fedshift.common.config.request import parse_assignments
-    from fedshift.common.config.validation import validate
     from fedshift.common.record.predictions import as_csv, holds_predictions
     from fedshift.predict import Predictor
     from fedshift.terminal import plain_console
 
-    files = validate(FileSettings, {"skip-unreadable": skip_unreadable} | parse_assignments(assignments or []))
+    files = options.file_settings(assignments, **({"skip-unreadable": True} if skip_unreadable else {}))
     if csv is not None and csv.resolve() in [path.resolve() for path in paths]:
         raise UserError(f"{csv} is also an input. Choose another name for --csv.")
     output = Output(csv, "--csv", holds_predictions) if csv else None
     options.prepare_device(device)
     with plain_console(stderr=True).status("Labelling the images"):
-        predictions, remarks = Predictor(run, device, site).predict_files(paths, files)
+        predictions, by_class, remarks = Predictor(run, device, site).predict_files(paths, files)
+    columns = by_class if probabilities else {}
     if output is None:
-        print("\n".join(f"{shown(p.path)}\t{shown(p.label)}\t{p.confidence:.3f}" for p in predictions))
+        if columns:
+            print("path", "label", "confidence", *(f"p_{shown(name)}" for name in columns), sep="\t")
+        for row, (path, label, confidence) in enumerate(predictions):
+            print(
+                shown(path), shown(label), f"{confidence:.3f}", *(f"{p[row]:.6f}" for p in columns.values()), sep="\t"
+            )
     else:
-        output.write(as_csv(predictions))
+        output.write(as_csv(predictions, columns))
         print(f"Wrote {len(predictions)} predictions to {csv}", file=sys.stderr)
-    for remark in remarks:
+    counts = Counter(prediction.label for prediction in predictions)
+    for remark in (*remarks, "Predicted: " + ", ".join(f"{shown(name)} {counts[name]:,}" for name in by_class)):
         print(remark, file=sys.stderr)
 
 
@@ -149,7 +153,7 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     plain_console().print(table)
 
 
-for _command in (experiments.sweep, experiments.report, experiments.export):
+for _command in (study.compare, study.evaluate, experiments.sweep, experiments.report, experiments.export):
     app.command()(_command)
 
 

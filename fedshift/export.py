@@ -28,11 +28,12 @@ class _Whole(nn.Module):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
         self.frozen, self.model = predictor.backbone.frozen or nn.Identity(), predictor.model
+        self.calibration = predictor.calibration
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(getattr(predictor.backbone.architecture, name))[:, None, None])
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(self.frozen((images - self.mean) / self.std)).softmax(1)
+        return self.calibration.probabilities(self.model(self.frozen((images - self.mean) / self.std)))
 
 
 def _is_our_export(path: Path) -> bool:
@@ -74,6 +75,8 @@ def export_onnx(run: Path, path: Path, device: str = "cpu", site: str | None = N
         described = {"format_version": FORMAT_VERSION, "classes": predictor.classes, "crop": size}
         described["resize"] = stored_side(size, predictor.settings.augment)
         described |= predictor.settings.model_dump(include={"fit", "pixel_rule"})
+        if (calibration := predictor.calibration).threshold is not None:
+            described |= {"positive_class": predictor.classes[calibration.positive], "threshold": calibration.threshold}
         program.model.metadata_props["fedshift"] = json.dumps(described)
         for node in program.model.graph.all_nodes():  # Their stack traces name this machine's paths.
             node.metadata_props.clear()
@@ -84,7 +87,9 @@ def export_onnx(run: Path, path: Path, device: str = "cpu", site: str | None = N
     except Exception as error:  # A method's network may do anything.
         raise RunError(f"This model cannot be exported: {str(error)[:1500]}") from error
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # Its TF32 would differ by more than we allow.
-        expected = predictor.model(predictor.backbone.prepare(pixels.to(predictor.device))).softmax(1).cpu().numpy()
+        expected, _ = predictor.calibration.decide(
+            predictor.model(predictor.backbone.prepare(pixels.to(predictor.device)))
+        )
     if not (difference := float(np.abs(found - expected).max())) <= _TOLERANCE:
         raise RunError(f"onnxruntime's probabilities differ from fedshift's by {difference:.2g}; nothing was written.")
     output.write(content)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,13 @@ from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import match_domain
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.model_file import load_model
-from fedshift.common.record.predictions import Prediction
+from fedshift.common.record.predictions import Prediction, labelled
 from fedshift.common.record.tensor_files import load_tensors
+from fedshift.common.scores.calibration import Calibration
 from fedshift.common.text import shown
 from fedshift.common.training.devices import pick_device
+from fedshift.common.training.images import Images
+from fedshift.common.training.normalisation import measure_statistics
 from fedshift.common.training.pixels import centre_crop, stored_side
 from fedshift.common.wire import Tensors, mismatch
 from fedshift.datasets import formats
@@ -30,53 +34,78 @@ from fedshift.datasets.suspects import warn_of_masks
 from fedshift.strategies import find_method
 
 
+class Labelling(NamedTuple):
+    predictions: list[Prediction]
+    probabilities: dict[str, list[float]]  # by class
+    remarks: list[str]  # what was not labelled, and why
+
+
 class Predictor:
-    def __init__(self, run: Path, device: str = "auto", site: str | None = None) -> None:
-        folder = RunFolder(run.absolute())
+    """If the method keeps weights at each site, `site` says whose. With `any_site`, that choice is left for later."""
+
+    def __init__(self, run: Path, device: str = "auto", site: str | None = None, any_site: bool = False) -> None:
+        self.folder = folder = RunFolder(run.absolute())
         if not folder.config.is_file():
             raise UserError(f"{run} is not a run folder: it has no {folder.config.name}.")
         if not folder.model.is_file():
             raise UserError(f"The run in {run} has not finished. Continue it with --resume.")
         config = resolve(Request([read_config(folder.config)]), find_method)
         weights, header = load_model(folder.model)
-        if header.local:
-            weights |= _weights_of_site(folder, site or config.settings.target)
         self.settings, self.classes, self.device = config.settings, header.classes, pick_device(device)
+        self.calibration, self.local = header.calibration or Calibration(), header.local
         _, self.backbone, self.model = config.build(self.classes, header.architecture)
-        if problem := mismatch(weights, self.model.state_dict()):
+        untrained = self.model.state_dict()
+        self._untrained = {name: untrained[name].clone() for name in self.local if name in untrained}
+        if problem := mismatch(weights | self._untrained, untrained):
             raise UserError(f"{folder.model} does not fit the network that {folder.config.name} describes: {problem}.")
-        self.model.load_state_dict(weights)
+        self.model.load_state_dict(weights | self._untrained)
         self.model.to(self.device).eval()
         if self.backbone.frozen is not None:
             self.backbone.frozen.load_state_dict(load_tensors(folder.frozen)[0])
             self.backbone.frozen.to(self.device)
+        if self.local and not any_site:
+            self.use_site(site or config.settings.target)
+
+    def use_site(self, site: str | None) -> None:
+        self.model.load_state_dict(_weights_of_site(self.folder, site), strict=False)
+
+    def use_unseen_site(self, images: Images) -> None:
+        self.model.load_state_dict(self._untrained, strict=False)
+        measure_statistics(self.model, self.local, images)
+
+    def prepare(self, pixels: np.ndarray) -> Tensor:
+        """The model's input for decoded images."""
+        return self.backbone.prepare(centre_crop(torch.from_numpy(pixels), self.settings.image_size).to(self.device))
 
     @torch.no_grad()
-    def probabilities(
-        self, paths: Sequence[Path], batch_size: int = 32, skipped: dict[str, str] | None = None
-    ) -> Tensor:
+    def logits(self, paths: Sequence[Path], batch_size: int = 32, skipped: dict[str, str] | None = None) -> Tensor:
         """Unreadable files are an error, unless there is a `skipped` to note them in. They then have no row."""
         images, parts = self._decode(paths, skipped), []
         while batch := list(islice(images, batch_size)):
-            pixels = centre_crop(torch.from_numpy(np.stack(batch)), self.settings.image_size).to(self.device)
-            parts.append(self.model(self.backbone.prepare(pixels)).softmax(1).cpu())
+            parts.append(self.model(self.prepare(np.stack(batch))).cpu())
         return torch.cat(parts)
 
-    def predict(self, paths: Sequence[Path], skipped: dict[str, str] | None = None) -> list[Prediction]:
-        confidences, labels = (part.tolist() for part in self.probabilities(paths, skipped=skipped).max(1))
-        read = [path for path in paths if str(path) not in (skipped or ())]
-        return [Prediction(*row) for row in zip(read, [self.classes[i] for i in labels], confidences, strict=True)]
+    def probabilities(self, paths: Sequence[Path], batch_size: int = 32) -> Tensor:
+        return self.calibration.probabilities(self.logits(paths, batch_size))
 
-    def predict_files(self, given: Sequence[Path], files: FileSettings) -> tuple[list[Prediction], list[str]]:
-        """For images, folders and manifests. The second list says what was not labelled, and why."""
+    def predict(self, paths: Sequence[Path]) -> list[Prediction]:
+        return labelled(paths, self.classes, *self.calibration.decide(self.logits(paths)))
+
+    def predict_files(self, given: Sequence[Path], files: FileSettings) -> Labelling:
+        """For images, folders and manifests."""
         survey = Survey(Reading(**files.model_dump()))
         paths = find_images(survey, given)
         skipped: dict[str, str] = {}
-        predictions = self.predict(paths, skipped if files.skip_unreadable else None)
+        logits = self.logits(paths, skipped=skipped if files.skip_unreadable else None)
+        probabilities, labels = self.calibration.decide(logits)
+        predictions = labelled(
+            [path for path in paths if str(path) not in skipped], self.classes, probabilities, labels
+        )
         survey.passed_over[formats.UNREADABLE] += skipped
         remarks = [*survey.notes, *warn_of_masks({"": [Item(str(path), None) for path in paths]})]
-        remarks += [name_unreadable(skipped)] if skipped else []
-        return predictions, [remark for remark in (*remarks, survey.passed_over.describe()) if remark]
+        remarks += [name_unreadable(skipped) if skipped else "", survey.passed_over.describe()]
+        by_class = dict(zip(self.classes, probabilities.T.tolist(), strict=True))
+        return Labelling(predictions, by_class, list(filter(None, remarks)))
 
     def _decode(self, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[np.ndarray]:
         """By the pixel rule and the fit that the model was trained with."""

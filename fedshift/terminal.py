@@ -6,6 +6,8 @@ import sys
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
+from fedshift.common.record.scores import Evaluation
+from fedshift.common.scores.verdict import CAPTION, scores_table, warnings_about
 from fedshift.common.text import shown
 
 _GAP = 2
@@ -40,3 +42,9 @@ def print_table(console: Console, lines: list[list[str]]) -> None:
             )
         if block is not blocks[-1]:
             console.print()
+
+
+def print_scores(console: Console, evaluation: Evaluation) -> None:
+    print_table(console, scores_table(evaluation))
+    for line in (CAPTION, *(f"Warning: {warning}" for warning in warnings_about(evaluation))):
+        console.print(shown(line), soft_wrap=True)

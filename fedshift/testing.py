@@ -17,7 +17,7 @@ from fedshift.common.config.layers import choose_scenario
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, resolve
 from fedshift.common.errors import RunError, UserError
-from fedshift.common.method import Method, Server, Tensors
+from fedshift.common.method import Method, Tensors
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import load_results
 from fedshift.common.record.tensor_files import load_tensors
@@ -25,8 +25,8 @@ from fedshift.common.wire import unpack_all
 from fedshift.datasets.demo import demo_folder
 from fedshift.datasets.folders import image_files
 from fedshift.launch.inline import InlineGrid
+from fedshift.launch.quiet import Silent
 from fedshift.predict import Predictor
-from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 
@@ -60,14 +60,6 @@ def check_method(method: type[Method], settings: Mapping[str, Any] | None = None
     finally:
         del sys.modules[module.__name__]
         torch.set_num_threads(threads)
-
-
-class _Silent(Observer):
-    def summarise(self, server: Server) -> None:
-        pass
-
-    def say(self, text: str) -> None:
-        pass
 
 
 class _Interruption(BaseException):
@@ -140,7 +132,7 @@ class _Checks:
     def learns(self, min_accuracy: float) -> None:
         with self._check("learns on the demo"):
             config = resolve(Request([self.demo]), find_method)
-            serve(InlineGrid(), Job(config, self.scratch / "full", False), _Silent())
+            serve(InlineGrid(), Job(config, self.scratch / "full", False), Silent())
             results = load_results(self.scratch / "full")
             accuracy = config.scenario.final_accuracy(results) or 0.0
             if accuracy < min_accuracy or results.dropped_replies:
@@ -166,7 +158,7 @@ class _Checks:
 
     def _run(self, name: str, data: Path, grid: InlineGrid, resume: bool = False) -> None:
         config = resolve(Request([self.short | {"data": str(data)}]), find_method)
-        serve(grid, Job(config, self.scratch / name, resume), _Silent())
+        serve(grid, Job(config, self.scratch / name, resume), Silent())
 
     def _traffic(self, name: str, data: Path) -> dict[tuple[Any, ...], int]:
         """Run, and return the number of values in each record that a client sent."""

@@ -10,6 +10,8 @@ from fedshift.common.config.request import Request, from_run_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import DiskFullError, RunError, UserError
 from fedshift.common.record.results import flaws, load_results
+from fedshift.common.scores.verdict import scores_table, warnings_about
+from fedshift.common.text import aligned
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.server_app.submission import SubmittedObserver
@@ -37,6 +39,11 @@ def main(grid: Grid, context: Context) -> None:
         return
     results = load_results(job.out)
     observer.say(f"Completed.  {job.config.scenario.sum_up(results)}".strip())
+    if results.evaluation and not submitted:  # `deploy run` prints these itself.
+        for line in aligned(scores_table(results.evaluation)):
+            observer.say(line)
+        for warning in warnings_about(results.evaluation):
+            observer.warn(warning)
     for flaw in flaws([results]):
         observer.warn(f"These figures have {flaw}.")
     if submitted:

@@ -25,7 +25,12 @@ from fedshift.server_app.scenarios import SCHEDULES
 from fedshift.server_app.watch import Watch, latest_note
 
 _VERSION = 1
-_STEPS = {"query": "collecting the sites' reports", "evaluate": "scoring", "query.deliver": "delivering the model"}
+_STEPS = {
+    "query": "collecting the sites' reports",
+    "evaluate": "scoring",
+    "evaluate.counts": "scoring the final model",
+    "query.deliver": "delivering the model",
+}
 
 
 class Enrolment(BaseModel):
@@ -39,7 +44,7 @@ class Enrolment(BaseModel):
 
 class Deployment(Federation):
     poll, attempts, in_flight = 0.1, 3, 256
-    scores_need_all, audits, keeps_state_at_sites = False, True, True
+    scores_need_all, has_real_sites = False, True
 
     def greet(self) -> Roster:
         config, stored = self.job.config, RunFolder(self.job.out).enrolment

@@ -27,8 +27,7 @@ class Federation(ABC):
     poll: float  # seconds between looks for replies
     attempts: int  # at a stage that has too few usable replies
     scores_need_all: bool
-    audits: bool  # whether replies get the methods' slow checks
-    keeps_state_at_sites: bool
+    has_real_sites: bool
     in_flight: int  # the most messages that are unanswered at once
 
     def __init__(self, grid: Grid, job: Job, observer: Observer) -> None:
@@ -86,7 +85,7 @@ class Simulation(Federation):
     """Any node can play any client."""
 
     poll, attempts, in_flight = 0.02, 1, _MOST_NODES
-    scores_need_all, audits, keeps_state_at_sites = True, False, False
+    scores_need_all, has_real_sites = True, False
 
     def greet(self) -> Roster:
         """One node describes the data. The others are asked too, so that every worker gets ready meanwhile."""

@@ -15,7 +15,7 @@ class Intake:
     """`images` is how many each client holds for the stage."""
 
     def __init__(self, server: Server, stage: Stage, images: dict[str, int], federation: Federation) -> None:
-        self._server, self._images, self._audits = server, images, federation.audits
+        self._server, self._images, self._audits = server, images, federation.has_real_sites
         self._returns = returns_of(type(server), stage.name)
         if stage.returns not in (MEAN_WEIGHTS, self._returns):
             raise UserError(f"The stage '{stage.name}' says what it returns, so it must be in `declared_stages`.")

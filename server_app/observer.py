@@ -9,6 +9,7 @@ from typing import Any
 from flwr.common import log
 
 from fedshift.common.method import Server
+from fedshift.common.roster import Roster
 
 
 class Observer:
@@ -19,6 +20,15 @@ class Observer:
 
     def summarise(self, server: Server) -> None:
         server.summary()
+
+    def tell_of_the_data(self, roster: Roster) -> None:
+        account = roster.account
+        if account.reading:
+            self.say(account.reading)
+        if account.passed_over:
+            (self.warn if account.lost else self.say)(account.passed_over)
+        for note in roster.notes:
+            self.warn(note)
 
     def started(self, folder: Path, done: int, total: int) -> None:
         self.total, self._first, self._since = total, done, time.monotonic()

@@ -13,13 +13,17 @@ from fedshift.common.method import Turn
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.model_file import ModelHeader, save_model
 from fedshift.common.record.results import mark_ended, read_results, write_results
+from fedshift.common.record.scores import Evaluation
 from fedshift.common.record.tensor_files import save_tensors
-from fedshift.common.roster import Roster
+from fedshift.common.scores.calibration import Calibration
+from fedshift.common.scores.records import save_counts
+from fedshift.common.scores.verdict import warnings_about
 from fedshift.server_app.asking import Asker
 from fedshift.server_app.board import Board, require_tensorboard
 from fedshift.server_app.checkpoint import Progress, inherit_checkpoint, restore_checkpoint, save_checkpoint
 from fedshift.server_app.deployment import Deployment
 from fedshift.server_app.federation import Simulation
+from fedshift.server_app.judging import Judge, check_threshold
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.rounds import Round
 from fedshift.server_app.scenarios import SCHEDULES
@@ -50,24 +54,15 @@ def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
     return read_results(job.out)
 
 
-def _tell_of_the_data(observer: Observer, roster: Roster) -> None:
-    account = roster.account
-    if account.reading:
-        observer.say(account.reading)
-    if account.passed_over:
-        (observer.warn if account.lost else observer.say)(account.passed_over)
-    for note in roster.notes:
-        observer.warn(note)
-
-
 class _Run:
     def __init__(self, grid: Grid, job: Job, folder: RunFolder, observer: Observer) -> None:
         self.folder, self.observer, self.clock = folder, observer, time.monotonic()
         self.federation = (Deployment if job.config.settings.deployed else Simulation)(grid, job, observer)
         self.roster = self.federation.greet()
-        _tell_of_the_data(observer, self.roster)
+        observer.tell_of_the_data(self.roster)
         self.config = job.config.completed_by(self.roster)
         method, self.settings = self.config.method, self.config.settings
+        check_threshold(self.settings, self.roster.classes)
         self.schedule = SCHEDULES[self.config.scenario.name](self.settings, self.roster)
         setup, self.backbone, model = self.config.build(self.roster.classes)
         self.server, self.local = method.server(setup, model), self.config.local_weights(model)
@@ -78,6 +73,8 @@ class _Run:
             frozen=self.backbone.fingerprint if self.backbone.frozen else "",
             cut=self.roster.cut,
         )
+        self.calibration: Calibration | None = None
+        self.evaluation: Evaluation | None = None
         self.first_task = len(self.settings.earlier_domains)
         self.total = (len(self.schedule.tasks) - self.first_task) * self.server.rounds
 
@@ -88,7 +85,7 @@ class _Run:
             self.progress = restore_checkpoint(folder.checkpoint, self.server, self.progress)
         elif self.settings.init_from:
             earlier = RunFolder(Path(self.settings.init_from))
-            same_clients = earlier.enrolment.exists() == self.federation.keeps_state_at_sites
+            same_clients = earlier.enrolment.exists() == self.federation.has_real_sites
             self.progress = inherit_checkpoint(
                 earlier.checkpoint, self.server, self.progress, self.roster.earlier, same_clients
             )
@@ -123,7 +120,13 @@ class _Run:
             if self.board:
                 self.board.add(row)
             self.observer.round_ended(row)
+        judge = Judge(self._asker(self.total), self.schedule, self.server.weights)
+        self.calibration = judge.calibrate()
         self._save_model(None)
+        if judged := judge.evaluate(self.calibration):
+            self.evaluation, counts = judged
+            save_counts(self.folder.counts, counts)
+            self.progress.warnings += warnings_about(self.evaluation)  # The closing lines show them.
         self._deliver()
         self._write_results("completed")
 
@@ -133,6 +136,8 @@ class _Run:
 
     def _deliver(self) -> None:
         order = self._asker(self.total).standing(member.name for member in self.roster.members)
+        if self.calibration:
+            order["calibration"] = self.calibration.model_dump_json()
         delivery = self.federation.deliver(self.server.weights, order, bool(self.local))
         self.progress.count(delivery)
         if delivery.dropped:
@@ -144,7 +149,10 @@ class _Run:
 
     def _save_model(self, task: int | None) -> None:
         header = ModelHeader(
-            classes=self.roster.classes, architecture=self.backbone.architecture, local=tuple(sorted(self.local))
+            classes=self.roster.classes,
+            architecture=self.backbone.architecture,
+            local=tuple(sorted(self.local)),
+            calibration=self.calibration,
         )
         save_model(self.folder.model if task is None else self.folder.task_model(task), self.server.weights, header)
 
@@ -157,4 +165,7 @@ class _Run:
         results |= {"withheld_images": sum(progress.withheld.values()), "devices": progress.devices}
         results |= {"unused_images": self.roster.account.lost, "warnings": self._warnings()}
         results["fingerprints"] = {"training": progress.images, "listing": self.roster.account.listing}
+        results["evaluation"] = self.evaluation and self.evaluation.as_json()
+        if self.calibration:
+            results["calibration"] = self.calibration.model_dump()
         write_results(self.folder.path, results | self.federation.facts())

@@ -13,6 +13,7 @@ from fedshift.common.method import Method, MethodOptions
 ENTRY_POINT_GROUP = "fedshift.methods"
 
 _DEFAULT = "reffil"
+FOR_STUDIES = "fedridge"  # the default of `fedshift compare`
 _BUILT_IN = {
     "reffil": "incremental.reffil:RefFiL",
     "finetune": "incremental.finetune:Finetune",

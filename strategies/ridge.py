@@ -19,6 +19,7 @@ from fedshift.common.method import (
     Tensors,
     Trunk,
     Update,
+    UserError,
 )
 from fedshift.strategies.ridge_solver import Statistics, solve
 
@@ -35,6 +36,7 @@ LOGIT_SCALE = 10  # Regression outputs lie near 0 and 1; this spreads their soft
 class RidgeOptions(MethodOptions):
     expansion: Annotated[int, Limit(8192)] = Field(0, ge=0, le=16_384)
     ridge: Annotated[Annotated[float, Field(gt=0)] | Literal["auto"], Limit(1e9, least=1e-9)] = "auto"
+    patches: bool = False
 
 
 class RidgeNet(nn.Module):
@@ -46,17 +48,30 @@ class RidgeNet(nn.Module):
     def __init__(self, trunk: Trunk, setup: Setup) -> None:
         super().__init__()
         self.trunk = trunk
-        self.register_buffer("projection", torch.randn(trunk.width, setup.options.expansion))
-        self.head = nn.Linear(setup.options.expansion or trunk.width, len(setup.classes))
+        self.patches = setup.options.patches
+        if self.patches and not trunk.is_transformer:
+            raise UserError("patches=true needs a transformer as the backbone.")
+        width = trunk.width * (2 if self.patches else 1)
+        self.register_buffer("projection", torch.randn(width, setup.options.expansion))
+        self.head = nn.Linear(setup.options.expansion or width, len(setup.classes))
+        if setup.settings.class_weight == "balanced" and 4 * len(setup.classes) * self.head.in_features**2 > 2**30:
+            raise UserError(
+                "With class-weight=balanced an upload would be above the limit of 1 GiB. Use fewer features."
+            )
         self.register_buffer("ridge", torch.tensor(0.0))  # the λ behind the head, for the record
         self.requires_grad_(False)
 
     def features(self, x: Tensor) -> Tensor:
         """Unit-length rows, in double precision."""
-        h = self.trunk(x).double()
+        h = (self._with_patches(x) if self.patches else self.trunk(x)).double()
         if self.projection.numel():
             h = F.relu(h @ self.projection.double())
         return (F.normalize(h, dim=1) * _GRID).round() / _GRID
+
+    def _with_patches(self, x: Tensor) -> Tensor:
+        """The class token and the mean patch token, at equal lengths."""
+        tokens = self.trunk.tokens(x)
+        return torch.cat([F.normalize(tokens[:, 0], dim=1), F.normalize(self.trunk.patch_mean(tokens), dim=1)], dim=1)
 
     def forward(self, x: Tensor) -> Tensor:
         return LOGIT_SCALE * self.head(self.features(x).float())
@@ -70,14 +85,31 @@ def measure(model: RidgeNet, images: Images) -> Statistics:
     return statistics
 
 
+def measure_by_class(model: RidgeNet, images: Images) -> Tensors:
+    """Class weights depend on all the sites' counts, so each class has a Gram matrix, and the server weighs them."""
+    members = [(images.labels == label).nonzero()[:, 0] for label in torch.arange(model.head.out_features)]
+    records = [measure(model, images.subset(index)).as_record() for index in members]
+    stacked = {name: torch.stack([record[name] for record in records]) for name in records[0]}
+    return {"gram": stacked["gram"], "sums": stacked["sums"].sum(0), "counts": stacked["counts"].sum(0)}
+
+
 def _shapes(server: "SummingServer", client: str) -> Tensors:
     classes, width = server.model.head.weight.shape
     shapes = {"gram": [width * (width + 1) // 2], "sums": [width, classes], "counts": [classes]}
+    if server.settings.class_weight == "balanced":
+        shapes["gram"].insert(0, classes)
     return {name: torch.empty(shape, dtype=torch.float64) for name, shape in shapes.items()}
 
 
 def _audit(record: Tensors, images: int) -> str | None:
     """Sums that no images could give would spoil every later solve."""
+    if record["gram"].ndim == 2:
+        masks = torch.eye(len(record["counts"]), dtype=torch.float64)
+        parts = [
+            {"gram": g, "sums": record["sums"] * m, "counts": record["counts"] * m}
+            for g, m in zip(record["gram"], masks, strict=True)
+        ]
+        return next(filter(None, (_audit(part, max(1, int(part["counts"].sum()))) for part in parts)), None)
     gram, sums, counts = vars(Statistics.from_record(record)).values()
     within = gram - (sums / counts.clamp(min=1)) @ sums.T  # the scatter around the class means
     within.diagonal().add_(1e-9 * images)
@@ -92,6 +124,8 @@ STATISTICS = {"statistics": Sent(_REVEALS, reduce="sum", like=_shapes, audit=_au
 
 class UploadingClient(Client):
     def upload(self) -> Update:
+        if self.settings.class_weight == "balanced":
+            return Update(self.name, len(self.data), {"statistics": measure_by_class(self.model, self.data)})
         return Update(self.name, len(self.data), {"statistics": measure(self.model, self.data).as_record()})
 
 
@@ -109,4 +143,4 @@ class SummingServer(Server[RidgeOptions, RidgeNet]):
         for name, earlier in self.state.get("statistics", {}).items():
             total[name] += earlier
         self.state["statistics"] = total
-        return self.weights | solve(Statistics.from_record(total), self.options.ridge)
+        return self.weights | solve(Statistics.weighted(total), self.options.ridge)

@@ -37,6 +37,15 @@ class Statistics:
         return {"gram": half, "sums": self.sums, "counts": self.counts}
 
     @classmethod
+    def weighted(cls, record: Tensors) -> "Statistics":
+        """A record with a Gram matrix for each class is for balanced weights: every class counts as much."""
+        if record["gram"].ndim == 2:
+            counts = record["counts"]
+            weights = counts.sum() / (counts > 0).sum() / counts.clamp(min=1)
+            record = {"gram": weights @ record["gram"], "sums": record["sums"] * weights, "counts": counts * weights}
+        return cls.from_record(record)
+
+    @classmethod
     def from_record(cls, record: Tensors) -> "Statistics":
         width = len(record["sums"])
         gram = record["gram"].new_empty(width, width)

@@ -29,7 +29,7 @@ def continuing(request: Request) -> Request:
 
     stale = {"domains", "order", "reading"}
     if request.get("data") not in (None, earlier.get("data")):  # These describe the earlier files.
-        stale |= keys_of(FileSettings) - {"skip-unreadable"}
+        stale |= keys_of(FileSettings) - {"skip-unreadable", "group-by"}
     if request.get("dataset") not in (None, earlier["dataset"]):
         stale.add("data")
     elif request.get("data") and not request.get("dataset"):

@@ -113,6 +113,29 @@ class Training(Group):
     clip_norm: float = setting(0.0, "A cap on the gradient's norm; 0 for none.", ge=0)
 
 
+class RareClasses(Group):
+    """Rare classes and probabilities."""
+
+    class_weight: Literal["none", "balanced"] = setting(
+        "none", "`balanced` makes every class [count equally](study.md#rare-classes) in training.", Role.KEPT
+    )
+    calibration: float = setting(
+        0.0,
+        "Hold out this share of the training images, and [calibrate](study.md#probabilities-and-a-threshold) on them. "
+        "A domain with validation images of its own uses those.",
+        Role.KEPT,
+        ge=0,
+        lt=1,
+    )
+    sensitivity: float | None = setting(
+        None,
+        "With two classes: the share of the positive one to find, such as 0.9. It sets `calibration=0.2`.",
+        gt=0,
+        le=1,
+    )
+    positive_class: str | None = setting(None, "The class that `sensitivity` is for; by default the rarer.")
+
+
 class Supervised(Group):
     """When every domain has labels."""
 
@@ -129,6 +152,10 @@ class Supervised(Group):
         ge=0,
         lt=1,
     )
+    folds: Annotated[int | None, Limit(100)] = setting(
+        None, "Deal each domain's images into this many folds, whatever split they have.", Role.KEPT, ge=2
+    )
+    fold: int = setting(1, "The fold that is then the test split.", Role.KEPT, ge=1)
 
 
 class Arrivals(Group):
@@ -158,6 +185,7 @@ class Silos(Group):
     hold_out: str | None = setting(
         None, "A site that never trains, and is scored on all its images.", Role.SAME_ROW, min_length=1
     )
+    pooled: bool = setting(False, "In a simulation: one client trains on all the images, as if sites could share them.")
 
 
 class Target(Group):

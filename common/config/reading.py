@@ -7,7 +7,7 @@ from pydantic import field_validator
 
 from fedshift.common.config.options import Group, Role, setting, split_names
 
-LEVELS = ("domain", "split", "class", "any")
+LEVELS = ("domain", "split", "class", "group", "any")
 _OF_FILES = Role.SITE, Role.SAME_ROW  # If they matter, the data's fingerprints differ.
 
 
@@ -23,6 +23,13 @@ class FileSettings(Group):
     label_column: str | None = setting(None, "The manifest's column of labels.", *_OF_FILES)
     domain_column: str | None = setting(None, "The manifest's column of domains.", *_OF_FILES)
     split_column: str | None = setting(None, "The manifest's column of splits.", *_OF_FILES)
+    group_by: str = setting(
+        "auto",
+        "What keeps a patient's images [together](study.md#groups): a manifest's column, `folder` or `none`.",
+        Role.KEPT,
+        *_OF_FILES,
+        min_length=1,
+    )
     skip_unreadable: bool = setting(False, "Leave out unreadable images, instead of stopping.", *_OF_FILES)
 
     _split_patterns = field_validator("ignore", mode="before")(split_names)
@@ -32,7 +39,9 @@ class FileSettings(Group):
     def _is_a_layout(cls, layout: str | None) -> str | None:
         levels = layout.split("/") if layout is not None else []
         if any(level not in LEVELS or (level != "any" and levels.count(level) > 1) for level in levels):
-            raise ValueError("name each level of folders as domain, split, class or any, as in domain/split/class")
+            raise ValueError(
+                "name each level of folders as domain, split, class, group or any, as in domain/split/class"
+            )
         return layout
 
     @field_validator("encoding")

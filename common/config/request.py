@@ -24,7 +24,7 @@ LEFTOVERS = {LOCK_FILE, partial_of(Path(CONFIG_FILE)).name}  # all that a run le
 _IN_EVERY_RUN = {"options", "cache-frozen", "round-timeout", "allow-per-image", "workers"}
 AS_BEFORE: dict[str, dict[str, Any]] = {
     "precision": {"precision": "fp32", "split-lists": False},
-    "reading": {"reading": 1, "pixel-rule": 1},
+    "reading": {"reading": 1, "pixel-rule": 1, "group-by": "none"},
 }
 
 

@@ -29,6 +29,7 @@ from fedshift.common.wire import RESERVED
 FindMethod = Callable[[str | None], type[Method]]
 
 _ADAMW_RATE = 1e-3
+_CALIBRATION = 0.2
 
 
 @dataclass(frozen=True)
@@ -140,6 +141,8 @@ def _give_way(settings: Settings, chosen_in: Callable[[str], int], presets: list
         changes["allow_crashes"] = True
     if chosen_in("image-size") < 0:
         changes["image_size"] = fitting_size(settings.backbone, settings.image_size)
+    if settings.sensitivity and not settings.calibration:
+        changes["calibration"] = _CALIBRATION
     if settings.optimizer == "adamw":  # The presets' rates are for SGD, unless the method itself chose AdamW.
         suited = Request(presets if Request(presets).get("optimizer") == "adamw" else [])
         rates = [key for key in ("lr", "target-lr") if chosen_in(key) < 0 and suited.get(key) is None]
@@ -155,6 +158,8 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError("The demo brings its own images. Leave out either --dataset demo or --data.")
     elif settings.dataset != "demo" and not settings.data:
         raise UserError(f"The dataset '{settings.dataset}' needs --data, a folder or an archive of its images.")
+    if settings.fold > (settings.folds or 1):
+        raise UserError(f"fold={settings.fold} needs folds={settings.fold} or more.")
     if len({name.casefold() for name in settings.domains}) < len(settings.domains):
         raise UserError(f"A domain is named twice in {', '.join(settings.domains)}.")
     if len(set(settings.classes)) < len(settings.classes):

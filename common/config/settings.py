@@ -1,16 +1,26 @@
 """All the common settings as one object with flat keys."""
 
-from fedshift.common.config.groups import Arrivals, Execution, Network, Silos, Supervised, Target, Training, WhatRuns
+from fedshift.common.config.groups import (
+    Arrivals,
+    Execution,
+    Network,
+    RareClasses,
+    Silos,
+    Supervised,
+    Target,
+    Training,
+    WhatRuns,
+)
 from fedshift.common.config.options import Group, Role, roles_of
 from fedshift.common.config.reading import Reading
 
 SCRATCH_BACKBONE = "resnet10"
 RANDOM_BACKBONE = "random-conv"
 
-IN_EVERY_SCENARIO: tuple[type[Group], ...] = (WhatRuns, Reading, Network, Training, Execution)
+IN_EVERY_SCENARIO: tuple[type[Group], ...] = (WhatRuns, Reading, Network, Training, RareClasses, Execution)
 
 
-class Settings(Target, Silos, Arrivals, Supervised, Execution, Training, Network, Reading, WhatRuns):
+class Settings(Target, Silos, Arrivals, Supervised, Execution, RareClasses, Training, Network, Reading, WhatRuns):
     """The settings of the scenarios that a run is not in have their defaults."""
 
 

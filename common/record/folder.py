@@ -25,6 +25,7 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.safetensors"
         self.model = path / "model.safetensors"
         self.frozen = path / "frozen.safetensors"
+        self.counts = path / "scores.safetensors"
         self.enrolment = path / "sites.json"
         self.sites = path / "sites"
         self.site_weights = path / "site-weights"

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import Architecture
 from fedshift.common.record.tensor_files import load_tensors, save_tensors
+from fedshift.common.scores.calibration import Calibration
 from fedshift.common.wire import Tensors
 
 
@@ -14,6 +15,7 @@ class ModelHeader(BaseModel, frozen=True):
     classes: tuple[str, ...]
     architecture: Architecture
     local: tuple[str, ...] = ()  # the weights that the file lacks, because each site keeps its own
+    calibration: Calibration | None = None
 
 
 def save_model(path: Path, weights: Tensors, header: ModelHeader) -> None:

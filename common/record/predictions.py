@@ -3,9 +3,9 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fedshift.common.files import first_bytes
 
@@ -22,14 +22,22 @@ def inert(text: str, prefix: str = "'") -> str:
     return prefix + text if is_formula else text
 
 
+def labelled(paths: Sequence[Path], classes: Sequence[str], probabilities: Any, labels: Any) -> list[Prediction]:
+    """The confidence is the probability of the label, which a threshold may put below a half."""
+    rows = zip(paths, probabilities, labels, strict=True)
+    return [Prediction(path, classes[label], float(row[label])) for path, row, label in rows]
+
+
 def holds_predictions(path: Path) -> bool:
-    header = as_csv([])
-    return first_bytes(path, len(header)) == header
+    columns = ",".join(Prediction._fields).encode()
+    return first_bytes(path, len(columns) + 3).startswith((columns + b"\r\n", columns + b",p_"))
 
 
-def as_csv(predictions: Iterable[Prediction]) -> bytes:
-    """The prefix of a path keeps it a valid path."""
-    writer = csv.writer(buffer := io.StringIO())
-    writer.writerow(Prediction._fields)
-    writer.writerows((inert(str(p.path), "./"), inert(p.label), f"{p.confidence:.6f}") for p in predictions)
+def as_csv(predictions: Iterable[Prediction], probabilities: Mapping[str, Sequence[float]] | None = None) -> bytes:
+    """The prefix of a path keeps it a valid path. `probabilities` has a column for each class."""
+    writer, columns = csv.writer(buffer := io.StringIO()), probabilities or {}
+    writer.writerow([*Prediction._fields, *(f"p_{name}" for name in columns)])
+    for row, (path, label, confidence) in enumerate(predictions):
+        by_class = [column[row] for column in columns.values()]
+        writer.writerow([inert(str(path), "./"), inert(label), f"{confidence:.6f}", *by_class])
     return buffer.getvalue().encode(errors="surrogateescape")

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
+from fedshift.common.record.scores import Evaluation
 from fedshift.common.text import counted
 
 RESULTS_FILE = "results.json"
@@ -59,6 +60,8 @@ class Results(BaseModel, extra="allow"):
     hold_out: str | None = None
     seen_accuracy: float | None = None
     unseen_accuracy: float | None = None
+
+    evaluation: Evaluation | None = None
 
     seconds: float = 0.0
     bytes_up: int = 0

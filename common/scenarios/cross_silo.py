@@ -1,11 +1,12 @@
 """One client per site, all training together from the start."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedshift.common.config.groups import Silos, Supervised
 from fedshift.common.config.settings import Settings
+from fedshift.common.errors import UserError
 from fedshift.common.names import match_domain
 from fedshift.common.record.results import Accuracy, Results
 from fedshift.common.scenarios.base import Closing, Columns, apart
@@ -24,6 +25,11 @@ class CrossSilo(SupervisedScenario):
     groups = (Supervised, Silos)
     implied_by = ("hold-out",)
     headline = ("last", "unseen_accuracy")
+
+    def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
+        if settings.pooled and settings.deployed:
+            raise UserError("Real sites cannot pool their images. pooled=true is for simulations.")
+        return settings
 
     def as_methods_see(self, settings: Settings) -> Settings:
         """Methods take each domain for a task, and here there is only one."""
@@ -44,11 +50,8 @@ class CrossSilo(SupervisedScenario):
         return figures
 
     def conclude(self, results: Results, folder: Path) -> Closing:
-        step = results.steps[-1]
-        table = [["domain", "images", "accuracy (%)"]]
-        table += [[name, str(step.images[name]), f"{value:.2f}"] for name, value in step.per_domain.items()]
-        table.append(["pooled", str(sum(step.images.values())), f"{step.pooled_accuracy:.2f}"])
-        closing = Closing(f"{results.method}: {results.scored_on} accuracy", table)
+        """The table of scores that every run prints says the rest."""
+        closing = Closing("", [])
         if results.unseen_accuracy is not None and results.seen_accuracy is not None:
             closing.lines.append(
                 f"{results.hold_out} never trained. Accuracy is {results.unseen_accuracy:.2f} there, "

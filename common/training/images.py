@@ -1,5 +1,6 @@
 """A client's images, as a method sees them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class Batch:
 class Images:
     """Images with or without labels. `load(index, augmented)` returns the model's input for them.
 
-    `ahead(index)` is told which images will be loaded next.
+    `ahead(index)` is told which images will be loaded next. If `balanced`, training draws every class equally often.
     """
 
     def __init__(
@@ -39,7 +40,9 @@ class Images:
         count: int,
         labels: Tensor | None,
         ahead: Callable[[Tensor], None] = lambda index: None,
+        balanced: bool = False,
     ) -> None:
+        self._balanced = balanced
         self._load, self._count, self.labels, self._ahead = load, count, labels, ahead
 
     def __len__(self) -> int:
@@ -52,6 +55,7 @@ class Images:
             len(index),
             labels,
             lambda inner: self._ahead(index[inner]),
+            self._balanced,
         )
 
     def sample(self, count: int) -> "Images":
@@ -63,7 +67,7 @@ class Images:
         steps = len(self) // batch_size + (len(self) % batch_size > 1)
         steps = min(steps, steps_per_epoch or steps)
         for epoch in range(epochs):
-            for step, (index, following) in enumerate(_with_next(torch.randperm(len(self)).split(batch_size)[:steps])):
+            for step, (index, following) in enumerate(_with_next(self._epoch().split(batch_size)[:steps])):
                 yield self._batch(index, following, True, epoch, (epoch * steps + step) / (epochs * steps))
 
     def in_order(self, batch_size: int = 64) -> Iterator[Batch]:
@@ -81,6 +85,15 @@ class Images:
         finally:
             for module, mode in modes:
                 module.training = mode
+
+    def _epoch(self) -> Tensor:
+        """If balanced, a rare class's images are repeated, and a common one's are drawn without repeats."""
+        if self.labels is None or not self._balanced:
+            return torch.randperm(len(self))
+        classes = [(self.labels == label).nonzero()[:, 0] for label in self.labels.unique()]
+        quota = math.ceil(len(self) / len(classes))
+        drawn = [members[torch.randperm(len(members))][torch.arange(quota) % len(members)] for members in classes]
+        return torch.cat(drawn)[torch.randperm(quota * len(classes))[: len(self)]]
 
     def _batch(
         self, index: Tensor, following: Tensor | None, augmented: bool, epoch: int = 0, progress: float = 0.0

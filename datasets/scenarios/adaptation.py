@@ -7,6 +7,7 @@ import numpy as np
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import match_domain
 from fedshift.datasets.corpus import UNLABELLED, Corpus, Domain
+from fedshift.datasets.partition import Splitter
 from fedshift.datasets.population import Dealer, Holdings, Split, one_task, require_enough
 
 
@@ -28,29 +29,40 @@ class AdaptationDealer(Dealer):
     def populate(self, corpus: Corpus) -> dict[str, Holdings]:
         population = {}
         for name, domain in corpus.domains.items():
-            rows = _rows(domain, name == corpus.target)
-            require_enough(name, len(rows[0]))
-            population[name] = one_task({name: rows})
+            splits = self._splits({name: domain}, is_target=name == corpus.target)
+            require_enough(name, len(splits[name].train))
+            population[name] = one_task(splits)
         return population
 
     def offer(self, site: str, domains: dict[str, Domain]) -> dict[str, Split]:
-        """It is not yet known who the target is, so each site reports as if it were."""
-        return {name: _rows(domain, is_target=True) for name, domain in domains.items()}
+        """It is not yet known who the target is, so a site reports as if it were, with what a source would spare."""
+        labelled = {name: domain for name, domain in domains.items() if (domain.labels != UNLABELLED).all()}
+        splits = self._splits(domains, is_target=True)
+        for name, split in self._splits(labelled, is_target=False).items():
+            splits[name] = splits[name]._replace(calibration=split.calibration)
+        return splits
 
     def enrol(self, site: str, domains: dict[str, Domain]) -> tuple[dict[str, Domain], Holdings]:
-        is_target = site == self.settings.target
-        return domains, one_task({name: _rows(domain, is_target) for name, domain in domains.items()})
+        return domains, one_task(self._splits(domains, is_target=site == self.settings.target))
 
     def scored_as(self, client: str, domain: str) -> str:
         return client
 
+    def _splits(self, domains: dict[str, Domain], is_target: bool) -> dict[str, Split]:
+        if is_target:
+            return {name: _of_the_target(domain) for name, domain in domains.items()}
+        splitter, splits = Splitter(self.settings), {}
+        for name, domain in domains.items():
+            train, own = np.flatnonzero(domain.train), np.flatnonzero(domain.validation)
+            train, calibration = splitter.calibration_split(name, domain, train, own)
+            splits[name] = Split(train, train[:0], calibration)
+        return splits
 
-def _rows(domain: Domain, is_target: bool) -> Split:
-    """The rows to train on and to score. A target without a test folder is scored on the images that it adapts to."""
+
+def _of_the_target(domain: Domain) -> Split:
+    """A target without a test folder is scored on the images that it adapts to."""
     train = np.flatnonzero(domain.train)
-    if not is_target:
-        return train, train[:0]
     scored = np.flatnonzero(domain.test) if domain.test.any() else train
     # Paths are sorted by class folder. Order by content, so that not even the order reveals a label.
     train = train[np.argsort(domain.pixels.digests[train], kind="stable")]
-    return train, scored if (domain.labels[scored] != UNLABELLED).all() else scored[:0]
+    return Split(train, scored if (domain.labels[scored] != UNLABELLED).all() else scored[:0], train[:0])

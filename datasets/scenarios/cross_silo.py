@@ -7,8 +7,10 @@ from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import match_domain
 from fedshift.common.scenarios.cross_silo import is_held_out
 from fedshift.datasets.corpus import Corpus, Domain
-from fedshift.datasets.partition import split
+from fedshift.datasets.partition import Splitter
 from fedshift.datasets.population import Dealer, Holdings, Rows, Split, one_task, require_enough
+
+POOL = "all sites pooled"
 
 
 class CrossSiloDealer(Dealer):
@@ -23,20 +25,33 @@ class CrossSiloDealer(Dealer):
         return settings.model_copy(update={"hold_out": hold_out})
 
     def populate(self, corpus: Corpus) -> dict[str, Holdings]:
-        population = {}
+        clients: dict[str, dict[str, Split]] = {}
         for name, domain in corpus.domains.items():
-            rows = self.offer(name, {name: domain})
+            splits, client = self.offer(name, {name: domain}), name
             if not is_held_out(self.settings, name, name):
-                require_enough(name, len(rows[name][0]))
-            population[name] = one_task(rows)
-        return population
+                require_enough(name, len(splits[name].train))
+                client = POOL if self.settings.pooled else name
+            clients.setdefault(client, {}).update(splits)
+        return {client: one_task(splits) for client, splits in clients.items()}
+
+    def remarks(self, corpus: Corpus) -> list[str]:
+        groups = [np.unique(domain.groups) for domain in corpus.domains.values() if domain.groups is not None]
+        if groups and (shared := (np.unique(np.concatenate(groups), return_counts=True)[1] > 1).sum()):
+            return [
+                f"{shared} group name(s) occur at more than one site. Each site splits its own images, so if these "
+                "are the same patients, they may be trained on at one site and scored at another."
+            ]
+        return []
 
     def offer(self, site: str, domains: dict[str, Domain]) -> dict[str, Split]:
-        splits = {}
-        for name, domain in domains.items():
-            everything = np.arange(len(domain.labels))
-            is_unseen = is_held_out(self.settings, site, name)
-            splits[name] = (everything[:0], everything) if is_unseen else split(name, domain, self.settings)
+        """With `folds`, a site that is held out is scored on the same fold as it would be otherwise."""
+        splitter, splits = Splitter(self.settings), {}
+        for name, domain in sorted(domains.items()):
+            if is_held_out(self.settings, site, name):
+                scored = splitter.test_split(name, domain)[1] if self.settings.folds else np.arange(len(domain.labels))
+                splits[name] = Split(scored[:0], scored, scored[:0])
+            else:
+                splits[name] = splitter.split(name, domain)
         return splits
 
     def enrol(self, site: str, domains: dict[str, Domain]) -> tuple[dict[str, Domain], Holdings]:

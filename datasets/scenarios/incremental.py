@@ -9,17 +9,21 @@ from fedshift.common.names import match_domain
 from fedshift.common.sites import retained, trained_on
 from fedshift.common.training.seeds import generator
 from fedshift.datasets.corpus import Corpus, Domain
-from fedshift.datasets.partition import split
-from fedshift.datasets.population import Dealer, Holdings, Rows, Split, TooManyClientsError, require_enough
-from fedshift.datasets.splits import MINIMUM_SHARD, apportion, shard
+from fedshift.datasets.partition import Splitter
+from fedshift.datasets.population import Dealer, Holdings, Rows, Split, TooManyClientsError, require_enough, rows_for
+from fedshift.datasets.splits import MINIMUM_SHARD, apportion, deal_groups, shard
 
 
 class IncrementalDealer(Dealer):
     def populate(self, corpus: Corpus) -> dict[str, Holdings]:
-        return _draw_clients(corpus, self.settings)
+        return _draw_clients(corpus, self.offer("", corpus.domains), self.settings)
 
     def offer(self, site: str, domains: dict[str, Domain]) -> dict[str, Split]:
-        return {name: split(name, domain, self.settings) for name, domain in domains.items()}
+        """The domains are divided in the order in which they arrive, so that a later one changes no earlier split."""
+        order = [*self.settings.earlier_domains, *self.settings.domains, *sorted(domains)]
+        names = dict.fromkeys(found for name in order if (found := match_domain(name, domains)))
+        splitter = Splitter(self.settings)
+        return {name: splitter.split(name, domains[name]) for name in names}
 
     def enrol(self, site: str, domains: dict[str, Domain]) -> tuple[dict[str, Domain], Holdings]:
         settings, order = self.settings, self.settings.domains
@@ -29,13 +33,13 @@ class IncrementalDealer(Dealer):
         train = [{name: rows[name][0] for name in names} for names in trained_on(order, new, settings.retain)]
         tested = [name for name in order if name in rows and len(rows[name][1])]
         scored = [{name: rows[name][1] for name in tested if name in order[: task + 1]} for task in range(len(order))]
-        return domains, Holdings(train, scored)
+        return domains, Holdings(train, scored, rows_for("calibration", rows))
 
     def arrived(self, rows: Rows, task: int) -> Rows:
         return {name: part for name, part in rows.items() if name == self.settings.domains[task]}
 
 
-def _draw_clients(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
+def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) -> dict[str, Holdings]:
     """Old, in-between and new clients, drawn once at each task boundary.
 
     A continued run draws the same clients as an unbroken one, but they have no earlier images to train on.
@@ -47,7 +51,7 @@ def _draw_clients(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
         added = settings.new_clients if task else settings.clients
         domain = corpus.domains.get(name)
         if domain is not None and name not in settings.earlier_domains:
-            _require_images_for(len(moving) + added, name, corpus, settings)
+            _require_images_for(len(moving) + added, name, splits, settings)
         new = [f"client-{number:04d}" for number in range(len(existing), len(existing) + added)]
         population |= {client: Holdings([{}] * task, [{}] * task) for client in new}
         for holdings in population.values():  # Unless it receives a shard below, a client keeps what it has.
@@ -56,16 +60,17 @@ def _draw_clients(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
         if domain is None:
             continue
 
-        train, scored = split(name, domain, settings)
+        _, scored, calibration = splits[name]
+        if len(calibration):  # Only counts are taken of them, so one client can do it for all.
+            next(iter(population.values())).calibration[name] = calibration
         receivers = [existing[i] for i in sorted(moving)] + new
         if name in settings.earlier_domains:
-            for client, test in zip(population, np.array_split(scored, len(population)), strict=True):
+            for client, test in zip(population, _even_parts(scored, domain, len(population), rng), strict=True):
                 if len(test):
                     population[client].scored[task] = {**population[client].scored[task], name: test}
             continue
         shares = rng.dirichlet(np.full(len(receivers), settings.concentration))
-        shards = shard(train, domain.labels, shares, rng)
-        tests = np.split(rng.permutation(scored), apportion(len(scored), shares).cumsum()[:-1])
+        shards, tests = _cut(name, domain, splits[name], shares, rng)
         for client, rows, test in zip(receivers, shards, tests, strict=True):
             holdings = population[client]
             earlier = holdings.train[task]
@@ -77,9 +82,31 @@ def _draw_clients(corpus: Corpus, settings: Settings) -> dict[str, Holdings]:
     return population
 
 
-def _require_images_for(receivers: int, name: str, corpus: Corpus, settings: Settings) -> None:
-    new = [other for other in corpus.domains if other not in settings.earlier_domains]
-    sizes = {other: len(split(other, corpus.domains[other], settings)[0]) for other in new}
+def _even_parts(rows: np.ndarray, domain: Domain, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    if domain.groups is None:
+        return np.array_split(rows, count)
+    return deal_groups(rows, domain.labels, domain.groups, np.ones(count), rng, least=0)
+
+
+def _cut(
+    name: str, domain: Domain, split: Split, shares: np.ndarray, rng: np.random.Generator
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Each receiver's training rows, and the rows that it scores."""
+    if domain.groups is None:
+        shards = shard(split.train, domain.labels, shares, rng)
+        return shards, np.split(rng.permutation(split.scored), apportion(len(split.scored), shares).cumsum()[:-1])
+    shards = deal_groups(split.train, domain.labels, domain.groups, shares, rng, least=MINIMUM_SHARD)
+    if min(map(len, shards)) < MINIMUM_SHARD:
+        groups = len(np.unique(domain.groups[split.train]))
+        raise TooManyClientsError(
+            f"The {groups} training groups of '{name}' cannot go to {len(shares)} clients, since a group stays whole. "
+            f"Use --scenario cross-silo, or --set clients={max(1, groups // 2)} --set new-clients=0 --set transition=1"
+        )
+    return shards, deal_groups(split.scored, domain.labels, domain.groups, shares, rng, least=0)
+
+
+def _require_images_for(receivers: int, name: str, splits: dict[str, Split], settings: Settings) -> None:
+    sizes = {other: len(split.train) for other, split in splits.items() if other not in settings.earlier_domains}
     require_enough(name, sizes[name])
     if 0 < receivers <= sizes[name] // MINIMUM_SHARD:
         return

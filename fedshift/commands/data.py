@@ -21,6 +21,7 @@ _TOTALS = {
     "images": "(all)",
     "validation": "(of these, validation)",
     "test": "(of these, test)",
+    "groups": "(groups)",
 }
 _WORTH_LISTING = set(formats.LOSSES) - {formats.UNREADABLE}
 
@@ -76,6 +77,12 @@ def _show(report: dict[str, Any], passed_over: str) -> None:
         if any(domain[key] for domain in domains.values()):
             lines.append([title, *(str(domain[key]) for domain in domains.values())])
     print_table(console, lines)
+    for split in ("train", "validation", "test"):
+        counts = [domain["by_split"].get(split, {}) for domain in domains.values()]
+        if any(counts) and any(domain["validation"] or domain["test"] for domain in domains.values()):
+            say("")
+            rows = [[label, *(str(each.get(label, "-")) for each in counts)] for label in report["classes"]]
+            print_table(console, [[split, *domains], *rows])
 
     findings = {title: lines for title, lines in _findings(report).items() if lines}
     for title, found in findings.items():
@@ -83,7 +90,7 @@ def _show(report: dict[str, Any], passed_over: str) -> None:
     if any(len(found) > 10 for found in findings.values()):
         say("\n--json lists them all.")
     if groups := len(report["duplicates"]):
-        say(f"\nGroups of identical images: {groups}. A random test split can part such a group.")
+        say(f"\nSets of identical images: {groups}. A random test split can part such a set.")
     if report["refusal"]:
         say(f"\nA run would refuse this data. {report['refusal']}")
     elif not (groups or findings):
@@ -107,6 +114,8 @@ def _findings(report: dict[str, Any]) -> dict[str, list[str]]:
         **{f"Passed over: {reason}": paths for reason, paths in report["not_used"].items() if reason in _WORTH_LISTING},
         "Probably not samples": with_reasons("non_samples"),
         "Duplicates across splits": duplicates("across_splits"),
+        "Near-duplicates across splits": [" ≈ ".join(pair) for pair in report["near_duplicates"]],
+        "Groups across splits": [f"{each['domain']}: {each['group']}" for each in report["crossing_groups"]],
         "Duplicates across domains": duplicates("across_domains"),
         "Duplicates with different labels": duplicates("across_classes"),
     }

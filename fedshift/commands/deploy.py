@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from fedshift.commands import options
+from fedshift.commands import options, study
 from fedshift.commands.options import text
 from fedshift.launch.exits import interrupt_on_signals, reports_errors
 
@@ -162,6 +162,29 @@ def run(
     flags = {"method": method, "dataset": dataset, "preset": preset, "sites": sites, "domains": domains, "seed": seed}
     flags |= {"scenario": scenario, "target": target, "hold-out": hold_out, "init-from": init_from}
     submit(bundle, options.request_of(config, assignments, out, resume, **flags))
+
+
+@app.command()
+@reports_errors
+def compare(
+    bundle: ServerBundle,
+    out: study.ComparisonFolder,
+    method: options.Method = None,
+    sites: Annotated[str | None, text("a,b,c", "The sites that take part; by default all.")] = None,
+    folds: study.Folds = 5,
+    stop_after: study.StopAfter = None,
+    assignments: options.Assignments = None,
+) -> int:
+    """On the server: for each site, training alone, federated, and as an unseen site. Run it again to resume."""
+    from fedshift.launch.supervisor import PRIVACY_SWITCHES
+
+    os.environ.update(PRIVACY_SWITCHES)
+    from fedshift.deploy.bundles import enrolled
+    from fedshift.deploy.submit import submit
+
+    given = options.request_of(None, assignments, None, False, method=method, sites=sites).layers[-1]
+    settings = {"sites": list(enrolled(bundle))} | given | {"engine": "deployment"}
+    return study.show_comparison(settings, out, folds, stop_after, lambda request: submit(bundle, request))
 
 
 @app.command(hidden=True)

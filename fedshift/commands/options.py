@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
+    from fedshift.common.config.reading import FileSettings
     from fedshift.common.config.request import Request
 
 
@@ -25,6 +26,9 @@ Out = Annotated[Path | None, text("DIR", "The run folder; by default a new one u
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any other setting. May be repeated.")
 ]
+FileAssignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="How to read files, such as ignore=*_mask*.")
+]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")]
 Device = Annotated[str, text("auto|cpu|cuda", "Where to compute; auto takes a card that works.")]
 Site = Annotated[str | None, text("NAME", "Whose weights to use, if the method keeps some at each site.")]
@@ -42,6 +46,14 @@ def prepare_device(wanted: str) -> None:
     if warning := device_warning(wanted):
         print(f"Warning: {warning}", file=sys.stderr)
     torch.set_num_threads(min(torch.get_num_threads(), cores()))
+
+
+def file_settings(assignments: list[str] | None, **flags: Any) -> "FileSettings":
+    from fedshift.common.config.reading import FileSettings
+    from fedshift.common.config.request import parse_assignments
+    from fedshift.common.config.validation import validate
+
+    return validate(FileSettings, flags | parse_assignments(assignments or []))
 
 
 def request_of(

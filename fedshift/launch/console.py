@@ -12,7 +12,7 @@ from fedshift.common.record.results import load_results
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.text import shown_lines
 from fedshift.server_app.observer import Observer
-from fedshift.terminal import plain_console, print_table
+from fedshift.terminal import plain_console, print_scores, print_table
 
 
 class ConsoleObserver(Observer):
@@ -69,9 +69,13 @@ class ConsoleObserver(Observer):
         closing = find_scenario(results.scenario).conclude(results, folder)
         if closing.title:
             self.say(closing.title)
-        print_table(self._console, closing.table)
+        if closing.table:
+            print_table(self._console, closing.table)
         for line in closing.lines:
             self.say(line)
+        if results.evaluation:
+            self.say(f"\nThe final model of {results.method}, on the {results.scored_on} images:")
+            print_scores(self._console, results.evaluation)
         for warning in closing.warnings:
             self.warn(warning)
         if results.withheld_images:

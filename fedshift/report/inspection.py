@@ -69,7 +69,9 @@ def inspect(record: Record, device: str = "auto") -> Inspection:
             embed = TSNE(perplexity=min(30, (len(chosen) - 1) / 3), init="pca", random_state=0).fit_transform
             points = embed(_features(model, images.subset(chosen), len(classes)))
             embeddings.append(Embedding(domain, points, images.labels[chosen].numpy(), domains))
-    confusion = np.zeros((len(classes),) * 2, dtype=int)
+    if record.results.evaluation:
+        return Inspection(classes, np.array(record.results.evaluation.overall.confusion), embeddings)
+    confusion = np.zeros((len(classes),) * 2, dtype=int)  # Runs of fedshift 0.1 have none on record.
     np.add.at(confusion, (np.asarray(images.labels), images.outputs(model).argmax(1).cpu().numpy()), 1)
     return Inspection(classes, confusion, embeddings)
 

@@ -12,8 +12,9 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from fedshift.common.errors import UserError
+from fedshift.common.scores.verdict import CAPTION, scores_table, warnings_about
 from fedshift.report import figures
-from fedshift.report.groups import Benchmark, Group
+from fedshift.report.groups import Benchmark, Group, Record
 from fedshift.report.tables import as_html, table_of
 
 _HEAD = """<!doctype html>
@@ -49,10 +50,28 @@ def as_page(benchmarks: list[Benchmark], notes: list[str], inspected: int, devic
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables have the name in full.
         for number, benchmark in enumerate(benchmarks):
             parts += [f'<h2 id="b{number}">{escape(benchmark.title)}</h2>', as_html(table_of(benchmark))]
+            parts += [_scores(group) for group in benchmark.groups]
             parts += [_picture(title, draw, benchmark) for title, draw in _OF_BENCHMARKS.items()]
             best = sorted(benchmark.groups, key=_score, reverse=True)[:inspected]
             parts += [_inspection(group, device) for group in best]
     return "\n".join(parts)
+
+
+def _scores(group: Group) -> str:
+    """Of the row's first run."""
+    record, evaluation = group.first, group.first.results.evaluation
+    if evaluation is None:
+        return ""
+    header, *rows = scores_table(evaluation)
+    lines = ["".join(f"<th>{escape(cell)}" for cell in header)]
+    lines += ["".join(f"<td>{escape(cell)}" for cell in row) for row in rows]
+    table = "".join(f"<tr>{line}" for line in lines)
+    remarks = "".join(f"<p>{escape(remark)}</p>" for remark in (CAPTION, *warnings_about(evaluation)))
+    return f"<h3>Final scores: {escape(_name(group, record))}</h3><div class=wide><table>{table}</table></div>{remarks}"
+
+
+def _name(group: Group, record: Record) -> str:
+    return f"{group.label}, seed {record.seed}" + (f", for {record.variant}" if record.variant else "")
 
 
 def _score(group: Group) -> float:
@@ -63,7 +82,7 @@ def _inspection(group: Group, device: str) -> str:
     from fedshift.report.inspection import inspect
 
     record = group.first
-    name = f"{group.label}, seed {record.seed}" + (f", for {record.variant}" if record.variant else "")
+    name = _name(group, record)
     try:
         inspection = inspect(record, device)
     except UserError as error:

@@ -52,4 +52,5 @@ def _member(name: str, parts: dict[str, DomainReport]) -> Member:
     train, scored = sum(part.train for part in parts.values()), sum(part.scored for part in parts.values())
     if train == 1:
         raise UserError(f"{name} has 1 training image; it needs 2 or more.")
-    return Member(name=name, train=(train,), arrived=(train,), scored=(scored,))
+    calibration = sum(part.calibration for part in parts.values())
+    return Member(name=name, train=(train,), arrived=(train,), scored=(scored,), calibration=calibration)

@@ -39,4 +39,5 @@ def _member(name: str, parts: dict[str, DomainReport], domains: tuple[str, ...],
         train=tuple(sum(new[domain] for domain in task) for task in trained_on(domains, new, settings.retain)),
         arrived=tuple(new.get(domain, 0) for domain in domains),
         scored=tuple(sum(parts[d].scored for d in domains[: task + 1] if d in parts) for task in range(len(domains))),
+        calibration=sum(part.calibration for part in parts.values()),
     )

@@ -97,7 +97,7 @@ def self_train(sources: Statistics, head: Tensors, features: Tensor, options: Op
 class AdaptingClient(UploadingClient):
     def adapt(self) -> Update:
         features = self.data.outputs(self.model, self.model.features)
-        sources = Statistics.from_record(self.received["statistics"])
+        sources = Statistics.weighted(self.received["statistics"])
         return Update(
             self.name, len(features), {"weights": self_train(sources, self.received["weights"], features, self.options)}
         )

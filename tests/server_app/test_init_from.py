@@ -104,7 +104,9 @@ class Counting(IncrementalMethod):
 
 
 def test_clients_keep_their_own_state(run, tmp_path):
-    first = run(f"{ROOT}/tests/test_init_from.py:Counting", {"domains": "plain", "transition": 1, "new-clients": 0})
+    first = run(
+        f"{ROOT}/tests/server_app/test_init_from.py:Counting", {"domains": "plain", "transition": 1, "new-clients": 0}
+    )
     assert go_on(first, tmp_path / "second").weights["classifier.bias"].unique() == 6
 
 

@@ -1,5 +1,6 @@
 """Small collections of images, laid out as people keep them."""
 
+import itertools
 import zlib
 
 import numpy as np
@@ -34,6 +35,19 @@ def tree(root, pattern, count=6, **more):
     return put(
         root, *{pattern.format(site=site, kind=kind, label=CLASSES[kind], n=n) for site, kind, n in cells}, **more
     )
+
+
+def lesions(root, count, sites=("clinic",), signal=0):
+    """A manifest with three photographs of each lesion at each site. Malignant ones are brighter by `signal`."""
+    rng, rows = np.random.default_rng(0), ["path,label,domain,lesion_id"]
+    for site, lesion in itertools.product(sites, range(count)):
+        look = Image.fromarray(rng.integers(0, 200, (6, 6), dtype=np.uint8)).resize((48, 48), Image.Resampling.BICUBIC)
+        for shot in range(3):
+            pixels = np.asarray(look) + signal * (lesion % 2) + rng.normal(0, 4, (48, 48))
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / f"{site}-{lesion}-{shot}.png")
+            rows.append(f"{site}-{lesion}-{shot}.png,{CLASSES[lesion % 2]},{site},L{lesion}")
+    (root / "labels.csv").write_text("\n".join(rows))
+    return root / "labels.csv"
 
 
 def corpus(data, method="finetune", **settings):

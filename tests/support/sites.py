@@ -2,10 +2,11 @@
 
 import json
 
-from fedshift.common.config.resolve import Job
+from fedshift.common.config.resolve import Job, plan
 from fedshift.launch.inline import InlineGrid
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
+from fedshift.strategies import find_method
 from tests.support.helpers import Finished, configure, short_settings
 from tests.support.rig import copy_domains
 
@@ -27,6 +28,9 @@ class Sites:
         self.grid = InlineGrid(dict(enumerate(self.configs.values(), 2)), **grid)
         serve(self.grid, Job(configure(**short_settings(method, given)), self.folder / out, resume), Observer())
         return Finished(self.folder / out)
+
+    def carry_out(self, request):
+        serve(InlineGrid(dict(enumerate(self.configs.values(), 2))), plan(request, find_method), Observer())
 
     def sent(self, name):
         return [json.loads(line) for line in (self.folder / name / "sent.jsonl").read_text().splitlines()]

@@ -6,7 +6,9 @@ import torch
 
 
 @torch.no_grad()
-def run_backward(outputs, gradients, keep_graph, create_graph, inputs, allow_unreachable=True, accumulate_grad=True):
+def run_backward(
+    outputs, gradients, keep_graph, create_graph, inputs, allow_unreachable=True, accumulate_grad=True, **more
+):
     (root,) = outputs
     senders = _count_senders(root.grad_fn)
     received = defaultdict(dict, {root.grad_fn: {root.output_nr: gradients[0]}})

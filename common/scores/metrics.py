@@ -1,0 +1,124 @@
+"""Every figure, from counts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+from scipy.special import stdtrit
+
+from fedshift.common.record.scores import Evaluation, Interval, Scores
+from fedshift.common.scores.counts import UNIT, Counts
+
+_SCALES = {"accuracy": 100, "balanced_accuracy": 100, "auc": 1}
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure between 0 and 1, and how it moves in each resample."""
+
+    value: float
+    moves: np.ndarray
+    groups: int
+    least_size: float  # the number of independent trials to assume if no resample moves it
+
+
+def evaluation_of(
+    classes: Sequence[str], per_domain: Mapping[str, Counts], per_site: Mapping[str, Counts] | None = None
+) -> Evaluation:
+    return Evaluation(
+        overall=scores_of(reduce(add, per_domain.values()), classes),
+        per_domain={name: scores_of(counts, classes) for name, counts in per_domain.items()},
+        per_site={name: scores_of(counts, classes) for name, counts in (per_site or {}).items()},
+    )
+
+
+def scores_of(counts: Counts, classes: Sequence[str]) -> Scores:
+    confusion, found = counts.confusion, estimates(counts)
+    own, right = confusion.sum(1), confusion.diagonal()
+    others, false_alarms = counts.images - own, confusion.sum(0) - right
+
+    def by_class(part: np.ndarray, whole: np.ndarray) -> dict[str, float | None]:
+        return {name: 100 * int(p) / int(w) if w else None for name, p, w in zip(classes, part, whole, strict=True)}
+
+    _, hits, confidence = counts.confidence
+    return Scores(
+        images=counts.images,
+        groups=int(counts.groups[-1]),
+        accuracy=100 * int(right.sum()) / counts.images,
+        balanced_accuracy=100 * found["balanced_accuracy"].value,
+        auc=found["auc"].value if "auc" in found else None,
+        calibration_error=100 * float(np.abs(hits - confidence / UNIT).sum()) / counts.images,
+        sensitivity=by_class(right, own),
+        specificity=by_class(others - false_alarms, others),
+        confusion=confusion.tolist(),
+        intervals={name: _interval(found[name], scale) if name in found else None for name, scale in _SCALES.items()},
+    )
+
+
+def estimates(counts: Counts) -> dict[str, Estimate]:
+    """Classes without images are left out of the means. With only one class there is no AUC."""
+    own, right, groups = counts.confusion.sum(1), counts.confusion.diagonal(), int(counts.groups[-1])
+    present = own > 0
+    resampled_own = counts.resampled_ranks[:, :, 1].sum(2)
+    per_class = present.sum() ** 2 / (1 / counts.groups[:-1][present]).sum()
+
+    accuracy = right.sum() / own.sum()
+    moves = _moves(counts.resampled_right.sum(1), resampled_own.sum(1), accuracy)
+    found = {"accuracy": Estimate(float(accuracy), moves, groups, groups)}
+
+    recalls = right[present] / own[present]
+    moves = _moves(counts.resampled_right[:, present], resampled_own[:, present], recalls).mean(1)
+    found["balanced_accuracy"] = Estimate(float(recalls.mean()), moves, groups, per_class)
+
+    if present.sum() > 1:
+        wins, pairs = _pairs_in_order(counts.ranks[present])
+        resampled_wins, resampled_pairs = _pairs_in_order(counts.resampled_ranks[:, present])
+        # The resamples have fewer bins, so their moves are taken from their own centre.
+        centre = resampled_wins.sum(0) / resampled_pairs.sum(0).clip(min=1)
+        moves = _moves(resampled_wins, resampled_pairs, centre).mean(1)
+        found["auc"] = Estimate(float((wins / pairs).mean()), moves, groups, per_class)
+    return found
+
+
+def _pairs_in_order(ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the pairs of a class's own image and another: those where its own ranks higher, with ties as half; and all."""
+    others, own = ranks[..., 0, :].astype(np.float64), ranks[..., 1, :]
+    return (own * (others.cumsum(-1) - others / 2)).sum(-1), own.sum(-1) * others.sum(-1)
+
+
+def _moves(part: np.ndarray, whole: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """A share does not move in a resample that has nothing of its whole."""
+    return np.where(whole > 0, part / whole.clip(min=1) - centre, 0)
+
+
+def _margin(moves: np.ndarray, groups: int) -> float:
+    """Student's t times the resamples' spread, which falls short by a factor that depends on the number of groups."""
+    return float(stdtrit(groups - 1, 0.975) * moves.std(ddof=1) * math.sqrt(groups / (groups - 1)))
+
+
+def _interval(estimate: Estimate, scale: float) -> Interval | None:
+    """Wilson's interval, for as many independent trials as would give the resamples' spread."""
+    if estimate.groups < 2:
+        return None
+    value, margin = estimate.value, _margin(estimate.moves, estimate.groups)
+    if margin > 1e-12 and 0 < value < 1:
+        width = margin**2 / (value * (1 - value))  # t² / trials
+    else:
+        width = stdtrit(estimate.groups - 1, 0.975) ** 2 / estimate.least_size
+    centre, half = (value + width / 2) / (1 + width), math.sqrt(width * (value * (1 - value) + width / 4)) / (1 + width)
+    return scale * max(0.0, min(value, centre - half)), scale * min(1.0, max(value, centre + half))
+
+
+def differences(first: Counts, second: Counts) -> dict[str, dict[str, object] | None]:
+    """The first model's figures minus the second's on the same images, each with its 95% interval."""
+    ours, theirs = estimates(first), estimates(second)
+    found: dict[str, dict[str, object] | None] = dict.fromkeys(_SCALES)
+    for name in ours.keys() & theirs.keys():
+        gap, groups, scale = ours[name].value - theirs[name].value, ours[name].groups, _SCALES[name]
+        margin = _margin(ours[name].moves - theirs[name].moves, groups) if groups > 1 else None
+        interval = None if margin is None else [scale * (gap - margin), scale * (gap + margin)]
+        found[name] = {"difference": scale * gap, "interval": interval}
+    return found

@@ -1,0 +1,119 @@
+"""The first question of a study: what does each site gain by federating? docs/study.md describes the answer."""
+
+import filecmp
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from urllib.parse import quote
+
+from fedshift.common.config.request import CONFIG_FILE, Request, read_config
+from fedshift.common.config.resolve import plan
+from fedshift.common.errors import UserError
+from fedshift.common.files import write_atomically
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.results import Results, flaws, load_results
+from fedshift.common.scenarios.cross_silo import CrossSilo
+from fedshift.common.scores.counts import Counts
+from fedshift.common.scores.metrics import differences, scores_of
+from fedshift.common.scores.records import load_counts
+from fedshift.strategies import FOR_STUDIES, find_method
+from fedshift.sweep import Cell, state_of
+
+COMPARISON_FILE = "comparison.json"
+FORMAT_VERSION = 1
+ARMS = ("alone", "federated", "pooled", "unseen")
+GAPS = (("federated", "alone"), ("federated", "pooled"), ("unseen", "alone"))
+_OURS = ("scenario", "hold-out", "pooled", "folds", "fold")
+
+
+@dataclass
+class Comparison:
+    """`carry_out` makes one run, and returns when it has finished."""
+
+    settings: dict[str, Any]
+    out: Path
+    folds: int
+    carry_out: Callable[[Request], object]
+    say: Callable[[str], None]
+    _counts: dict[str, dict[str, Counts]] = field(default_factory=lambda: {arm: {} for arm in ARMS})
+    _runs: list[Results] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if clash := [key for key in _OURS if key in self.settings]:
+            raise UserError(f"`compare` sets '{clash[0]}' itself.")
+        self.settings = {"method": FOR_STUDIES, **self.settings, "scenario": CrossSilo.name, "folds": self.folds}
+        self._deployed = plan(Request([self.settings]), find_method).config.settings.deployed
+        others = [path for path in self.out.glob("*") if not path.name.lstrip(".").startswith(("fold-", "comparison"))]
+        if others or self.out.is_file():
+            raise UserError(f"{self.out} is neither empty nor an earlier comparison. Choose another --out.")
+
+    def run(self, stop_after: int | None = None) -> dict[str, Any]:
+        """The file is written after every fold, with the folds so far."""
+        for fold in range(1, min(self.folds, stop_after or self.folds) + 1):
+            self._fold(fold)
+            summary = self._summary(fold)
+            write_atomically(self.out / COMPARISON_FILE, json.dumps(summary, indent=2).encode())
+        return summary
+
+    def _fold(self, fold: int) -> None:
+        # The first run is resumed even if it has finished, because that refuses images that have changed.
+        sites = list(self._arm("federated", fold, {}, again=fold == 1))
+        if len(sites) < 2:
+            raise UserError(f"A comparison needs two sites or more, but there is only '{sites[0]}'.")
+        classes = list(self._runs[0].classes)
+        if not self._deployed:
+            self._arm("pooled", fold, {"pooled": True})
+        for site in sites:
+            self._arm("alone", fold, {"sites" if self._deployed else "domains": [site], "classes": classes}, site)
+            self._arm("unseen", fold, {"hold-out": site}, site)
+
+    def _arm(
+        self, arm: str, fold: int, changes: dict[str, Any], site: str | None = None, again: bool = False
+    ) -> dict[str, Counts]:
+        """Make the run unless it has finished, and add its counts: those of the one `site`, or of all."""
+        name = f"fold-{fold}/{arm}" + (f"-{quote(site, safe='')}" if site else "")
+        cell, folder = Cell(name, self.settings | changes | {"fold": fold}), self.out / name
+        state = state_of(cell, folder)
+        self.say(f"Fold {fold} of {self.folds}: {arm}{f', {site}' if site else ''}" + " (done)" * (state == "finished"))
+        if state == "new":
+            self.carry_out(Request([cell.settings], folder))
+        elif state == "broken" or again:
+            self.carry_out(Request([read_config(folder / CONFIG_FILE), cell.settings], folder, resume=True))
+        self._share_frozen_blocks(RunFolder(folder).frozen)
+        self._runs.append(results := load_results(folder))
+        if results.evaluation is None or results.evaluation.unscored_sites:
+            raise UserError(f"Not every site has scored {folder}. When all are online, resume that run and go on.")
+        counts = {key: each for key, each in load_counts(RunFolder(folder).counts).items() if site in (None, key)}
+        for key, each in counts.items():
+            self._counts[arm][key] = self._counts[arm][key] + each if key in self._counts[arm] else each
+        return counts
+
+    def _share_frozen_blocks(self, file: Path) -> None:
+        """Every run has the same, so a link saves their size dozens of times."""
+        first = RunFolder(self.out / "fold-1/federated").frozen
+        if file.exists() and not file.samefile(first) and filecmp.cmp(file, first, shallow=False):
+            with suppress(OSError):  # Some file systems have no links.
+                file.with_suffix(".link").hardlink_to(first)
+                file.with_suffix(".link").replace(file)
+
+    def _summary(self, folds_done: int) -> dict[str, Any]:
+        first, counts = self._runs[0], self._counts
+        for arm in ARMS:
+            for site, each in counts[arm].items():
+                if (each.confusion.sum(1) != counts["federated"][site].confusion.sum(1)).any():
+                    raise UserError(f"The runs in {self.out} scored different images of {site}. Choose another --out.")
+        scores = {arm: {site: scores_of(each, first.classes) for site, each in counts[arm].items()} for arm in ARMS}
+        summary = {"format_version": FORMAT_VERSION, "method": first.method, "classes": first.classes}
+        found: dict[str, Any] = summary | {"folds": self.folds, "folds_done": folds_done, "flaws": flaws(self._runs)}
+        found |= {arm: {site: each.model_dump() for site, each in scores[arm].items()} for arm in ARMS}
+        aucs = {arm: [each.auc for each in scores[arm].values() if each.auc is not None] for arm in ARMS}
+        found["mean_auc"] = {arm: fmean(values) if values else None for arm, values in aucs.items()}
+        found["differences"] = {
+            f"{ours} - {theirs}": {site: differences(counts[ours][site], each) for site, each in counts[theirs].items()}
+            for ours, theirs in GAPS
+        }
+        return found

@@ -1,0 +1,57 @@
+"""Runs that are part of something larger, and print little of their own."""
+
+import tempfile
+from pathlib import Path
+
+from fedshift.common.config.request import Request
+from fedshift.common.config.resolve import plan
+from fedshift.common.errors import RunError
+from fedshift.common.method import Server
+from fedshift.common.roster import Roster
+from fedshift.common.text import shown_lines
+from fedshift.launch.child import start_run, stop_run
+from fedshift.launch.inline import InlineGrid
+from fedshift.server_app.observer import Observer
+from fedshift.server_app.run import serve
+from fedshift.strategies import find_method
+
+
+class Silent(Observer):
+    def summarise(self, server: Server) -> None:
+        pass
+
+    def say(self, text: str) -> None:
+        pass
+
+    def show_warning(self, text: str) -> None:
+        pass
+
+
+class _OfTheDataOnly(Silent):
+    def tell_of_the_data(self, roster: Roster) -> None:
+        for line in filter(None, (roster.account.reading, roster.account.passed_over)):
+            print(shown_lines(line))
+        for note in roster.notes:
+            print(f"Warning: {shown_lines(note)}")
+
+
+class QuietRuns:
+    """Inline runs share this process, and so its start-up. The first says how it has read the data."""
+
+    def __init__(self) -> None:
+        self._observer: type[Observer] = _OfTheDataOnly
+
+    def __call__(self, request: Request) -> None:
+        job = plan(request, find_method)
+        if job.config.settings.engine == "inline":
+            serve(InlineGrid(), job, self._observer())
+            self._observer = Silent
+            return
+        job.out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="fedshift-") as scratch, Path(f"{job.out}.log").open("a") as log:
+            process = start_run(request.layers[-1], job.out, job.resume, Path(scratch), stdout=log, stderr=log)
+            try:
+                if process.wait():
+                    raise RunError(f"A run has failed. See {log.name}")
+            finally:
+                stop_run(process)

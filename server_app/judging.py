@@ -1,0 +1,135 @@
+"""Calibrating the final model and scoring it, from the clients' counts."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
+
+import numpy as np
+import torch
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import RunError, UserError, suggest
+from fedshift.common.names import match_domain
+from fedshift.common.record.scores import Evaluation
+from fedshift.common.scores.calibration import SCALES, Calibration, fit_temperature, fit_two_classes
+from fedshift.common.scores.counts import Counts
+from fedshift.common.scores.metrics import evaluation_of
+from fedshift.common.scores.records import from_record, template
+from fedshift.common.wire import CALIBRATE, WEIGHTS, Tensors, mismatch, pack, unpack_all
+from fedshift.server_app.asking import Asker, Question
+from fedshift.server_app.schedule import Schedule
+from fedshift.server_app.scoring import scorable
+
+
+def check_threshold(settings: Settings, classes: tuple[str, ...]) -> None:
+    """Before any training."""
+    if settings.sensitivity and len(classes) != 2:
+        raise UserError(f"A threshold for `sensitivity` needs two classes, but there are {len(classes)}.")
+    if (asked := settings.positive_class) and not match_domain(asked, classes):
+        raise UserError(f"positive-class={asked} is not among the classes. {suggest(asked, classes)}")
+
+
+@dataclass
+class Totals:
+    """They are whole numbers, so the order in which replies are added does not matter."""
+
+    per_domain: dict[str, Counts] = field(default_factory=dict)
+    per_site: dict[str, Counts] = field(default_factory=dict)
+    losses: np.ndarray = field(default_factory=lambda: np.zeros(len(SCALES), dtype=np.int64))
+    dropped: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Judge:
+    asker: Asker
+    schedule: Schedule
+    weights: Tensors
+
+    def calibrate(self) -> Calibration | None:
+        settings, classes, observer = (
+            self.schedule.settings,
+            self.schedule.roster.classes,
+            self.asker.federation.observer,
+        )
+        if not settings.calibration:
+            return None
+        images = {member.name: member.calibration for member in self.schedule.roster.members if member.calibration}
+        totals = self._collect(images, CALIBRATE, None)
+        counts = reduce(add, totals.per_domain.values()) if totals.per_domain else None
+        if counts is None or (counts.confusion.sum(1) > 0).sum() < 2:
+            observer.warn("The model is not calibrated and has no threshold: that needs images of two classes.")
+            return None
+        if len(classes) > 2:
+            return fit_temperature(totals.losses)
+        sizes, asked = counts.confusion.sum(1), match_domain(settings.positive_class or "", classes)
+        positive = classes.index(asked) if asked else int(sizes[1] <= sizes[0])
+        calibration = fit_two_classes(counts, positive, settings.sensitivity)
+        observer.say(
+            f"Calibrated on {counts.images:,} held-out images, {sizes[positive]:,} of them {classes[positive]}. "
+            f"An image is labelled {classes[positive]} from a probability of {calibration.threshold:.3g}."
+        )
+        return calibration
+
+    def evaluate(self, calibration: Calibration | None) -> tuple[Evaluation, dict[str, Counts]] | None:
+        """The scores, and the counts of each site. None if no client has labelled images to score."""
+        if not (images := self.schedule.scorers(self.asker.turn.task)):
+            return None
+        totals, roster = self._collect(images, "score", calibration), self.schedule.roster
+        if not totals.per_domain:
+            raise RunError("No site that holds test images has scored the final model.")
+        per_domain = {name: totals.per_domain[name] for name in roster.domains if name in totals.per_domain}
+        per_site = dict(sorted(totals.per_site.items()))
+        evaluation = evaluation_of(roster.classes, per_domain, per_site)
+        return evaluation.model_copy(update={"unscored_sites": totals.dropped}), per_site or per_domain
+
+    def _collect(self, images: dict[str, int], stage: str, calibration: Calibration | None) -> Totals:
+        asker, totals, arrays = self.asker, Totals(), pack(self.weights)
+        if not images:
+            return totals
+
+        def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
+            kind, ttl = f"{MessageType.EVALUATE}.counts", asker.federation.timeout + 60
+            for name, node in nodes.items():
+                content = RecordDict({"config": ConfigRecord({**config, "client": name}), WEIGHTS: arrays})
+                yield Message(content, node, kind, ttl=ttl)
+
+        def take(client: str, reply: Message) -> str | None:
+            records, reply.content = unpack_all(reply.content), RecordDict()
+            return self._add(totals, client, images[client], records, stage)
+
+        order = {"stage": stage} | ({"calibration": calibration.model_dump_json()} if calibration else {})
+        needed = asker.scorers_needed(len(images))
+        exchange = asker.ask(Question(images, order, write, take, lambda so_far: needed))
+        asker.progress.dropped_replies += len(exchange.dropped)
+        if len(exchange.replies) < needed:
+            raise RunError(f"Too few sites sent their counts to {stage} the final model.\n{exchange.explain()}")
+        if exchange.dropped:
+            asker.federation.observer.warn(f"The counts to {stage} the final model leave out {exchange.explain()}")
+        totals.dropped = exchange.dropped
+        return totals
+
+    def _add(self, totals: Totals, client: str, images: int, records: dict[str, Tensors], stage: str) -> str | None:
+        """Return why the reply must not be used, if so."""
+        roster, wrong = self.schedule.roster, f"its counts are not those of its {images} images"
+        like = template(len(roster.classes))
+        if stage == CALIBRATE:
+            like["losses"] = torch.empty(len(SCALES), dtype=torch.int64)
+        records = {name.removeprefix("counts/"): record for name, record in records.items()}
+        if records.keys() - set(roster.domains) or any(mismatch(record, like) for record in records.values()):
+            return wrong
+        losses = {name: record.pop("losses", torch.tensor(0)).numpy() for name, record in records.items()}
+        counted = {name: from_record(record) for name, record in records.items()}
+        if not all(map(Counts.is_possible, counted.values())) or sum(c.images for c in counted.values()) != images:
+            return wrong
+        for name in counted.keys() & set(scorable(self.schedule, self.asker.progress)):
+            totals.losses += losses[name]
+            _add_to(totals.per_domain, name, counted[name])
+            if self.asker.federation.has_real_sites:
+                _add_to(totals.per_site, client, counted[name])
+        return None
+
+
+def _add_to(totals: dict[str, Counts], name: str, counts: Counts) -> None:
+    totals[name] = totals[name] + counts if name in totals else counts
