@@ -1,5 +1,6 @@
 """The output of a backbone's frozen blocks, kept on disk from the first time that an image is used."""
 
+import copy
 import math
 import zlib
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from fedshift.common.cache import Entry, writing_the_cache
 from fedshift.common.models.backbone import Backbone
 from fedshift.common.training.devices import arithmetic, to_device
+from fedshift.common.training.pixels import normalise
 from fedshift.datasets.cache import Pixels
 
 _CHECKSUM = 4  # bytes
@@ -22,11 +24,13 @@ class FrozenCache:
     processes may share the file without a lock.
     """
 
-    def __init__(self, pixels: Pixels, backbone: Backbone, device: torch.device) -> None:
+    def __init__(self, pixels: Pixels, backbone: Backbone, device: torch.device, precision: str = "fp32") -> None:
+        self._narrow = copy.deepcopy(backbone.frozen).bfloat16() if backbone.frozen and precision == "bf16" else None
         self._pixels, self._backbone, self._device = pixels, backbone, device
         self._shape = self._compute(np.array([0])).shape[1:]
         self._record = 2 * math.prod(self._shape) + _CHECKSUM
-        entry = Entry.of("frozen-3", f"{pixels.fingerprint}-{backbone.fingerprint}-{arithmetic(device)}")
+        rounding = arithmetic(device) + ("-bf16" if self._narrow else "")
+        entry = Entry.of("frozen-3", f"{pixels.fingerprint}-{backbone.fingerprint}-{rounding}")
         self._path = entry.folder / "values.f16"
         self._create()
         entry.note_use()
@@ -60,7 +64,14 @@ class FrozenCache:
         # On a CPU, one image at a time: rounding then cannot depend on which images were missing together.
         groups = pixels.split(1 if self._device.type == "cpu" else len(pixels))
         with torch.autocast(self._device.type, enabled=False):  # A loss may ask for images under mixed precision.
-            return torch.cat([self._backbone.prepare(group) for group in groups]).half().cpu().numpy()
+            return torch.cat([self._prepare(group) for group in groups]).half().cpu().numpy()
+
+    @torch.no_grad()
+    def _prepare(self, pixels: Tensor) -> Tensor:
+        if self._narrow is None:
+            return self._backbone.prepare(pixels)
+        architecture = self._backbone.architecture
+        return self._narrow(normalise(pixels, architecture.mean, architecture.std).bfloat16())
 
 
 def _checksum(row: int, values: np.ndarray) -> bytes:

@@ -141,7 +141,7 @@ class Site(ABC):
         if not self._caches_frozen:
             return torch.from_numpy(pixels.take(rows))
         if domain not in self._frozen:
-            self._frozen[domain] = FrozenCache(pixels, self.backbone, self.device)
+            self._frozen[domain] = FrozenCache(pixels, self.backbone, self.device, self.config.settings.cache_precision)
         return self._frozen[domain][rows]
 
     def _prepare(self, pixels: Tensor, augmented: bool) -> Tensor:

@@ -83,6 +83,9 @@ class Network(Group):
     )
     mirror: bool = setting(True, "`random-conv` treats an image and its mirror image alike. Not on digits.", Role.KEPT)
     cache_frozen: bool = setting(True, "Keep the frozen blocks' output on disk when `augment=none`.", Role.SAME_ROW)
+    cache_precision: Literal["fp32", "bf16"] = setting(
+        "fp32", "In which that output is computed. `bf16` is faster on a CPU that has instructions for it.", Role.KEPT
+    )
     image_size: int = setting(
         ...,
         "The side of the input. For a transformer, a multiple of its patch size, to which a preset's is moved.",

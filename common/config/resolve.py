@@ -158,6 +158,8 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError("The demo brings its own images. Leave out either --dataset demo or --data.")
     elif settings.dataset != "demo" and not settings.data:
         raise UserError(f"The dataset '{settings.dataset}' needs --data, a folder or an archive of its images.")
+    if settings.cache_precision == "bf16" and not is_pretrained(settings.backbone):
+        raise UserError("cache-precision=bf16 is for pretrained backbones.")
     if settings.fold > (settings.folds or 1):
         raise UserError(f"fold={settings.fold} needs folds={settings.fold} or more.")
     if len({name.casefold() for name in settings.domains}) < len(settings.domains):
