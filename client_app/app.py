@@ -12,8 +12,10 @@ from flwr.clientapp import ClientApp
 
 from fedshift.client_app.node import Node
 from fedshift.client_app.order import Order
-from fedshift.client_app.real_site import RealSite, discreet, log_reply
+from fedshift.client_app.privacy.disclosure import take_step
+from fedshift.client_app.real_site import RealSite
 from fedshift.client_app.scoring import count_scores, tally
+from fedshift.client_app.sent_log import discreet, log_reply
 from fedshift.client_app.site import SimulatedSite, Site
 from fedshift.client_app.stage import run_stage
 from fedshift.common.config.request import Request
@@ -48,6 +50,11 @@ def query(message: Message, context: Context) -> Message:
 @app.query("deliver")
 def deliver(message: Message, context: Context) -> Message:
     return _answer(message, context, _ordered(_keep))
+
+
+@app.query("secure")
+def secure(message: Message, context: Context) -> Message:
+    return _answer(message, context, _ordered(take_step))
 
 
 @app.train()
@@ -104,11 +111,13 @@ def _config_at(node: Node, order: dict[str, Any]) -> Config:
     if conflict := ours.conflict_with_server(theirs):
         raise UserError(conflict)
     try:
-        return resolve(Request([node.overrule(asked)]), find_method)
+        config = resolve(Request([node.overrule(asked)]), find_method)
     except UserError as error:
         if ours == theirs:
             raise
         raise UserError(f"{error} The site runs fedshift {ours.version}, and the server {theirs.version}.") from error
+    node.check_run(config.method.name, config.settings, only_a_target=node.role == "target")
+    return config
 
 
 def _answer(message: Message, context: Context, handle: Handler) -> Message:

@@ -6,15 +6,18 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from fedshift.client_app.privacy.policy import Policy
 from fedshift.common.config.options import Role, split_names
 from fedshift.common.config.reading import FileSettings, Reading
-from fedshift.common.config.settings import Settings, keys_with
+from fedshift.common.config.settings import Settings, is_pretrained, keys_with
 from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
+from fedshift.common.models.pretrained import folder_name
 from fedshift.common.sites import Name, SiteRole
+from fedshift.strategies import is_built_in
 
 
-class Node(FileSettings):
+class Node(Policy, FileSettings):
     """The keys of a SuperNode's node config, as docs/deployment.md describes them."""
 
     site: Name
@@ -23,6 +26,8 @@ class Node(FileSettings):
     role: SiteRole = "any"
     domains: tuple[str, ...] = ()
     backbones: Path | None = None
+    bundle: Path | None = None
+    code: Path | None = None  # at a strict site, the folder of the approved files that came with the run
     min_shard: int = Field(0, ge=0)
     allow_per_image: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -32,8 +37,12 @@ class Node(FileSettings):
 
     def as_config(self) -> dict[str, Any]:
         """Flower's node config holds no lists."""
-        lists = {"domains": ",".join(self.domains), "ignore": ",".join(self.ignore)}
-        return self.model_dump(mode="json", by_alias=True, exclude_none=True) | lists
+        values = self.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return {key: ",".join(value) if isinstance(value, list) else value for key, value in values.items()}
+
+    @property
+    def private_folder(self) -> Path:
+        return self.state / "privacy"
 
     @property
     def reading(self) -> Reading:
@@ -43,10 +52,13 @@ class Node(FileSettings):
     def overrule(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The server's settings, with this site's own paths, limits and consent in place of the server's."""
         own = {key: value for key, value in self.model_dump(by_alias=True).items() if key in keys_with(Role.SITE)}
-        if self.group_by == "auto" or asked.get("reading") == 1:  # A run from before groups keeps its split.
+        # A run from before groups keeps its split. But a budget is for the site's own groups, whatever the run says.
+        if (self.group_by == "auto" or asked.get("reading") == 1) and not self.max_epsilon:
             own["group-by"] = asked.get("group-by", "auto")
         own["min-shard"] = max(asked["min-shard"], self.min_shard)
-        own |= {"method": _sent_method(asked["method"]), "backbone": self._backbone(asked["backbone"])}
+        own |= {"method": self._method(asked["method"]), "backbone": self._backbone(asked["backbone"])}
+        if self.strict:
+            own["compile"] = False  # It would start a compiler.
         return {key: value for key, value in asked.items() if key != "data"} | own
 
     def check_role(self, settings: Settings) -> None:
@@ -56,21 +68,28 @@ class Node(FileSettings):
             raise UserError(f"{self.site} takes part only as a {self.role}.")
 
     def _backbone(self, asked: str) -> str:
-        if not asked.startswith(("/", ".", "~")):
+        """A strict site downloads nothing, so it takes pretrained weights from its bundle alone."""
+        is_a_path = asked.startswith(("/", ".", "~"))
+        if not (is_a_path or (self.strict and is_pretrained(asked))):
             return asked
-        name = PurePosixPath(asked).name
+        name = PurePosixPath(asked).name if is_a_path else folder_name(asked)
         if self.backbones is None or name in ("", "..") or not (self.backbones / name).is_dir():
-            raise UserError(f"The backbone is a local folder, so {self.site} needs a copy in its backbones/{name}.")
+            why = "The backbone is a local folder" if is_a_path else "A strict site downloads nothing"
+            raise UserError(
+                f"{why}, so {self.site} needs a copy in its backbones/{name}. `fedshift deploy backbone` makes one."
+            )
         return str(self.backbones / name)
 
-
-def _sent_method(asked: str) -> str:
-    """A method's file can only be one that came in the app bundle, which Flower puts first on the import path."""
-    file, _, name = asked.rpartition(":")
-    if not file.endswith(".py"):
-        return asked
-    parts = [part for part in PurePosixPath(file).parts if part not in ("/", "..")]
-    for start in range(len(parts)):
-        if (candidate := Path(sys.path[0], *parts[start:])).is_file():
-            return f"{candidate}:{name}"
-    raise UserError(f"The method's file {parts[-1]} did not come with the run.")
+    def _method(self, asked: str) -> str:
+        """A method's file can only be one that came with the run. Flower puts those first on the import path."""
+        file, _, name = asked.rpartition(":")
+        if not file.endswith(".py"):
+            if self.strict and not is_built_in(asked):
+                raise UserError(f"A strict site does not import {asked!a}. Send the method as a file, for approval.")
+            return asked
+        parts = [part for part in PurePosixPath(file).parts if part != ".." and "/" not in part]
+        folder = self.code if self.strict else Path(sys.path[0])
+        for start in range(len(parts)):
+            if folder and (candidate := folder.joinpath(*parts[start:])).is_file():
+                return f"{candidate}:{name}"
+        raise UserError(f"The method's file {parts[-1]} did not come with the run.")

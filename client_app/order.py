@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Json
 
 from fedshift.client_app.store import Step
 from fedshift.common.config.options import dashed
+from fedshift.common.privacy.protocol import Call
 from fedshift.common.scores.calibration import Calibration
 
 _AFTER_EVERY_STAGE = 10**6
@@ -24,6 +25,7 @@ class Order(BaseModel):
     store: Path = Path()  # for the state of simulated clients
     stored: Json[dict[str, Step]] = {}  # the last step at which each client is known to have stored state
     calibration: Json[Calibration] | None = None
+    secure: Json[Call] | None = None
 
     @property
     def step(self) -> Step:

@@ -1,36 +1,35 @@
-"""A site with its own images: its report, its folder for each run, and its log of what it sent."""
+"""A site with its own images: its report, and its folder for each run."""
 
-import json
 import shutil
 import sys
-import traceback
-from datetime import UTC, datetime
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flwr.app import Message
 
 from fedshift.client_app.node import Node
 from fedshift.client_app.order import Order
+from fedshift.client_app.privacy.identity import SiteIdentity
+from fedshift.client_app.privacy.ledgers import Release
+from fedshift.client_app.privacy.releases import Releases
 from fedshift.client_app.site import Site
 from fedshift.common.activity import activity
 from fedshift.common.config.resolve import Config
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
+from fedshift.common.names import match_domain
+from fedshift.common.privacy.noise import multiplier
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.model_file import ModelHeader, save_model
 from fedshift.common.record.predictions import as_csv, labelled
 from fedshift.common.record.tensor_files import save_tensors
 from fedshift.common.scores.calibration import Calibration
 from fedshift.common.sites import Charter, SiteReport, Software
-from fedshift.common.wire import Tensors, layout_of
+from fedshift.common.wire import Tensors
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.site_data import SiteData, describe_site
-
-SENT_LOG = "sent.jsonl"
-_LOG_VERSION = 1
 
 
 class RealSite(Site):
@@ -38,7 +37,7 @@ class RealSite(Site):
 
     def __init__(self, node: Node, config: Config) -> None:
         super().__init__(config)
-        self.node = node
+        self.node = self.policy = node
         self.charter: Charter | None = None
         activity.begin("reading its images")
         try:
@@ -54,19 +53,51 @@ class RealSite(Site):
         """`config` now has the domains and the target that the server has agreed."""
         node = self.node
         node.check_role(config.settings)
+        self.run_name = charter.run
+        if config.settings.secure_aggregation:
+            self.identity = self._identity()
+        if node.max_epsilon and self._has_groups and config.settings.privacy_unit != "group":
+            raise UserError("its budget is for its groups, so the run needs privacy-unit=group")
         if charter.images.get(node.site) != self.data.fingerprint():
             raise UserError("its images or labels have changed since this run began")
         self.corpus, holdings = self.data.join(charter.classes, config.settings)
         self.config, self.charter, self.population = config, charter, {node.site: holdings}
         self.folder = RunFolder(node.state / "runs" / charter.run)
 
+    @property
+    def _has_groups(self) -> bool:
+        return any(domain.groups is not None for domain in self.data.domains.values())
+
+    def _identity(self) -> SiteIdentity:
+        if self.node.bundle is None:
+            raise UserError("it has no bundle, and so no key for secure aggregation")
+        return SiteIdentity(self.node.site, self.node.bundle)
+
+    def own_names(self, domains: Iterable[str]) -> list[str]:
+        return [match_domain(name, self.data.domains) or name for name in domains]
+
+    def private_folder(self, order: Order) -> Path:
+        return self.node.private_folder
+
+    def _refuse_a_hopeless_run(self) -> None:
+        """Before the run begins, at the least that it can cost. Each release is checked again."""
+        settings = self.config.settings
+        if settings.epsilon and self.node.max_epsilon and self.node.role != "target":
+            cost = 1 / multiplier(settings.epsilon, settings.delta) ** 2
+            least = Release(run="", domains=list(self.data.domains), by_group=self._has_groups, cost=cost)
+            if len(self.data.domains) == 1:  # With several, the run may use only some.
+                Releases(self.node.private_folder, self.node, "").charge("", least)
+
     def describe(self) -> dict[str, Any]:
-        backbone = self.backbone
+        self._refuse_a_hopeless_run()
+        backbone, domains = self.backbone, self.data.report()
+        if self.node.withholds_scores:
+            domains = {name: report.model_copy(update={"scored": 0}) for name, report in domains.items()}
         report = SiteReport(
             **Software.own().model_dump(),
             name=self.node.site,
             role=self.node.role,
-            domains=self.data.report(),
+            domains=domains,
             images=self.data.fingerprint(),
             frozen=backbone.fingerprint if backbone.frozen else "",
             passed_over=self.data.dataset.passed_over.count(),
@@ -104,32 +135,3 @@ class RealSite(Site):
             write_atomically(
                 self.folder.path / "predictions.csv", as_csv(labelled(paths, classes, probabilities, labels))
             )
-
-
-def discreet(error: Exception) -> str:
-    """What the server may know of a crash. The traceback could quote file names or values."""
-    traceback.print_exception(error)
-    return f"{type(error).__name__}; its own log has the details"
-
-
-def log_reply(node: Node, order: dict[str, Any], reply: Message) -> None:
-    """Called before a reply leaves. If the log cannot be written, nothing is sent."""
-    entry: dict[str, Any] = {"format_version": _LOG_VERSION, "time": datetime.now(UTC).isoformat(timespec="seconds")}
-    entry |= {"run": json.loads(order.get("charter", "{}")).get("run"), "round": order.get("server-round")}
-    entry["stage"] = order.get("stage") or reply.metadata.message_type
-    if reply.has_error():
-        entry["error"] = reply.error.reason
-    else:
-        entry["records"] = [
-            {
-                "kind": kind,
-                "bytes": record.count_bytes(),
-                "shapes": {name: shape for name, _, shape in layout_of(record)},
-            }
-            for kind, record in reply.content.array_records.items()
-        ]
-        small: tuple[Any, ...] = (*reply.content.metric_records.values(), *reply.content.config_records.values())
-        entry["values"] = {key: value for record in small for key, value in record.items()}
-    node.state.mkdir(parents=True, exist_ok=True)
-    with (node.state / SENT_LOG).open("a", encoding="utf-8") as file:
-        file.write(json.dumps(entry) + "\n")

@@ -4,8 +4,10 @@ import torch
 from flwr.app import MetricRecord, RecordDict
 
 from fedshift.client_app.order import Order
+from fedshift.client_app.privacy.disclosure import Disclosure
 from fedshift.client_app.site import Site
 from fedshift.common.activity import activity
+from fedshift.common.privacy.rules import SCORES
 from fedshift.common.scores.calibration import Calibration, losses_by_scale
 from fedshift.common.scores.counts import Counts, count
 from fedshift.common.scores.records import as_record
@@ -16,6 +18,8 @@ from fedshift.common.wire import CALIBRATE, WEIGHTS, Tensors, pack
 
 def tally(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
     activity.begin("scoring")
+    disclosure = Disclosure(site, order, received)
+    is_masked = disclosure.masks_scores()
     model, counted = site.own_model(order, received[WEIGHTS]), Tally()
     for domain, rows in site.population[order.client].scored[order.task].items():
         with seeded(site.config.settings.seed, "score", order.client):
@@ -23,18 +27,22 @@ def tally(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
         name = site.dealer.scored_as(order.client, domain)
         counted.correct[name] += int((predicted == site.corpus.domains[domain].labels[rows]).sum())
         counted.total[name] += len(rows)
+    if is_masked:
+        return _packed(disclosure.of_scores({"correct": torch.tensor(counted.correct.total())}))
     return RecordDict({"metrics": MetricRecord(counted.as_metrics())})
 
 
 def count_scores(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
     """The final model's counts: on the calibration images in the stage "calibrate", and else on the scored ones."""
     activity.begin("scoring the final model")
+    disclosure = Disclosure(site, order, received)
+    is_masked = disclosure.masks_scores()
     model, holdings = site.own_model(order, received[WEIGHTS]), site.population[order.client]
     calibrates = order.stage == CALIBRATE
     counted: dict[str, Counts] = {}
     losses: dict[str, torch.Tensor] = {}
     for name, rows in (holdings.calibration if calibrates else holdings.scored[order.task]).items():
-        domain, key = site.corpus.domains[name], site.dealer.scored_as(order.client, name)
+        domain, key = site.corpus.domains[name], SCORES if is_masked else site.dealer.scored_as(order.client, name)
         with seeded(site.config.settings.seed, "score", order.client):
             logits = site.images({name: rows}, labelled=False).outputs(model).cpu().nan_to_num()
         decided = (order.calibration or Calibration()).decide(logits)
@@ -45,4 +53,10 @@ def count_scores(site: Site, order: Order, received: dict[str, Tensors]) -> Reco
     records = {
         key: as_record(counts) | ({"losses": losses[key]} if calibrates else {}) for key, counts in counted.items()
     }
-    return RecordDict({f"counts/{key}": pack(record) for key, record in records.items()})
+    if is_masked:
+        return _packed(disclosure.of_scores(records[SCORES]))
+    return _packed({f"counts/{key}": record for key, record in records.items()})
+
+
+def _packed(records: dict[str, Tensors]) -> RecordDict:
+    return RecordDict({name: pack(record) for name, record in records.items()})

@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from fedshift.client_app.feeds import Feeds
 from fedshift.client_app.frozen_cache import FrozenCache
 from fedshift.client_app.order import Order
+from fedshift.client_app.privacy.identity import Identity
+from fedshift.client_app.privacy.policy import Policy
 from fedshift.client_app.store import StateStore
 from fedshift.common.activity import activity
 from fedshift.common.config.resolve import Config
@@ -25,7 +28,7 @@ from fedshift.common.training.normalisation import measure_statistics
 from fedshift.common.training.pixels import centre_crop, random_crop
 from fedshift.common.wire import Tensors
 from fedshift.datasets.corpus import Corpus
-from fedshift.datasets.population import Dealer, Holdings, Rows
+from fedshift.datasets.population import Dealer, Holdings, Rows, count
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.simulation import deal, load_corpus
 
@@ -35,6 +38,8 @@ LOCAL = "fedshift/local weights"  # their record in a client's stored state
 class Site(ABC):
     corpus: Corpus
     population: dict[str, Holdings]  # the clients that it can play
+    # A real site has its own of these.
+    policy, identity, run_name = Policy(), Identity(), "simulation"
 
     def __init__(self, config: Config) -> None:
         self.config, self.device = config, pick_device(config.settings.device)
@@ -52,6 +57,18 @@ class Site(ABC):
     @abstractmethod
     def keep(self, order: Order, weights: Tensors) -> None:
         """Save the client's final model."""
+
+    @abstractmethod
+    def private_folder(self, order: Order) -> Path:
+        """For the client's ledgers, and its secrets during a masked sum."""
+
+    def own_names(self, domains: Iterable[str]) -> list[str]:
+        """A ledger must know a domain again, however the next run spells it."""
+        return list(domains)
+
+    def training_rows(self, order: Order) -> Rows:
+        rows = self.population[order.client].train[order.task]
+        return self.dealer.arrived(rows, order.task) if order.audience == "arrivals" else rows
 
     @property
     def dealer(self) -> Dealer:
@@ -129,7 +146,19 @@ class Site(ABC):
 
         labels = np.concatenate([self.corpus.domains[name].labels[part] for name, part in rows.items()])
         balanced = self.config.settings.class_weight == "balanced"
-        return Images(load, len(flat), torch.from_numpy(labels) if labelled else None, feed.ahead, balanced)
+        return Images(
+            load, len(flat), torch.from_numpy(labels) if labelled else None, feed.ahead, balanced, self._shares(rows)
+        )
+
+    def _shares(self, rows: Rows) -> Tensor | None:
+        settings = self.config.settings
+        if settings.epsilon is None:
+            return None
+        if settings.privacy_unit != "group":
+            return torch.ones(count(rows), dtype=torch.float64)
+        units = np.concatenate([self.corpus.domains[name].group_of(part) for name, part in rows.items()])
+        _, member, sizes = np.unique(units, return_inverse=True, return_counts=True)
+        return torch.from_numpy(1 / sizes[member])
 
     @property
     def _caches_frozen(self) -> bool:
@@ -168,6 +197,9 @@ class SimulatedSite(Site):
 
     def store(self, asked: Path) -> Path:
         return asked
+
+    def private_folder(self, order: Order) -> Path:
+        return self.state_store(order).folder / "privacy"
 
     def keep(self, order: Order, weights: Tensors) -> None:
         """The run folder has the global weights, so only the client's own are added."""

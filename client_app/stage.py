@@ -1,13 +1,16 @@
 """Running one stage of a method's client half."""
 
+from dataclasses import replace
+
 import torch
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
 from fedshift.client_app.order import Order
+from fedshift.client_app.privacy.disclosure import Disclosure
 from fedshift.client_app.site import LOCAL, Site
 from fedshift.common.activity import activity
 from fedshift.common.errors import UserError
-from fedshift.common.method import Method, Tensors, Turn, Update
+from fedshift.common.method import AdaptationServer, Method, Server, Tensors, Turn, Update
 from fedshift.common.training.devices import describe_device
 from fedshift.common.training.seeds import seeded
 from fedshift.common.wire import WEIGHTS, WITHHELD, all_finite, mismatch, pack
@@ -16,9 +19,9 @@ from fedshift.datasets.population import count
 
 def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
     name, turn, settings = order.client, Turn(order.task, order.round, order.stage), site.config.settings
-    rows = site.population[name].train[turn.task]
-    if order.audience == "arrivals":
-        rows = site.dealer.arrived(rows, turn.task)
+    rows, disclosure = site.training_rows(order), Disclosure(site, order, received)
+    if site.policy.strict and not _is_a_stage(turn.stage, site.config.method):
+        raise UserError(f"{site.config.method.name} has no stage {turn.stage!a}")
     if count(rows) < settings.min_shard:
         return RecordDict({"metrics": MetricRecord({WITHHELD: count(rows)})})
     activity.begin("training")
@@ -51,13 +54,23 @@ def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordD
     records = dict(update.records)
     if WEIGHTS in records:
         records[WEIGHTS] = {key: tensor for key, tensor in records[WEIGHTS].items() if key not in site.local}
-    metrics = MetricRecord({"examples": int(update.examples)})
-    if client.losses:
-        metrics["loss"] = torch.stack(client.losses).mean().item()
+    loss = torch.stack(client.losses).mean().item() if client.losses else None
+    records, metrics = disclosure.of_stage(replace(update, records=records), loss)
     config = ConfigRecord({"client": name, "device": describe_device(site.device), "stored": is_stored})
     return RecordDict(
         {**{key: pack(tensors) for key, tensors in records.items()}, "metrics": metrics, "config": config}
     )
+
+
+def _is_a_stage(name: str, method: type[Method]) -> bool:
+    """A method that declares no stages of its own may call any public method of its client half."""
+    server = method.server
+    if (
+        server.declared_stages in (Server.declared_stages, AdaptationServer.declared_stages)
+        and server.stages is not Server.stages
+    ):
+        return not name.startswith("_")
+    return any(stage.name == name for stage in server.declared_stages)
 
 
 def _refuse_undeclared(update: object, method: type[Method], template: Tensors) -> None:

@@ -16,7 +16,7 @@ class StateStore:
     """One file per step. The server's checkpoint is never more than a round behind, so few need to stay."""
 
     def __init__(self, root: Path, client: str) -> None:
-        self._folder = root / quote(client, safe="")
+        self.folder = root / quote(client, safe="")
 
     def load(self, step: Step, at_least: Sequence[int] | None = None) -> dict[str, Tensors]:
         """The state as it was before `step`. Anything later is from an attempt that the server did not keep.
@@ -36,9 +36,9 @@ class StateStore:
         if not (state or files):
             return False
         if not files:
-            with naming_a_full_disk(self._folder):
-                self._folder.mkdir(parents=True, exist_ok=True)
-                for folder in self._folder.parents[:2]:
+            with naming_a_full_disk(self.folder):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                for folder in self.folder.parents[:2]:
                     flush(folder)
         save_groups(self._file(step), state)
         for superseded in sorted(saved for saved in files if saved[0] < step[0])[:-1]:
@@ -46,8 +46,8 @@ class StateStore:
         return True
 
     def _file(self, step: Sequence[int]) -> Path:
-        return self._folder / f"{step[0]}-{step[1]}.safetensors"
+        return self.folder / f"{step[0]}-{step[1]}.safetensors"
 
     def _files(self) -> dict[Step, Path]:
-        named = {path: path.stem.split("-") for path in self._folder.glob("*-*.safetensors")}
+        named = {path: path.stem.split("-") for path in self.folder.glob("*-*.safetensors")}
         return {(int(parts[0]), int(parts[1])): path for path, parts in named.items()}

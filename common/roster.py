@@ -30,5 +30,6 @@ class Roster(BaseModel, frozen=True):
     # Of each domain whose test images are cut from its own: a later run can score it only while it is unchanged.
     cut: dict[str, str]
     earlier: str = ""  # the fingerprint that a run on the earlier domains alone would have
+    has_groups: bool = False
     notes: tuple[str, ...] = ()  # what the user should be warned of
     account: Account = Account()

@@ -66,6 +66,7 @@ class DomainReport(BaseModel, frozen=True):
     scored: NonNegativeInt  # in adaptation, if the site is the target
     calibration: NonNegativeInt = 0
     spared: NonNegativeInt = 0  # those of the training images that calibrate instead, unless the site is the target
+    has_groups: bool = False
     cut: str | None  # a fingerprint, if its test images are cut from its own
 
 

@@ -42,6 +42,10 @@ class Domain:
         groups = b"" if self.groups is None else self.groups.tobytes()
         return self.pixels.digests.tobytes() + self.labels.tobytes() + validation + groups
 
+    def group_of(self, rows: np.ndarray) -> np.ndarray:
+        """In a domain without groups, an image shares one only with its copies."""
+        return (self.pixels.digests if self.groups is None else self.groups)[rows]
+
     def units(self, rows: np.ndarray) -> np.ndarray:
         """What is resampled together: a number for each row's group, which nobody without its images can tell."""
         digests = self.pixels.digests[rows]

@@ -103,6 +103,7 @@ class Dealer(ABC):
             fingerprint=corpus.fingerprint(),
             cut={name: domain.fingerprint() for name, domain in corpus.domains.items() if not domain.test.any()},
             earlier=replace(corpus, domains=earlier).fingerprint(),
+            has_groups=any(domain.groups is not None for domain in corpus.domains.values()),
             notes=(*corpus.notes, *self.remarks(corpus)),
             account=corpus.account,
         )

@@ -45,6 +45,7 @@ class SiteData:
                 scored=len(split.scored),
                 calibration=len(split.calibration),
                 spared=len(np.intersect1d(split.train, split.calibration)),
+                has_groups=domain.groups is not None,
                 cut=None if domain.test.any() else domain.fingerprint(),
             )
         return reports

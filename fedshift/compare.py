@@ -46,7 +46,10 @@ class Comparison:
         if clash := [key for key in _OURS if key in self.settings]:
             raise UserError(f"`compare` sets '{clash[0]}' itself.")
         self.settings = {"method": FOR_STUDIES, **self.settings, "scenario": CrossSilo.name, "folds": self.folds}
-        self._deployed = plan(Request([self.settings]), find_method).config.settings.deployed
+        settings = plan(Request([self.settings]), find_method).config.settings
+        if settings.secure_aggregation:
+            raise UserError("A comparison trains and scores each site alone, which secure aggregation would forbid.")
+        self._deployed = settings.deployed
         others = [path for path in self.out.glob("*") if not path.name.lstrip(".").startswith(("fold-", "comparison"))]
         if others or self.out.is_file():
             raise UserError(f"{self.out} is neither empty nor an earlier comparison. Choose another --out.")

@@ -57,6 +57,7 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
         members=tuple(casting.members),
         fingerprint=_digest([reports[name].images for name in held]),
         cut={domain: _digest(parts) for domain, parts in cuts.items() if any(parts)},
+        has_groups=any(part.has_groups for parts in held.values() for part in parts.values()),
         notes=(*agreement.notes, *notes),
         account=_account({name: reports[name] for name in held}),
     )

@@ -34,11 +34,11 @@ class Asker:
     turn: Turn
     number: int
 
-    def ask(self, question: Question) -> Exchange:
+    def ask(self, question: Question, once: bool = False) -> Exchange:
         """Ask each client until it gives a usable reply: `attempts` times, or more while there are too few."""
         federation, result = self.federation, Exchange()
         waiting = dispatch_order(question.images, federation.in_flight)
-        for attempt in range(max(question.attempts, federation.attempts)):
+        for attempt in range(1 if once else max(question.attempts, federation.attempts)):
             lacking = question.needed(result) - len(result.replies)
             if attempt and not (waiting and (attempt < question.attempts or lacking > 0)):
                 break

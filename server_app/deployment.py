@@ -29,6 +29,7 @@ _STEPS = {
     "query": "collecting the sites' reports",
     "evaluate": "scoring",
     "evaluate.counts": "scoring the final model",
+    "query.secure": "a step of a masked sum",
     "query.deliver": "delivering the model",
 }
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import reduce
-from operator import add
 
 import numpy as np
 import torch
@@ -12,6 +10,7 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import RunError, UserError, suggest
 from fedshift.common.names import match_domain
+from fedshift.common.privacy.rules import SCORES, masks_scores, threshold_for
 from fedshift.common.record.scores import Evaluation
 from fedshift.common.scores.calibration import SCALES, Calibration, fit_temperature, fit_two_classes
 from fedshift.common.scores.counts import Counts
@@ -19,8 +18,10 @@ from fedshift.common.scores.metrics import evaluation_of
 from fedshift.common.scores.records import from_record, template
 from fedshift.common.wire import CALIBRATE, WEIGHTS, Tensors, mismatch, pack, unpack_all
 from fedshift.server_app.asking import Asker, Question
+from fedshift.server_app.exchange import no_fault
 from fedshift.server_app.schedule import Schedule
-from fedshift.server_app.scoring import scorable
+from fedshift.server_app.scoring import can_mask_scores, scorable
+from fedshift.server_app.secure_sum import secure_sum
 
 
 def check_threshold(settings: Settings, classes: tuple[str, ...]) -> None:
@@ -35,6 +36,7 @@ def check_threshold(settings: Settings, classes: tuple[str, ...]) -> None:
 class Totals:
     """They are whole numbers, so the order in which replies are added does not matter."""
 
+    overall: Counts | None = None
     per_domain: dict[str, Counts] = field(default_factory=dict)
     per_site: dict[str, Counts] = field(default_factory=dict)
     losses: np.ndarray = field(default_factory=lambda: np.zeros(len(SCALES), dtype=np.int64))
@@ -57,7 +59,7 @@ class Judge:
             return None
         images = {member.name: member.calibration for member in self.schedule.roster.members if member.calibration}
         totals = self._collect(images, CALIBRATE, None)
-        counts = reduce(add, totals.per_domain.values()) if totals.per_domain else None
+        counts = totals.overall
         if counts is None or (counts.confusion.sum(1) > 0).sum() < 2:
             observer.warn("The model is not calibrated and has no threshold: that needs images of two classes.")
             return None
@@ -77,11 +79,11 @@ class Judge:
         if not (images := self.schedule.scorers(self.asker.turn.task)):
             return None
         totals, roster = self._collect(images, "score", calibration), self.schedule.roster
-        if not totals.per_domain:
-            raise RunError("No site that holds test images has scored the final model.")
+        if totals.overall is None:
+            return None
         per_domain = {name: totals.per_domain[name] for name in roster.domains if name in totals.per_domain}
         per_site = dict(sorted(totals.per_site.items()))
-        evaluation = evaluation_of(roster.classes, per_domain, per_site)
+        evaluation = evaluation_of(roster.classes, per_domain, per_site, totals.overall)
         return evaluation.model_copy(update={"unscored_sites": totals.dropped}), per_site or per_domain
 
     def _collect(self, images: dict[str, int], stage: str, calibration: Calibration | None) -> Totals:
@@ -100,6 +102,8 @@ class Judge:
             return self._add(totals, client, images[client], records, stage)
 
         order = {"stage": stage} | ({"calibration": calibration.model_dump_json()} if calibration else {})
+        if masks_scores(self.schedule.settings, min(images)):
+            return self._collect_masked(Question(images, order, write, no_fault, lambda so_far: 0), stage)
         needed = asker.scorers_needed(len(images))
         exchange = asker.ask(Question(images, order, write, take, lambda so_far: needed))
         asker.progress.dropped_replies += len(exchange.dropped)
@@ -110,12 +114,36 @@ class Judge:
         totals.dropped = exchange.dropped
         return totals
 
+    def _collect_masked(self, question: Question, stage: str) -> Totals:
+        """These counts must be over the sites that scored the last round. If one has gone, the run does without."""
+        asker, totals, observer = self.asker, Totals(), self.asker.federation.observer
+        if not can_mask_scores(asker, self.schedule, question.images):
+            return totals
+        threshold = threshold_for(len(question.images), self.schedule.settings.min_group)
+        outcome = secure_sum(asker, question, {SCORES: self._template(stage)}, threshold, asker.federation.attempts)
+        totals.dropped, left_out = outcome.exchange.dropped, outcome.exchange.explain()
+        asker.progress.dropped_replies += len(totals.dropped)
+        if outcome.sums is None:
+            observer.warn(f"There are no counts to {stage} the final model; --resume asks again. Missing: {left_out}")
+            return totals
+        if totals.dropped:
+            observer.warn(f"The counts to {stage} the final model leave out {left_out}")
+        record = outcome.sums[SCORES]
+        totals.losses += record.pop("losses", torch.tensor(0)).numpy()
+        totals.overall = from_record(record)
+        images = sum(question.images[name] for name in outcome.exchange.replies)
+        if not totals.overall.is_possible() or totals.overall.images != images:
+            raise RunError(f"The masked counts to {stage} the final model are not those of {images} images.")
+        return totals
+
+    def _template(self, stage: str) -> Tensors:
+        losses = {"losses": torch.empty(len(SCALES), dtype=torch.int64)} if stage == CALIBRATE else {}
+        return template(len(self.schedule.roster.classes)) | losses
+
     def _add(self, totals: Totals, client: str, images: int, records: dict[str, Tensors], stage: str) -> str | None:
         """Return why the reply must not be used, if so."""
         roster, wrong = self.schedule.roster, f"its counts are not those of its {images} images"
-        like = template(len(roster.classes))
-        if stage == CALIBRATE:
-            like["losses"] = torch.empty(len(SCALES), dtype=torch.int64)
+        like = self._template(stage)
         records = {name.removeprefix("counts/"): record for name, record in records.items()}
         if records.keys() - set(roster.domains) or any(mismatch(record, like) for record in records.values()):
             return wrong
@@ -125,6 +153,7 @@ class Judge:
             return wrong
         for name in counted.keys() & set(scorable(self.schedule, self.asker.progress)):
             totals.losses += losses[name]
+            totals.overall = totals.overall + counted[name] if totals.overall else counted[name]
             _add_to(totals.per_domain, name, counted[name])
             if self.asker.federation.has_real_sites:
                 _add_to(totals.per_site, client, counted[name])

@@ -14,6 +14,7 @@ from fedshift.common.wire import pack
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.exchange import Exchange
 from fedshift.server_app.intake import Intake
+from fedshift.server_app.masked_intake import MaskedIntake, is_masked
 from fedshift.server_app.schedule import Schedule
 from fedshift.server_app.scoring import score
 
@@ -38,7 +39,7 @@ class Round:
         if (ends_task or (every and turn.round % every == 0)) and (found := score(self.asker, self.schedule, server)):
             row |= found.as_json()
             if ends_task:
-                self.asker.progress.scores.append(found)
+                self.asker.progress.scores.append(found.model_copy(update={"task": turn.task}))
         return row
 
     def _train(self, stage: Stage, place: int) -> dict[str, Any]:
@@ -57,16 +58,18 @@ class Round:
                 return 0
             return max(1, asked if stage.needs == "all" else asker.quorum(asked))
 
-        intake = Intake(server, stage, clients, federation)
+        kind = MaskedIntake if is_masked(self.schedule.settings, server, stage) else Intake
+        intake = kind(server, stage, clients, federation)
         order = {"stage": stage.name, "stage-number": place, "audience": stage.to}
-        exchange = asker.ask(Question(clients, order, write, intake.take, needed, stage.attempts))
+        exchange = intake.ask(asker, Question(clients, order, write, intake.take, needed, stage.attempts))
         self._record(exchange, place)
         if len(exchange.replies) < needed(exchange):
             raise RunError(f"Round {asker.number} has too few usable replies to '{stage.name}'.\n{exchange.explain()}")
         if exchange.dropped or exchange.withheld:
             federation.observer.warn(f"Round {asker.number} goes on without {exchange.explain()}")
 
-        metrics = intake.finish(asker.number, list(exchange.replies.values())) if exchange.replies else None
+        replies = list(exchange.replies.values())
+        metrics = intake.finish(asker.number, replies, self.schedule.settings) if replies else None
         loss = metrics.get("loss") if metrics else None
         return {
             "name": stage.name,

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from fedshift.common.config.resolve import Job
 from fedshift.common.method import Turn
+from fedshift.common.privacy.rules import as_results
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.model_file import ModelHeader, save_model
 from fedshift.common.record.results import mark_ended, read_results, write_results
@@ -24,6 +25,7 @@ from fedshift.server_app.checkpoint import Progress, inherit_checkpoint, restore
 from fedshift.server_app.deployment import Deployment
 from fedshift.server_app.federation import Simulation
 from fedshift.server_app.judging import Judge, check_threshold
+from fedshift.server_app.masked_intake import check_groups
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.rounds import Round
 from fedshift.server_app.scenarios import SCHEDULES
@@ -67,6 +69,7 @@ class _Run:
         setup, self.backbone, model = self.config.build(self.roster.classes)
         self.server, self.local = method.server(setup, model), self.config.local_weights(model)
         self.server.weights = {name: tensor for name, tensor in self.server.weights.items() if name not in self.local}
+        check_groups(self.schedule, self.server)
         self.progress = Progress(
             method=method.name,
             images=self.roster.fingerprint,
@@ -165,6 +168,7 @@ class _Run:
         results |= {"withheld_images": sum(progress.withheld.values()), "devices": progress.devices}
         results |= {"unused_images": self.roster.account.lost, "warnings": self._warnings()}
         results["fingerprints"] = {"training": progress.images, "listing": self.roster.account.listing}
+        results["privacy"] = as_results(self.settings)
         results["evaluation"] = self.evaluation and self.evaluation.as_json()
         if self.calibration:
             results["calibration"] = self.calibration.model_dump()

@@ -4,16 +4,20 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from flwr.app import ConfigRecord, Message
 
 from fedshift.common.errors import RunError
 from fedshift.common.method import Server
+from fedshift.common.privacy.rules import SCORES, masks_scores, threshold_for
 from fedshift.common.record.results import Accuracy
 from fedshift.common.scores.tally import Tally
 from fedshift.common.wire import pack
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.checkpoint import Progress
+from fedshift.server_app.exchange import no_fault
 from fedshift.server_app.schedule import Schedule
+from fedshift.server_app.secure_sum import secure_sum
 
 
 def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
@@ -32,6 +36,8 @@ def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
         return None if is_right else f"its counts are not those of its {images[client]} images"
 
     needed = asker.scorers_needed(len(images))
+    if masks_scores(schedule.settings, min(images)):
+        return _masked_score(asker, schedule, Question(images, {"stage": ""}, write, no_fault, lambda so_far: needed))
     exchange = asker.ask(Question(images, {"stage": ""}, write, fault, lambda so_far: needed))
     asker.progress.count(exchange)
     if len(exchange.replies) < needed:
@@ -50,6 +56,35 @@ def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
     )
     tallies = {client: Tally.from_metrics(_metrics(reply)) for client, reply in exchange.replies.items()}
     return schedule.detailed(accuracy, tallies)
+
+
+def _masked_score(asker: Asker, schedule: Schedule, question: Question) -> Accuracy | None:
+    """A domain may be one site's, so only the pooled accuracy is summed."""
+    if not can_mask_scores(asker, schedule, question.images):
+        return None
+    threshold = threshold_for(len(question.images), schedule.settings.min_group)
+    like = {SCORES: {"correct": torch.tensor(0)}}
+    outcome = secure_sum(asker, question, like, threshold, asker.federation.attempts)
+    asker.progress.count(exchange := outcome.exchange)
+    if outcome.sums is None:
+        raise RunError(f"Scoring after round {asker.number} is incomplete.\n{exchange.explain()}")
+    correct, total = int(outcome.sums[SCORES]["correct"]), sum(question.images[name] for name in exchange.replies)
+    if not 0 <= correct <= total:
+        raise RunError(f"The masked scores after round {asker.number} are not those of {total} images.")
+    if exchange.dropped:
+        asker.federation.observer.warn(f"The accuracy after round {asker.number} leaves out {exchange.explain()}")
+    return Accuracy(pooled_accuracy=100 * correct / total, per_domain={}, unscored_sites=exchange.dropped)
+
+
+def can_mask_scores(asker: Asker, schedule: Schedule, images: dict[str, int]) -> bool:
+    if len(images) < schedule.settings.min_group:
+        why = "too few clients have images for it"
+    elif len(scorable(schedule, asker.progress)) < len(schedule.roster.domains):
+        why = "an earlier domain's test images have changed"
+    else:
+        return True
+    asker.federation.observer.warn(f"A masked sum of scores is left out, as {why}. See the setting clear=scores.")
+    return False
 
 
 def scorable(schedule: Schedule, progress: Progress) -> list[str]:

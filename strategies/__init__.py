@@ -45,6 +45,10 @@ def method_references() -> dict[str, str]:
     return built_in | {point.name: point.value for point in installed if point.name not in built_in}
 
 
+def is_built_in(reference: str) -> bool:
+    return reference in _BUILT_IN
+
+
 def find_method(reference: str | None) -> type[Method]:
     """Load a method given as a name, as `my.module:MyMethod` or as `my_file.py:MyMethod`."""
     reference = reference or _DEFAULT

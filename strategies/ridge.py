@@ -1,4 +1,4 @@
-"""The network and the two halves that the closed-form methods share. See docs/fedridge.md."""
+"""The network and the presets that the closed-form methods share. See docs/fedridge.md."""
 
 from typing import Annotated, Literal
 
@@ -8,25 +8,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.method import (
-    Client,
-    Images,
     Limit,
     MethodOptions,
-    Replies,
-    Sent,
-    Server,
     Setup,
-    Tensors,
     Trunk,
-    Update,
     UserError,
 )
-from fedshift.strategies.ridge_solver import Statistics, solve
 
 RANDOM = {"backbone": "random-conv", "backbone-width": 256, "image-size": 96}
 RANDOM |= {"trainable-blocks": 0, "augment": "none", "min-shard": 5}
 DEMO = {**RANDOM, "backbone-width": 64, "image-size": 48}
 PRETRAINED = {"image-size": 224}
+PRIVATE = {"backbone-width": 32, "expansion": 0}  # The noise grows with the number of features.
 
 # Features are multiples of 1/_GRID, so double precision adds up to 2**21 images with no rounding, in any order.
 _GRID = 2**16
@@ -75,72 +68,3 @@ class RidgeNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return LOGIT_SCALE * self.head(self.features(x).float())
-
-
-def measure(model: RidgeNet, images: Images) -> Statistics:
-    statistics = Statistics.empty(model.head.in_features, model.head.out_features, model.ridge.device)
-    model.eval()
-    for batch in images.in_order():
-        statistics.add(model.features(batch.x), batch.y)
-    return statistics
-
-
-def measure_by_class(model: RidgeNet, images: Images) -> Tensors:
-    """Class weights depend on all the sites' counts, so each class has a Gram matrix, and the server weighs them."""
-    members = [(images.labels == label).nonzero()[:, 0] for label in torch.arange(model.head.out_features)]
-    records = [measure(model, images.subset(index)).as_record() for index in members]
-    stacked = {name: torch.stack([record[name] for record in records]) for name in records[0]}
-    return {"gram": stacked["gram"], "sums": stacked["sums"].sum(0), "counts": stacked["counts"].sum(0)}
-
-
-def _shapes(server: "SummingServer", client: str) -> Tensors:
-    classes, width = server.model.head.weight.shape
-    shapes = {"gram": [width * (width + 1) // 2], "sums": [width, classes], "counts": [classes]}
-    if server.settings.class_weight == "balanced":
-        shapes["gram"].insert(0, classes)
-    return {name: torch.empty(shape, dtype=torch.float64) for name, shape in shapes.items()}
-
-
-def _audit(record: Tensors, images: int) -> str | None:
-    """Sums that no images could give would spoil every later solve."""
-    if record["gram"].ndim == 2:
-        masks = torch.eye(len(record["counts"]), dtype=torch.float64)
-        parts = [
-            {"gram": g, "sums": record["sums"] * m, "counts": record["counts"] * m}
-            for g, m in zip(record["gram"], masks, strict=True)
-        ]
-        return next(filter(None, (_audit(part, max(1, int(part["counts"].sum()))) for part in parts)), None)
-    gram, sums, counts = vars(Statistics.from_record(record)).values()
-    within = gram - (sums / counts.clamp(min=1)) @ sums.T  # the scatter around the class means
-    within.diagonal().add_(1e-9 * images)
-    if gram.trace() > 1.01 * images or sums[:, counts == 0].any() or torch.linalg.cholesky_ex(within).info:
-        return "its statistics are not those of any images"
-    return None
-
-
-_REVEALS = "the sum of the features' outer products, and each class's feature sum and count"
-STATISTICS = {"statistics": Sent(_REVEALS, reduce="sum", like=_shapes, audit=_audit)}
-
-
-class UploadingClient(Client):
-    def upload(self) -> Update:
-        if self.settings.class_weight == "balanced":
-            return Update(self.name, len(self.data), {"statistics": measure_by_class(self.model, self.data)})
-        return Update(self.name, len(self.data), {"statistics": measure(self.model, self.data).as_record()})
-
-
-class SummingServer(Server[RidgeOptions, RidgeNet]):
-    """Adds the uploads to those that it has, and solves. Sums and head are checkpointed together."""
-
-    def implausible(self, update: Update) -> str | None:
-        record = update.records.get("statistics")
-        if record and ((record["counts"] < 0).any() or record["counts"].sum() != update.examples):
-            return "its class counts do not add up to its images"
-        return None
-
-    def finish_stage(self, replies: Replies) -> Tensors | None:
-        total = replies.totals["statistics"]
-        for name, earlier in self.state.get("statistics", {}).items():
-            total[name] += earlier
-        self.state["statistics"] = total
-        return self.weights | solve(Statistics.weighted(total), self.options.ridge)

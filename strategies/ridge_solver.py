@@ -31,6 +31,12 @@ class Statistics:
         self.sums.addmm_(features.T, members)
         self.counts += members.sum(0)
 
+    @property
+    def variance(self) -> float:
+        """The features' total variance."""
+        count = self.counts.sum()
+        return max(float(self.gram.trace() / count - (self.sums.sum(1) / count).square().sum()), 1e-9)
+
     def as_record(self) -> Tensors:
         """The Gram matrix is symmetric, so half of it travels."""
         half = torch.cat([row[place:] for place, row in enumerate(self.gram)])

@@ -139,6 +139,23 @@ class RareClasses(Group):
     positive_class: str | None = setting(None, "The class that `sensitivity` is for; by default the rarer.")
 
 
+class Privacy(Group):
+    """Privacy."""
+
+    secure_aggregation: bool = setting(False, "The server learns [only sums](privacy.md) over several sites.")
+    min_group: int = setting(2, "The fewest clients that such a sum may be over.", ge=2)
+    clear: tuple[str, ...] = setting((), "Records, or `scores`, that go to the server unmasked all the same.")
+    epsilon: Annotated[float | None, Limit(1000, least=0.001)] = setting(
+        None, "The ε of [differential privacy](privacy.md#differential-privacy) for the whole run.", Role.KEPT, gt=0
+    )
+    delta: Annotated[float, Limit(least=1e-15)] = setting(1e-5, "Its δ.", Role.KEPT, gt=0, lt=1)
+    privacy_unit: Literal["auto", "image", "group"] = setting(
+        "auto", "What it protects: an `image` or a `group`; `auto` takes groups if the data has any.", Role.KEPT
+    )
+
+    _split_clear = field_validator("clear", mode="before")(split_names)
+
+
 class Supervised(Group):
     """When every domain has labels."""
 

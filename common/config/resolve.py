@@ -21,6 +21,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.method import Method, Setup
 from fedshift.common.models.backbone import Backbone, build_backbone
 from fedshift.common.models.pretrained import Architecture, fitting_size
+from fedshift.common.privacy.rules import check_privacy
 from fedshift.common.roster import Roster
 from fedshift.common.scenarios import Scenario, find_scenario
 from fedshift.common.training.seeds import seeded
@@ -55,6 +56,8 @@ class Config:
     def completed_by(self, roster: Roster) -> "Config":
         """Fill in what only the data can tell."""
         found = roster.model_dump(include={"domains", "target", "hold_out"})
+        if self.settings.epsilon and self.settings.privacy_unit == "auto":
+            found["privacy_unit"] = "group" if roster.has_groups else "image"
         return replace(self, settings=self.settings.model_copy(update=found))
 
     def setup(self, classes: tuple[str, ...]) -> Setup:
@@ -117,6 +120,8 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
     layers = [preset_of(method, key, scenario) for key in (preset, f"{preset}/{dataset}")]
     if is_pretrained(Request([common, *layers, *request.layers]).get("backbone")):
         layers.append(preset_of(method, "pretrained", scenario))
+    if request.get("epsilon") is not None:
+        layers.append(preset_of(method, "private", scenario))
     own: dict[str, Any] = {}
     for layer in (*layers, *request.layers):
         if layer.keys() >= common.keys() and layer["preset"] != preset:
@@ -131,6 +136,7 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
     settings = validate(Settings, common | {"scenario": scenario.name})
     settings = scenario.settle(_give_way(settings, chosen_in, layers), chosen_in)
     _check_together(settings, method)
+    check_privacy(settings, method)
     return Config(method, settings, validate(method.options, own))
 
 

@@ -4,6 +4,7 @@ from fedshift.common.config.groups import (
     Arrivals,
     Execution,
     Network,
+    Privacy,
     RareClasses,
     Silos,
     Supervised,
@@ -17,10 +18,12 @@ from fedshift.common.config.reading import Reading
 SCRATCH_BACKBONE = "resnet10"
 RANDOM_BACKBONE = "random-conv"
 
-IN_EVERY_SCENARIO: tuple[type[Group], ...] = (WhatRuns, Reading, Network, Training, RareClasses, Execution)
+IN_EVERY_SCENARIO: tuple[type[Group], ...] = (WhatRuns, Reading, Network, Training, RareClasses, Privacy, Execution)
 
 
-class Settings(Target, Silos, Arrivals, Supervised, Execution, RareClasses, Training, Network, Reading, WhatRuns):
+class Settings(
+    Target, Silos, Arrivals, Supervised, Execution, Privacy, RareClasses, Training, Network, Reading, WhatRuns
+):
     """The settings of the scenarios that a run is not in have their defaults."""
 
 

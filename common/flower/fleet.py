@@ -66,6 +66,12 @@ class App:
     bundle: bytes
     context: Context
 
+    def configured(self) -> Context:
+        """The context, with the run config that the bundle describes."""
+        known = self.context
+        run_config = get_fused_config_from_fab(self.bundle, self.run)
+        return Context(known.run_id, known.node_id, known.node_config, known.state, run_config)
+
     def load(self) -> ClientApp:
         install_from_fab(self.bundle, skip_prompt=True)
         load = get_load_client_app_fn(default_app_ref="", app_path=None, multi_app=True)
@@ -154,8 +160,7 @@ class Fleet:
         run = self._run(run_id)
         request = GetFabRequest(node=self.node, hash_str=run.fab_hash, run_id=run_id)
         bundle = self._call(self._client.GetFab, request).fab.content
-        run_config = get_fused_config_from_fab(bundle, run)
-        return App(run, bundle, Context(run_id, self.node.node_id, node_config, RecordDict(), run_config))
+        return App(run, bundle, Context(run_id, self.node.node_id, node_config, RecordDict(), {}))
 
     def _run(self, run_id: int) -> Run:
         return run_from_proto(self._call(self._client.GetRun, GetRunRequest(node=self.node, run_id=run_id)).run)

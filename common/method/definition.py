@@ -29,8 +29,8 @@ class Method:
     sends: ClassVar[Mapping[str, Sent]] = {}
     # False if no stage sends weights, which `fedshift methods` then says. A variant must say so itself.
     sends_weights: ClassVar[bool] = True
-    # Common or own settings, keyed by "<preset>", "<preset>/<dataset>" or "pretrained", which applies with such a
-    # backbone. Each overrides those before it, and the user's choices override them all.
+    # Common or own settings, keyed by "<preset>", "<preset>/<dataset>", "pretrained" (with such a backbone) or
+    # "private" (with an epsilon). Each overrides those before it, and the user's choices override them all.
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     # Whether its losses are known to work under autocast. If so, `precision` is "auto" by default.
     mixed_precision: ClassVar[bool] = False

@@ -157,9 +157,8 @@ def returns_of(server: type[Server], stage: str) -> Mapping[str, Sent]:
     return (named or server.declared_stages)[0].returns
 
 
-def takes_whole_replies(server: Server) -> bool:
-    hooks = {server.aggregate: Server.aggregate, server.aggregate_train: Server.aggregate_train}
-    return any(getattr(hook, "__func__", None) is not default for hook, default in hooks.items())
+def takes_whole_replies(server: type[Server]) -> bool:
+    return server.aggregate is not Server.aggregate or server.aggregate_train is not Server.aggregate_train
 
 
 def mean_loss(contents: Iterable[RecordDict]) -> MetricRecord | None:

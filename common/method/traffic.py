@@ -23,6 +23,9 @@ class Sent:
     like: Callable[[Any, str], Tensors] | None = None
     # From the record and its number of images to a reason to drop it. It may be slow: only real sites' replies get it.
     audit: Callable[[Tensors, int], str | None] | None = None
+    # For differential privacy, of a float64 sum: the most that one image adds to its L2 norm, over all its tensors.
+    # The client half must multiply each image's part by `data.shares`.
+    sensitivity: float | None = None
 
 
 MEAN_WEIGHTS = {WEIGHTS: Sent("the model's weights", reduce="mean")}
@@ -67,3 +70,4 @@ class Replies:
 
     totals: dict[str, Tensors]  # the sums and means
     updates: list[Update]  # in name order, each with its gathered records
+    noise: float = 0.0  # under differential privacy, the standard deviation of the noise in each value of the totals

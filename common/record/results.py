@@ -20,15 +20,17 @@ class Accuracy(BaseModel):
     """The model's accuracy after one round."""
 
     pooled_accuracy: float
-    per_domain: dict[str, float]
+    per_domain: dict[str, float]  # empty if the scores were masked
     images: dict[str, int] = {}
     unscored_sites: dict[str, str] = {}  # site -> reason
     # With a site held out: at the other sites, and at that one.
     seen_accuracy: float | None = None
     unseen_accuracy: float | None = None
 
+    task: int | None = None  # in a checkpoint, since a task may go unscored
+
     def as_json(self) -> dict[str, Any]:
-        return self.model_dump(exclude_defaults=True)
+        return self.model_dump(exclude_defaults=True, exclude={"task"})
 
 
 class Step(Accuracy):
@@ -71,6 +73,7 @@ class Results(BaseModel, extra="allow"):
     withheld_images: int = 0
     unused_images: int = 0
     warnings: list[str] = []
+    privacy: dict[str, Any] = {}
     fingerprints: dict[str, str] = {}
 
 

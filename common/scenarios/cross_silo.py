@@ -75,6 +75,6 @@ class CrossSilo(SupervisedScenario):
         tables = []
         for runs in rows:
             columns = {name: [x for run in runs for x in self.accuracies(run, name)] for name in sorted(first.domains)}
-            columns[apart("Pooled", first.domains)] = [run.steps[-1].pooled_accuracy for run in runs]
+            columns[apart("Pooled", first.domains)] = [run.last for run in runs if run.last is not None]
             tables.append(columns)
         return f"Each site's {first.scored_on} accuracy (%) after the last round", tables

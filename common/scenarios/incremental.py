@@ -67,6 +67,8 @@ class Incremental(SupervisedScenario):
         return figures
 
     def conclude(self, results: Results, folder: Path) -> Closing:
+        if not results.steps:
+            return Closing("", [])
         table = [["after", *results.domains, "pooled"]]
         for step in results.steps:
             cells = [f"{step.per_domain[name]:.2f}" if name in step.per_domain else "" for name in results.domains]
@@ -74,7 +76,8 @@ class Incremental(SupervisedScenario):
         closing = Closing(f"{results.method}: {results.scored_on} accuracy (%)", table)
         forgetting = "unknown" if results.forgetting is None else f"{results.forgetting:.2f}"
         closing.lines.append(f"Avg {results.avg:.2f}   Last {results.last:.2f}   Forgetting {forgetting}")
-        if unscored := [name for name in results.domains if name not in results.steps[-1].per_domain]:
+        final = results.steps[-1].per_domain
+        if final and (unscored := [name for name in results.domains if name not in final]):
             names = ", ".join(unscored)
             closing.warnings.append(f"Last leaves out {names}. To score an earlier domain, supply its test folder.")
         if results.dataset == "folder" and not results.earlier_domains:
@@ -89,5 +92,5 @@ class Incremental(SupervisedScenario):
         return rule, [{key.title(): known(runs, key) for key in self.headline} for runs in rows]
 
     def is_partly_scored(self, results: Results) -> bool:
-        lacks_a_domain = any(len(step.per_domain) < number for number, step in enumerate(results.steps, 1))
+        lacks_a_domain = any(0 < len(step.per_domain) < number for number, step in enumerate(results.steps, 1))
         return lacks_a_domain or super().is_partly_scored(results)

@@ -41,10 +41,12 @@ class SupervisedScenario(Scenario):
     trial = {"domains": ("plain", "slanted"), "rounds": 3}
 
     def _steps(self, settings: Settings, scores: list[Accuracy]) -> list[Step]:
-        return [
-            Step(domain=task, mean_accuracy=fmean(score.per_domain.values()), **score.as_json())
-            for task, score in zip(self.as_methods_see(settings).domains, scores, strict=False)
-        ]
+        tasks, steps = self.as_methods_see(settings).domains, []
+        for place, score in enumerate(scores):
+            mean = fmean(score.per_domain.values()) if score.per_domain else None
+            domain = tasks[place if score.task is None else score.task]
+            steps.append(Step(domain=domain, mean_accuracy=mean, **score.as_json()))
+        return steps
 
     def figures(self, settings: Settings, scores: list[Accuracy]) -> dict[str, Any]:
         steps = [{"domain": step.domain} | step.as_json() for step in self._steps(settings, scores)]

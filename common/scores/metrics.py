@@ -26,10 +26,13 @@ class Estimate:
 
 
 def evaluation_of(
-    classes: Sequence[str], per_domain: Mapping[str, Counts], per_site: Mapping[str, Counts] | None = None
+    classes: Sequence[str],
+    per_domain: Mapping[str, Counts],
+    per_site: Mapping[str, Counts] | None = None,
+    overall: Counts | None = None,
 ) -> Evaluation:
     return Evaluation(
-        overall=scores_of(reduce(add, per_domain.values()), classes),
+        overall=scores_of(overall or reduce(add, per_domain.values()), classes),
         per_domain={name: scores_of(counts, classes) for name, counts in per_domain.items()},
         per_site={name: scores_of(counts, classes) for name, counts in (per_site or {}).items()},
     )

@@ -17,7 +17,7 @@ def _rows(evaluation: Evaluation) -> list[tuple[str, Scores]]:
     """Sites get rows of their own where they are not the domains."""
     rows = list(evaluation.per_domain.items())
     rows += [(f"site {n}", each) for n, each in evaluation.per_site.items() if each != evaluation.per_domain.get(n)]
-    return [*rows, ("overall", evaluation.overall)] if len(evaluation.per_domain) > 1 or len(rows) > 1 else rows
+    return rows if len(rows) == 1 else [*rows, ("overall", evaluation.overall)]
 
 
 def scores_table(evaluation: Evaluation) -> list[list[str]]:

@@ -41,7 +41,10 @@ class Images:
         labels: Tensor | None,
         ahead: Callable[[Tensor], None] = lambda index: None,
         balanced: bool = False,
+        shares: Tensor | None = None,
     ) -> None:
+        # Under differential privacy: each image's part of what is protected. The images of a group add up to one.
+        self.shares = shares
         self._balanced = balanced
         self._load, self._count, self.labels, self._ahead = load, count, labels, ahead
 
@@ -56,6 +59,7 @@ class Images:
             labels,
             lambda inner: self._ahead(index[inner]),
             self._balanced,
+            None if self.shares is None else self.shares[index],
         )
 
     def sample(self, count: int) -> "Images":

@@ -38,12 +38,13 @@ def init(
     ],
     sites: Annotated[str, text("a,b,c", "The sites' names.")],
     port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The port that sites connect to.")] = 8443,
+    strict: Annotated[bool, typer.Option("--strict", help="Sites run only installed or approved code.")] = False,
 ) -> None:
     """Write the certificates, a key per site, and one bundle per machine."""
     from fedshift.common.config.options import split_names
     from fedshift.deploy.bundles import create
 
-    create(folder, host, port, split_names(sites))
+    create(folder, host, port, split_names(sites), strict)
     print(f"Give {folder / 'server'} to the server, and each folder in {folder / 'sites'} to its own site only.")
     print(f"No machine needs {folder / 'authority'}; keep it secret.")
 
@@ -59,6 +60,7 @@ def add(
     from fedshift.deploy import bundles
 
     print(f"Give {bundles.add(folder, site, public_key)} to {site}. {_COPY}")
+    print(f"For secure aggregation, each other site needs {folder / 'server/sites' / site}.pub in its peers/.")
     if public_key:
         print(f"{site} puts its private key there, as site.key.")
 
@@ -71,6 +73,19 @@ def revoke(folder: Folder, site: Site) -> None:
 
     bundles.revoke(folder, site)
     print(f"Revoked {site}. {_COPY}")
+
+
+@app.command()
+@reports_errors
+def approve(bundle: Bundle, file: Annotated[Path, typer.Argument(metavar="FILE.py", help="A method's file.")]) -> None:
+    """At a strict site: allow a method's file to run, exactly as it is now. Read it first."""
+    from fedshift.deploy import approval
+    from fedshift.deploy.bundles import SITE_FILE, read_bundle
+
+    read_bundle(bundle / SITE_FILE)
+    digest = approval.approve(bundle, file)
+    print(f"Approved {file.name} with the SHA-256 {digest}.")
+    print(f"To take that back, delete {bundle / approval.APPROVED / digest}")
 
 
 @app.command()

@@ -11,8 +11,9 @@ import tomli_w
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.files import read_toml
+from fedshift.common.privacy.keys import PEERS, read_public_key
 from fedshift.common.sites import NAME_PATTERN
-from fedshift.deploy.keys import issue_certificates, new_site_key, read_public_key
+from fedshift.deploy.keys import issue_certificates, new_site_key
 
 FORMAT_VERSION = 1
 PORT, CONTROL_PORT = 8443, 8000
@@ -25,7 +26,7 @@ _ADVICE: dict[type[OSError], str] = {
 }
 
 
-def create(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
+def create(folder: Path, host: str, port: int, sites: Sequence[str], strict: bool = False) -> None:
     address = _address(host, port)
     _check_names(sites, taken=[])
     if folder.exists() and not (folder.is_dir() and not any(path.is_file() for path in folder.rglob("*"))):
@@ -36,6 +37,7 @@ def create(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
     (server / "sites").mkdir(0o700, exist_ok=True)
     issue_certificates(authority, server, host)
     settings = {"format-version": FORMAT_VERSION, "address": address, "port": port, "control-port": CONTROL_PORT}
+    settings["strict"] = strict  # for sites that are added later
     (server / SERVER_FILE).write_text(tomli_w.dumps(settings))
     _copy_template("server.yaml", server / "compose.yaml", port=port)
     for name in sites:
@@ -45,7 +47,7 @@ def create(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
 def add(folder: Path, name: str, public_key: Path | None = None) -> Path:
     """Enrol a site, and return its bundle. With its own `public_key`, its private key never leaves it."""
     server, bundle = folder / "server", folder / "sites" / name
-    address = read_bundle(server / SERVER_FILE)["address"]
+    described = read_bundle(server / SERVER_FILE)
     _check_names([name], taken=list(enrolled(server)))
     if bundle.exists() and any(path.is_file() for path in bundle.rglob("*")):
         raise UserError(f"{bundle} exists already. Move it away first.")
@@ -55,14 +57,27 @@ def add(folder: Path, name: str, public_key: Path | None = None) -> Path:
             raise UserError(f"The key in {public_key} is, or was, in use here. Each site needs a new key of its own.")
     _make_private(bundle)
     shutil.copy(server / "ca.crt", bundle)
-    _copy_template("site.toml", bundle / SITE_FILE, version=FORMAT_VERSION, site=name, address=address)
+    values = {"site": name, "address": described["address"], "strict": str(described.get("strict", False)).lower()}
+    _copy_template("site.toml", bundle / SITE_FILE, PORT, version=FORMAT_VERSION, **values)
     _copy_template("site.yaml", bundle / "compose.yaml")
     _copy_template("site.gpu.yaml", bundle / "compose.gpu.yaml")
     if (server / BACKBONES).is_dir():
         shutil.copytree(server / BACKBONES, bundle / BACKBONES, dirs_exist_ok=True)
     key = public_key.read_bytes() if public_key else new_site_key(bundle / "site.key")
     (server / "sites" / f"{name}.pub").write_bytes(key)
+    _introduce(folder, name)
     return bundle
+
+
+def _introduce(folder: Path, newcomer: str) -> None:
+    """Give the new site the others' public keys, and its own to those of their bundles that are at hand."""
+    keys = enrolled(folder / "server")
+    (folder / "sites" / newcomer / PEERS).mkdir(exist_ok=True)
+    for name in keys.keys() - {newcomer}:
+        shutil.copyfile(keys[name], folder / "sites" / newcomer / PEERS / f"{name}.pub")
+        if (bundle := folder / "sites" / name).is_dir():
+            (bundle / PEERS).mkdir(exist_ok=True)
+            shutil.copyfile(keys[newcomer], bundle / PEERS / f"{newcomer}.pub")
 
 
 def revoke(folder: Path, name: str) -> None:

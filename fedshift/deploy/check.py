@@ -37,6 +37,8 @@ def check_site(folder: Path, data: Path, state: Path) -> Iterator[Finding]:
     bundle.use_proxy()
     node = bundle.node
     yield Finding("ok", "bundle", f"It is that of the site {node.site}, whose role is '{node.role}'.")
+    yield Finding("ok" if node.strict else "warning", "policy", "\n".join(bundle.describe_policy()))
+    yield Finding("ok", "peers", "\n".join(["For secure aggregation, compare these keys:", *bundle.describe_keys()]))
     yield from _server(bundle)
     yield _device(node)
     try:

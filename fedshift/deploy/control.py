@@ -11,9 +11,9 @@ import httpx
 from fedshift.common.config.request import Request
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.flower.control import Control
+from fedshift.common.privacy.keys import read_public_key
 from fedshift.common.record.results import mark_ended
 from fedshift.deploy.bundles import SERVER_FILE, enrolled, read_bundle
-from fedshift.deploy.keys import read_public_key
 
 
 @dataclass(frozen=True)

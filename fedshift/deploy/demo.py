@@ -17,7 +17,7 @@ def prepare_demo(folder: Path, host: str) -> None:
     for path in [path for path in folder.rglob("*") if path.is_file()] if (folder / "server" / _BEGUN).exists() else []:
         path.unlink()  # An earlier start was interrupted.
     images = demo_folder()
-    create(folder, host, PORT, list(SITES))
+    create(folder, host, PORT, list(SITES), strict=True)
     (folder / "server" / _BEGUN).touch()
     for site, domains in SITES.items():
         with (folder / "sites" / site / SITE_FILE).open("a") as file:

@@ -17,9 +17,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
+from fedshift.common.privacy.keys import read_public_key
 from fedshift.common.sites import Note, Software
 from fedshift.deploy.bundles import enrolled
-from fedshift.deploy.keys import read_public_key
 
 ROUTE, SIGNATURE = "/fedshift/note", "Fedshift-Signature"
 LONGEST_NOTE = 4096  # bytes

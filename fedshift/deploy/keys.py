@@ -6,16 +6,12 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedshift.common.errors import UserError
-
 _VALID = timedelta(days=3650)
-_MAKE_A_KEY = "Make one with: ssh-keygen -t ecdsa -b 384 -N '' -f site.key"
 _USAGES = ("digital_signature", "content_commitment", "key_encipherment", "data_encipherment", "key_agreement")
 _MORE_USAGES = ("key_cert_sign", "crl_sign", "encipher_only", "decipher_only")
 
@@ -62,29 +58,6 @@ def new_site_key(path: Path) -> bytes:
     key = ec.generate_private_key(ec.SECP384R1())
     write_secret(path, key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
     return key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
-
-
-def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
-    try:
-        key = serialization.load_ssh_public_key(path.read_bytes())
-    except (OSError, ValueError, UnsupportedAlgorithm) as error:
-        raise UserError(f"{path} is not a public key in OpenSSH's format: {error}") from error
-    if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise UserError(f"{path} is not an ECDSA key. {_MAKE_A_KEY}")
-    return key
-
-
-def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
-    try:
-        key = serialization.load_ssh_private_key(path.read_bytes(), password=None)
-    except OSError as error:
-        advice = "In a container, set FEDSHIFT_USER to its owner."
-        raise UserError(f"Cannot read {path}: {error.strerror}. {advice}") from error
-    except (ValueError, TypeError, UnsupportedAlgorithm) as error:
-        raise UserError(f"{path} is not a private key in OpenSSH's format, without a passphrase: {error}") from error
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise UserError(f"{path} is not an ECDSA key. {_MAKE_A_KEY}")
-    return key
 
 
 def _name(text: str) -> x509.Name:

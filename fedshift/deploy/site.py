@@ -12,7 +12,7 @@ from typing import NoReturn
 import httpx
 from flwr.app import Error, Message
 
-from fedshift.client_app.real_site import log_reply
+from fedshift.client_app.sent_log import log_reply
 from fedshift.common.activity import activity
 from fedshift.common.errors import RunError
 from fedshift.common.flower import codes
@@ -43,6 +43,8 @@ def run_site(folder: Path, data: Path, state: Path) -> NoReturn:
         if warning := device_warning(node.device):
             _say(f"Warning: {warning}")
         _say(f"It computes on {describe_device(pick_device(node.device))}, with {node.threads} thread(s).")
+        for line in bundle.describe_policy():
+            _say(line)
         _Service(bundle).serve()
 
 

@@ -9,12 +9,13 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedshift.client_app.node import Node
+from fedshift.client_app.privacy.releases import Releases
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
+from fedshift.common.privacy.keys import PEERS, fingerprint, read_private_key, read_public_key
 from fedshift.datasets.site_data import list_site
 from fedshift.datasets.sources import Dataset
 from fedshift.deploy.bundles import BACKBONES, SITE_FILE, read_bundle
-from fedshift.deploy.keys import read_private_key
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class SiteBundle:
         if not isinstance(manifest, str):
             raise UserError(f'In {file}, the manifest must be a file in the data, as in manifest = "labels.csv".')
         paths = {"data": str(data / manifest), "state": str(state), "backbones": str(folder / BACKBONES)}
-        node = validate(Node, settings | paths)
+        if "code" in settings:
+            raise UserError(f"{file} has an unknown key 'code'.")
+        node = validate(Node, settings | paths | {"bundle": str(folder)})
         return cls(node, server, proxy, read_private_key(folder / "site.key"), _read_authority(folder / "ca.crt"))
 
     def list_images(self) -> Dataset:
@@ -49,6 +52,22 @@ class SiteBundle:
             raise UserError(
                 re.sub(r"--set ([\w-]+)=(\S*[^\s.,])", rf'\1 = "\2" (in {SITE_FILE})', str(error))
             ) from error
+
+    def describe_policy(self) -> list[str]:
+        node, lines = self.node, self.node.describe()
+        if node.max_epsilon:
+            spent = Releases(node.private_folder, node, "").spent()
+            lines.append(
+                f"It has spent ε = {spent:.3g} of its budget of {node.max_epsilon:g}, at δ = {node.max_delta:g}."
+            )
+        return lines
+
+    def describe_keys(self) -> list[str]:
+        """For administrators to compare with each other, by a way that does not pass the operator."""
+        assert self.node.bundle
+        peers = {path.stem: read_public_key(path) for path in sorted(self.node.bundle.glob(f"{PEERS}/*.pub"))}
+        keys = peers | {self.node.site: self.key.public_key()}
+        return [f"{fingerprint(key)}  {name}" for name, key in sorted(keys.items())]
 
     def use_proxy(self) -> None:
         """Without a proxy of its own, a site follows https_proxy."""

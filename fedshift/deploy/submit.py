@@ -12,13 +12,11 @@ from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import mark_ended
+from fedshift.deploy.approval import SHIMS
 from fedshift.deploy.bundles import enrolled
 from fedshift.deploy.control import control
 from fedshift.launch.console import ConsoleObserver
 from fedshift.strategies import find_method
-
-# The bundle only points at the fedshift that each machine has installed.
-_SHIMS = {"server": "server_app", "client": "client_app"}
 
 
 def submit(bundle: Path, request: Request) -> None:
@@ -58,7 +56,7 @@ def _scratch_beside(out: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def _app_files(method: str) -> dict[str, bytes]:
-    files = {f"job_{half}.py": f"from fedshift.{app}.app import app\n".encode() for half, app in _SHIMS.items()}
+    files = dict(SHIMS)
     if (file := Path(method.rpartition(":")[0])).suffix == ".py":
         files[file.name] = file.read_bytes()
     return files

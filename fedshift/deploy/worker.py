@@ -14,12 +14,17 @@ import time
 import traceback
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from pathlib import Path
 
-from flwr.app import Error, Message
+from flwr.app import Context, Error, Message
+from flwr.clientapp import ClientApp
 
 from fedshift.common.activity import Activity, activity
+from fedshift.common.errors import UserError
 from fedshift.common.flower import codes
 from fedshift.common.flower.fleet import App
+from fedshift.common.wire import REFUSAL
+from fedshift.deploy.approval import vet
 
 _SLOW_IMPORTS = ("fedshift.client_app.app", "torch._dynamo", "timm")  # An optimiser imports the second.
 
@@ -70,15 +75,38 @@ def _report(activities: Connection) -> None:
         os._exit(1)  # The site has gone.
 
 
+def _load(app: App) -> tuple[ClientApp, Context]:
+    """A strict site installs and imports nothing of the run's bundle but the files that it has approved."""
+    from fedshift.client_app.app import app as installed
+
+    known = app.context
+    if not known.node_config["strict"]:
+        return app.load(), app.configured()
+    code = vet(app.bundle, *(Path(str(known.node_config[key])) for key in ("bundle", "state")))
+    return installed, Context(known.run_id, known.node_id, known.node_config | {"code": str(code)}, known.state, {})
+
+
+def _log(app: App, message: Message, reply: Message) -> None:
+    from fedshift.client_app.node import Node
+    from fedshift.client_app.sent_log import log_reply
+
+    node = Node.model_validate(app.context.node_config)
+    log_reply(node, dict(message.content.config_records.get("config") or {}), reply)
+
+
 def _answer(messages: Connection) -> None:
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
-    client_app = None
+    loaded = None
     while True:
         app, message = messages.recv()
         try:
-            client_app = client_app or app.load()
-            reply = client_app(message, app.context)
+            client_app, context = loaded = loaded or _load(app)
+            reply = client_app(message, context)
+        except UserError as error:
+            print(f"Refused a run: {error}", flush=True)
+            reply = Message(Error(codes.CLIENT_RAISED, f"{REFUSAL}{error}"), reply_to=message)
+            _log(app, message, reply)
         except Exception as error:
             traceback.print_exception(error)
             reason = f"{type(error).__name__}; its own log has the details"

@@ -76,6 +76,8 @@ class ConsoleObserver(Observer):
         if results.evaluation:
             self.say(f"\nThe final model of {results.method}, on the {results.scored_on} images:")
             print_scores(self._console, results.evaluation)
+        for line in results.privacy.get("statement", ()):
+            self.say(line)
         for warning in closing.warnings:
             self.warn(warning)
         if results.withheld_images:

@@ -101,7 +101,8 @@ def _grid(axes: Any, values: np.ndarray, names: Any, texts: np.ndarray) -> None:
 
 def heat_maps(benchmark: Benchmark) -> Figure | None:
     """Accuracy (%) on each domain after each task, as a mean over seeds."""
-    if not benchmark.scenario.has_tasks:
+    records = [record for group in benchmark.groups for record in group.records]
+    if not benchmark.scenario.has_tasks or any(len(r.results.steps) < len(benchmark.domains) for r in records):
         return None
     figure, panels = _panels(len(benchmark.groups), (max(2.9, 0.55 * len(benchmark.domains)),) * 2)
     for axes, group in zip(panels, benchmark.groups, strict=True):

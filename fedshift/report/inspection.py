@@ -49,6 +49,8 @@ def inspect(record: Record, device: str = "auto") -> Inspection:
     if site.roster.fingerprint != load_groups(folder.checkpoint)[1]["progress"]["images"]:
         raise UserError("its images have changed since it ran")
     settings, classes = site.config.settings, site.corpus.classes
+    if settings.epsilon or settings.secure_aggregation:
+        raise UserError("it ran under privacy settings")
     if site.local:
         raise UserError("each of its sites has a model of its own")
     models = {0: ("the last round", folder.model)}

@@ -17,13 +17,12 @@ from fedshift.strategies.ridge import (
     DEMO,
     LOGIT_SCALE,
     PRETRAINED,
+    PRIVATE,
     RANDOM,
-    STATISTICS,
     RidgeNet,
     RidgeOptions,
-    SummingServer,
-    UploadingClient,
 )
+from fedshift.strategies.ridge_halves import STATISTICS, SummingServer, UploadingClient
 from fedshift.strategies.ridge_solver import Statistics, solve
 
 _PROPAGATION_STEPS = 15
@@ -119,7 +118,7 @@ class AdaptingServer(SummingServer):
         return [self.declared_stages[self.turn.round - 1]]
 
     def broadcast(self) -> dict[str, Tensors]:
-        return self.state
+        return {"statistics": self.state["statistics"]} if self.turn.round == 2 else {}
 
     def finish_stage(self, replies: Replies) -> Tensors | None:
         return super().finish_stage(replies) if self.turn.round == 1 else self.weights | replies.updates[0].weights
@@ -136,6 +135,7 @@ class FedRidgeAdapt(AdaptationMethod):
         **{preset: RANDOM | {"backbone": "facebook/dinov2-small", "eval-every": 1} for preset in ("cpu", "paper")},
         **{f"{preset}/demo": DEMO for preset in ("cpu", "paper")},
         "pretrained": PRETRAINED,
+        "private": PRIVATE,
     }
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:

@@ -10,13 +10,12 @@ from fedshift.common.method import IncrementalMethod, Setup, Stage, Trunk
 from fedshift.strategies.ridge import (
     DEMO,
     PRETRAINED,
+    PRIVATE,
     RANDOM,
-    STATISTICS,
     RidgeNet,
     RidgeOptions,
-    SummingServer,
-    UploadingClient,
 )
+from fedshift.strategies.ridge_halves import STATISTICS, SummingServer, UploadingClient
 
 
 class RidgeServer(SummingServer):
@@ -42,6 +41,7 @@ class FedRidge(IncrementalMethod):
         **{f"{preset}/demo": DEMO for preset in ("cpu", "paper")},
         **{f"{preset}/digits-five": {"image-size": 48} for preset in ("cpu", "paper")},
         "pretrained": PRETRAINED | {"expansion": 2048},
+        "private": PRIVATE,
     }
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:

@@ -43,7 +43,9 @@ def rig(digits, tmp_path_factory):
     """Every process is told of a proxy, which would reach nothing."""
     folder, proxy = tmp_path_factory.mktemp("rig"), f"http://127.0.0.1:{free_port()}"
     env = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "", "NO_PROXY": ""}
-    with Rig(folder, copy_domains(digits, folder / "data", {name: [name] for name in DOMAINS}), env=env) as rig:
+    with Rig(
+        folder, copy_domains(digits, folder / "data", {name: [name] for name in DOMAINS}), env=env, strict=True
+    ) as rig:
         yield rig
 
 
@@ -68,10 +70,21 @@ def test_the_demo_compose_file_is_valid_and_its_setup_fills_its_volumes(tmp_path
     assert "deploy" in compose_services(bundle / "compose.yaml", bundle / "compose.gpu.yaml")["site"]
 
 
+def approve_everywhere(rig, file):
+    for name in DOMAINS:
+        assert (
+            CliRunner().invoke(app, ["deploy", "approve", str(rig.deployment / "sites" / name), str(file)]).exit_code
+            == 0
+        )
+
+
 def test_a_deployed_run_matches_the_simulation_and_the_target_keeps_its_model(rig, digits, tmp_path):
-    """The method is a file that only the server has."""
+    """The method is a file that only the server has, and that the sites have to approve."""
     method = shutil.copy(ROOT / "examples/min_entropy.py", tmp_path) + ":MinEntropy"
     settings = short_settings("pl", {"method": method, "rounds": 1})
+    refused = rig.submit("--out", "runs/first", *set_flags(settings))
+    assert "has not approved 'min_entropy.py'" in refused.communicate(timeout=300)[0] and refused.returncode == 2
+    approve_everywhere(rig, tmp_path / "min_entropy.py")
     submitted = rig.submit("--out", "runs/first", *set_flags(settings))
     printed = submitted.communicate(timeout=600)[0]
     assert submitted.returncode == 0, printed
@@ -86,7 +99,7 @@ def test_a_deployed_run_matches_the_simulation_and_the_target_keeps_its_model(ri
     assert [row["label"] for row in rows] == [p.label for p in Predictor(kept).predict([Path(r["path"]) for r in rows])]
     assert len(rows) == 24 and not list(rig.server.mounts["/state"].rglob("*.png"))
     sent = [json.loads(line) for line in (state / "sent.jsonl").read_text().splitlines()]
-    assert [entry["stage"] for entry in sent] == ["query", "adapt", "evaluate", "query.deliver"]
+    assert [entry["stage"] for entry in sent] == ["query", "query", "adapt", "evaluate", "score", "query.deliver"]
     assert all(service.is_healthy() for service in (rig.server, *rig.sites.values()))
 
 
@@ -202,6 +215,7 @@ class Pausing(IncrementalMethod):
 def test_the_operator_sees_a_hung_site_and_a_run_outlives_its_worker_and_its_restart(rig, tmp_path):
     (tmp_path / "pausing.py").write_text(PAUSING.format(folder=str(tmp_path)))
     (tmp_path / "pause").touch()
+    approve_everywhere(rig, tmp_path / "pausing.py")
     settings = short_settings("finetune", {"method": f"{tmp_path}/pausing.py:Pausing", "rounds": 3})
     submitted = rig.submit("--out", tmp_path / "run", "--sites", "plain", *set_flags(settings))
 
@@ -228,7 +242,8 @@ def test_the_operator_sees_a_hung_site_and_a_run_outlives_its_worker_and_its_res
 def test_a_site_behind_a_proxy_takes_part_and_a_stalled_upload_does_not_hold_up_the_round(rig, tmp_path):
     bundle = bundles.add(rig.deployment, "proxied")
     settings = bundle / "site.toml"
-    settings.write_text(settings.read_text().replace("localhost:", f"{HOST}:"))
+    # This site is not strict, so it loads the run's bundle as Flower does.
+    settings.write_text(settings.read_text().replace("localhost:", f"{HOST}:").replace("strict = true", ""))
     with Proxy(("127.0.0.1", rig.port)) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         site = rig.start_site("proxied", bundle, rig.data["plain"], {"https_proxy": proxy.url, "http_proxy": proxy.url})
@@ -243,6 +258,7 @@ def test_a_site_behind_a_proxy_takes_part_and_a_stalled_upload_does_not_hold_up_
         proxy.shutdown()
     bundles.revoke(rig.deployment, "proxied")
     assert submitted.returncode == 0, submitted.communicate()[0]
+    assert "runs whatever code the operator sends" in site.log.read_text()
     assert proxy.stalled.is_set() and set(proxy.requests) == {f"CONNECT {HOST}:{rig.port}"}
     (stage,) = Finished(tmp_path / "run").metrics[0]["stages"]
     assert (stage["clients"], stage["dropped"]) == (["plain"], {"proxied": "no reply within round-timeout=15 s"})

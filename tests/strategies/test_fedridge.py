@@ -21,7 +21,8 @@ from fedshift.strategies.adaptation.fedridge_adapt import (
     propagate,
     self_train,
 )
-from fedshift.strategies.ridge import Statistics, measure, solve
+from fedshift.strategies.ridge_halves import measure
+from fedshift.strategies.ridge_solver import Statistics, solve
 from tests.support.helpers import Traffic, configure, halves, same, short_settings, tensor_images
 
 RANDOM = {"backbone": "random-conv", "min-shard": 0}

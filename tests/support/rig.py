@@ -120,8 +120,11 @@ def _kill(processes: list[psutil.Process]) -> None:
 class Rig(ExitStack):
     """A server, and a site for each folder in `data`. All their processes get the variables in `env`."""
 
-    def __init__(self, folder: Path, data: Mapping[str, Path], env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, folder: Path, data: Mapping[str, Path], env: Mapping[str, str] | None = None, strict: bool = False
+    ) -> None:
         super().__init__()
+        self.strict = strict
         self.folder, self.data, self.env = folder, data, env
         self.deployment, self.port = folder / "deployment", free_port()
         self.sites: dict[str, Service] = {}
@@ -135,7 +138,7 @@ class Rig(ExitStack):
         return self
 
     def _start(self) -> None:
-        bundles.create(self.deployment, HOST, self.port, list(self.data))
+        bundles.create(self.deployment, HOST, self.port, list(self.data), self.strict)
         for file in self.deployment.rglob("*.toml"):
             file.write_text(file.read_text().replace(HOST, "localhost"))
         settings = self.deployment / "server" / bundles.SERVER_FILE

@@ -3,6 +3,7 @@
 import json
 
 from fedshift.common.config.resolve import Job, plan
+from fedshift.deploy import bundles
 from fedshift.launch.inline import InlineGrid
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
@@ -14,6 +15,13 @@ ONE_EACH = {"plain": ["plain"], "slanted": ["slanted"], "tinted": ["tinted"]}
 TWO_AND_ONE = {"a": ["plain", "tinted"], "b": ["slanted"]}
 
 
+class AlteringGrid(InlineGrid):
+    def push_messages(self, messages):
+        for message in (messages := list(messages)):
+            self.alter(message)
+        return super().push_messages(messages)
+
+
 class Sites:
     def __init__(self, digits, folder, holdings):
         self.folder, self.data = folder, copy_domains(digits, folder / "data", holdings)
@@ -23,9 +31,19 @@ class Sites:
         }
         self.grid = None
 
-    def run(self, method, settings=None, out="run", resume=False, **grid):
+    def with_keys(self, **policy):
+        """Give each site a bundle, and this policy."""
+        bundles.create(self.folder / "federation", "localhost", 8443, list(self.configs))
+        for name, config in self.configs.items():
+            config |= {key.replace("_", "-"): value for key, value in policy.items()}
+            config["bundle"] = str(self.folder / "federation/sites" / name)
+        return self
+
+    def run(self, method, settings=None, out="run", resume=False, alter=lambda message: None, **grid):
+        """`alter` may change each message before a site gets it."""
         given = {"engine": "deployment", "sites": list(self.configs), "round-timeout": 0.01, **(settings or {})}
-        self.grid = InlineGrid(dict(enumerate(self.configs.values(), 2)), **grid)
+        self.grid = AlteringGrid(dict(enumerate(self.configs.values(), 2)), **grid)
+        self.grid.alter = alter
         serve(self.grid, Job(configure(**short_settings(method, given)), self.folder / out, resume), Observer())
         return Finished(self.folder / out)
 

@@ -1,0 +1,1 @@
+"""A site's side of privacy: its policy, its part in a masked sum, its noise and its ledgers."""

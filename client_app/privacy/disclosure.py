@@ -1,0 +1,126 @@
+"""The path on which records leave a client: noise first, then masks, as the settings and the site's policy demand."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
+
+from fedshift.client_app.order import Order
+from fedshift.client_app.privacy.party import Party
+from fedshift.client_app.privacy.releases import Releases
+from fedshift.client_app.site import Site
+from fedshift.common.errors import UserError
+from fedshift.common.method import Sent, Update
+from fedshift.common.privacy import codec, protocol
+from fedshift.common.privacy.primitives import digest_of
+from fedshift.common.privacy.rules import SCORES, is_protected, masks_scores
+from fedshift.common.wire import CALIBRATE, WEIGHTS, WITHHELD, Tensors
+from fedshift.datasets.population import count
+
+
+def take_step(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
+    """Any step of a masked sum but the input, which comes with the work itself."""
+    disclosure = Disclosure(site, order, received)
+    if order.audience and (images := count(site.training_rows(order))) < site.config.settings.min_shard:
+        return RecordDict({"metrics": MetricRecord({WITHHELD: images})})
+    answer = disclosure.party.answer(disclosure.call)
+    return RecordDict({"config": ConfigRecord({protocol.KEY: answer.model_dump_json()})})
+
+
+@dataclass
+class Disclosure:
+    """It serves one message."""
+
+    site: Site
+    order: Order
+    received: dict[str, Tensors]
+
+    def __post_init__(self) -> None:
+        self.settings, self.folder = self.site.config.settings, self.site.private_folder(self.order)
+        # Taken now, since a method may change what it has received.
+        self.model = digest_of(self.received.get(WEIGHTS, {})) if self.order.secure else b""
+
+    @property
+    def call(self) -> protocol.Call:
+        if self.order.secure is None or not self.settings.secure_aggregation:
+            raise UserError("the server does not follow the run's setting for secure aggregation")
+        return self.order.secure
+
+    @property
+    def party(self) -> Party:
+        order, policy = self.order, self.site.policy
+        place = [self.site.run_name, order.server_round, order.stage_number, order.stage == CALIBRATE]
+        noise = self.settings.model_dump(include={"epsilon", "delta", "privacy_unit", "domains", "earlier_domains"})
+        summed = (
+            {name for name, sent in self._returns().items() if sent.reduce != "gather"} if order.audience else set()
+        )
+        return Party(
+            name=order.client,
+            identity=self.site.identity,
+            folder=self.folder,
+            run=self.site.run_name,
+            place=json.dumps(place),
+            promises=json.dumps([self.settings.scenario, noise]),
+            least=max(self.settings.min_group, policy.min_group),
+            consents=not policy.secure_aggregation or summed <= set(policy.clear),
+        )
+
+    def of_stage(self, update: Update, loss: float | None) -> tuple[dict[str, Tensors], MetricRecord]:
+        """The records and the metrics of the reply."""
+        settings, rows = self.settings, self.site.training_rows(self.order)
+        plain = MetricRecord({"examples": int(update.examples)} | ({} if loss is None else {"loss": loss}))
+        if self.order.client == settings.target or not (settings.secure_aggregation or settings.epsilon):
+            self.site.policy.check_unprotected(set(update.records))
+            return update.records, plain
+
+        returns, records = self._returns(), dict(update.records)
+        summed = [name for name in records if name in returns and returns[name].reduce != "gather"]
+        if refused := records.keys() - {*summed, *(() if settings.epsilon else settings.clear)}:
+            raise UserError(f"'{min(refused)}' is no sum or mean, so it must not leave in this run")
+        if settings.epsilon:
+            if self.received:  # With weights of the server's choosing, no sensitivity would hold.
+                raise UserError("a stage with an epsilon must bring no weights and no other record")
+            sharers = self.call.threshold if settings.secure_aggregation else 1
+            releases, loss = Releases(self.folder, self.site.policy, self.site.run_name), None
+            for name in summed:
+                sensitivity = returns[name].sensitivity
+                assert sensitivity  # check_privacy has seen to it.
+                records[name] = releases.release(
+                    records[name], sensitivity, self.site.own_names(rows), settings, sharers
+                )
+        if settings.secure_aggregation and summed:
+            sums = {name: records.pop(name) for name in summed}
+            numbers = {"examples": int(update.examples), "loss": loss or 0.0, "losses": int(loss is not None)}
+            sums[protocol.NUMBERS] = {name: torch.tensor(number) for name, number in numbers.items()}
+            shares = {name: int(update.examples) for name in summed if returns[name].reduce == "mean"}
+            records |= self._masked(sums, shares, may_recur=False)
+        return records, MetricRecord({"examples": count(rows)})  # The server knows that number already.
+
+    def masks_scores(self) -> bool:
+        """It raises if scores must not leave at all."""
+        if self.site.policy.withholds_scores:
+            raise UserError(f"its policy has a budget, and does not list '{SCORES}' under `clear`")
+        if masks_scores(self.settings, self.order.client):
+            return True
+        self.site.policy.check_unprotected({SCORES})
+        return False
+
+    def of_scores(self, record: Tensors) -> dict[str, Tensors]:
+        return self._masked({SCORES: record}, {}, may_recur=True)
+
+    def _masked(self, sums: dict[str, Tensors], shares: dict[str, int], may_recur: bool) -> dict[str, Tensors]:
+        try:
+            vector = codec.encode(sums, shares, clients=len(self.call.sealed) + 1)
+        except codec.OutOfRangeError as error:
+            raise UserError(f"{error}; if training diverged, lower lr or set clip-norm") from None
+        model = self.model
+        masked = self.party.mask(self.call, vector, model, may_recur)
+        return {protocol.MASKED: {"vector": torch.from_numpy(masked.view("int64"))}}
+
+    def _returns(self) -> Mapping[str, Sent]:
+        for stage in self.site.config.method.server.declared_stages:
+            if stage.name == self.order.stage and is_protected(stage):
+                return stage.returns
+        raise UserError(f"the stage {self.order.stage!a} is not declared, so it cannot be protected")

@@ -1,0 +1,70 @@
+"""What a site remembers across runs: the noisy sums that it has released, and with whom it has unmasked a sum."""
+
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+from pydantic import BaseModel, ValidationError
+
+from fedshift.common.errors import UserError
+from fedshift.common.files import write_atomically
+
+
+class _Ledger(BaseModel):
+    file: ClassVar[str]
+    format_version: Literal[1] = 1
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / cls.file
+        try:
+            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
+        except ValidationError:
+            raise UserError(f"its ledger {path.name} is damaged or from a newer fedshift; restore it") from None
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        write_atomically(folder / self.file, self.model_dump_json(indent=1).encode())
+
+
+class Release(BaseModel):
+    run: str
+    domains: list[str]
+    by_group: bool
+    cost: float  # 1 / multiplier², from only that noise which the site's policy counts on
+
+
+class Budget(_Ledger):
+    file = "budget.json"
+    releases: dict[str, Release] = {}
+
+    def cost(self) -> float:
+        """For whatever has been released most. An image lies in one domain, but a group may span several."""
+        releases = self.releases.values()
+        domains = {name for release in releases for name in release.domains}
+        by_image = (sum(r.cost for r in releases if name in r.domains and not r.by_group) for name in domains)
+        return max(by_image, default=0.0) + sum(release.cost for release in releases if release.by_group)
+
+
+class Group(BaseModel):
+    members: list[str]
+    consenting: list[str]
+
+
+class Sums(_Ledger):
+    """Two sums that differ by one site expose it. So a site helps to unmask each sum for one group only."""
+
+    file = "sums.json"
+    by_place: dict[str, Group] = {}  # by the run, round and stage
+    by_content: dict[str, Group] = {}  # by a hash of what the site put in, whatever the server calls the sum
+
+    def check(self, place: str, content: str, group: Group, least: int, own: str) -> None:
+        if place in self.by_place and (first := self.by_place[place].members) != group.members:
+            raise UserError(f"this sum was unmasked over {', '.join(first)}, and another group would expose a site")
+        earlier = self.by_content.get(content, group)
+        consenting, changed = {*earlier.consenting, *group.consenting}, set(earlier.members) ^ set(group.members)
+        hidden = set(group.members) - consenting  # The server may come to know the values of the others.
+        if changed - consenting or (changed and own in hidden and len(hidden) < least):
+            raise UserError(
+                f"it has put the same values into a sum over {', '.join(earlier.members)}. A sum with or without "
+                f"{', '.join(sorted(changed))} would expose a site that has not listed the record under `clear`"
+            )

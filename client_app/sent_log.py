@@ -1,0 +1,51 @@
+"""A real site's log of all that it sends."""
+
+import json
+import traceback
+from datetime import UTC, datetime
+from typing import Any
+
+from flwr.app import Message
+
+from fedshift.client_app.node import Node
+from fedshift.client_app.privacy.releases import Releases
+from fedshift.common.privacy import protocol
+from fedshift.common.wire import layout_of
+
+SENT_LOG = "sent.jsonl"
+_LOG_VERSION = 1
+
+
+def discreet(error: Exception) -> str:
+    """What the server may know of a crash. The traceback could quote file names or values."""
+    traceback.print_exception(error)
+    return f"{type(error).__name__}; its own log has the details"
+
+
+def log_reply(node: Node, order: dict[str, Any], reply: Message) -> None:
+    """Called before a reply leaves. If the log cannot be written, nothing is sent."""
+    entry: dict[str, Any] = {"format_version": _LOG_VERSION, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+    entry |= {"run": json.loads(order.get("charter", "{}")).get("run"), "round": order.get("server-round")}
+    entry["stage"] = order.get("stage") or reply.metadata.message_type
+    if protocol.KEY in order:
+        entry["masking_step"] = json.loads(order[protocol.KEY]).get("step")
+    if reply.has_error():
+        entry["error"] = reply.error.reason
+    else:
+        entry["records"] = [
+            {
+                "kind": kind,
+                "masked": kind == protocol.MASKED,
+                "bytes": record.count_bytes(),
+                "shapes": {name: shape for name, _, shape in layout_of(record)},
+            }
+            for kind, record in reply.content.array_records.items()
+        ]
+        small: tuple[Any, ...] = (*reply.content.metric_records.values(), *reply.content.config_records.values())
+        entry["values"] = {key: value for record in small for key, value in record.items()}
+        entry["values"].pop(protocol.KEY, None)  # Shares of secrets must not outlast their sum.
+        if entry["records"] and (spent := Releases(node.private_folder, node, "").spent()):
+            entry["budget"] = {"epsilon_spent": spent, "max_epsilon": node.max_epsilon, "delta": node.max_delta}
+    node.state.mkdir(parents=True, exist_ok=True)
+    with (node.state / SENT_LOG).open("a", encoding="utf-8") as file:
+        file.write(json.dumps(entry) + "\n")

@@ -1,0 +1,98 @@
+"""Which methods can run under the privacy settings, and what a run then guarantees."""
+
+from typing import Any
+
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import UserError, suggest
+from fedshift.common.method import Method, Stage
+from fedshift.common.method.server import takes_whole_replies
+from fedshift.common.wire import WEIGHTS
+
+SCORES = "scores"  # their name in `clear`
+LARGEST_GROUP = 100  # The work of sharing secrets grows with the cube of the group.
+
+
+def is_protected(stage: Stage) -> bool:
+    """A target is alone by nature, so there is no sum for its records to hide in."""
+    return stage.to != "target"
+
+
+def masks_scores(settings: Settings, client: str) -> bool:
+    return settings.secure_aggregation and SCORES not in settings.clear and client != settings.target
+
+
+def threshold_for(clients: int, least: int) -> int:
+    """How many must stay to the end of a masked sum. With a majority, the server cannot run two sums side by side."""
+    return max(least, clients // 2 + 1)
+
+
+def check_privacy(settings: Settings, method: type[Method]) -> None:
+    known = {WEIGHTS, SCORES, *method.sends}
+    if unknown := [name for name in settings.clear if name not in known]:
+        raise UserError(
+            f"`clear` names '{unknown[0]}', which {method.name} does not send. {suggest(unknown[0], known)}"
+        )
+    if not (settings.secure_aggregation or settings.epsilon):
+        return
+    if takes_whole_replies(method.server):
+        raise UserError(
+            f"{method.name} overrides `aggregate`, and so needs each client's own reply. "
+            "Secure aggregation and differential privacy need stages that declare sums or means."
+        )
+    stages = [stage for stage in method.server.declared_stages if is_protected(stage)]
+    if settings.epsilon:
+        _check_noise(settings, method, stages)
+    declared = {name for stage in method.server.declared_stages for name in stage.returns}
+    gathered = {name: sent for stage in stages for name, sent in stage.returns.items() if sent.reduce == "gather"}
+    gathered |= {name: sent for name, sent in method.sends.items() if name not in declared}
+    for name, sent in gathered.items():
+        if settings.epsilon or name not in settings.clear:
+            raise UserError(
+                f"{method.name} needs each client's own '{name}' ({sent.description}), which cannot be hidden in a "
+                f"sum. To send it unmasked, use --set clear={name}; a real site must also say so in its site.toml."
+            )
+
+
+def _check_noise(settings: Settings, method: type[Method], stages: list[Stage]) -> None:
+    records = [sent for stage in stages for sent in stage.returns.values()]
+    if len(records) != 1 or records[0].reduce != "sum" or records[0].sensitivity is None:
+        raise UserError(
+            f"{method.name} cannot run with an epsilon. That needs a method in which each client sends one sum with a "
+            "stated sensitivity, as the closed-form methods do."
+        )
+    if stages[0].to not in ("arrivals", "sources") or stages[0].send_weights:
+        raise UserError(
+            f"With an epsilon, the stage '{stages[0].name}' must reach each image once, and send no weights."
+        )
+    if settings.calibration:
+        raise UserError("Calibration would put exact counts into the model, so it cannot be used with an epsilon.")
+
+
+def as_results(settings: Settings) -> dict[str, Any]:
+    noisy = settings.epsilon is not None
+    return {
+        "secure_aggregation": settings.secure_aggregation,
+        "epsilon": settings.epsilon,
+        "delta": settings.delta if noisy else None,
+        "unit": settings.privacy_unit if noisy else None,
+        "statement": _statement(settings),
+    }
+
+
+def _statement(settings: Settings) -> list[str]:
+    lines, outside = [], ["each site's domain and class names, its counts of images and the hash of its data"]
+    if settings.secure_aggregation:
+        lines.append(f"Secure aggregation: the server learned only sums over {settings.min_group} or more clients.")
+        outside += [f"each client's {name}, which went unmasked" for name in settings.clear]
+    if settings.epsilon:
+        lines.append(
+            f"Differential privacy: the model and the sums behind it have ε = {settings.epsilon:g} and "
+            f"δ = {settings.delta:g} for adding or removing one {settings.privacy_unit} in this run."
+        )
+        if settings.secure_aggregation:
+            lines.append("The clients shared the noise, so this ε holds only if none reveals its share to the server.")
+        outside.append("the scores and the images that were scored")
+    outside += [f"all that the target {name} sends" for name in filter(None, [settings.target])]
+    if lines and not settings.deployed:
+        outside.append("this simulation's run folder, which holds the clients' own state")
+    return [*lines, f"Outside this guarantee: {'; '.join(outside)}."] if lines else []

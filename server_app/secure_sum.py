@@ -1,0 +1,194 @@
+"""The server's part in a masked sum. common/privacy/protocol.py explains the steps."""
+
+import secrets
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+
+from fedshift.common.errors import RunError, UserError
+from fedshift.common.privacy import codec, primitives, protocol
+from fedshift.common.privacy.protocol import Answer, Call, Keys
+from fedshift.common.privacy.rules import LARGEST_GROUP
+from fedshift.common.wire import WEIGHTS, WITHHELD, Tensors, mismatch, unpack
+from fedshift.server_app.asking import Asker, Question
+from fedshift.server_app.exchange import Exchange, Fault
+
+
+@dataclass
+class Outcome:
+    """Its exchange has the replies to the input step of those who are in the sum."""
+
+    exchange: Exchange
+    sums: dict[str, Tensors] | None  # None if too few clients stayed to the end
+
+
+class _TooFewError(Exception):
+    pass
+
+
+def secure_sum(asker: Asker, question: Question, like: dict[str, Tensors], threshold: int, attempts: int) -> Outcome:
+    """Ask the question, and learn only the sums of the records that are `like` these. Each attempt has fresh keys."""
+    if len(question.images) > LARGEST_GROUP:
+        raise UserError(f"A masked sum over {len(question.images)} clients is above the limit of {LARGEST_GROUP}.")
+    up = down = 0
+    for number in range(attempts):
+        attempt = _Attempt(asker, question, like, threshold)
+        try:
+            sums = attempt.run()
+        except _TooFewError:
+            sums = None
+        up, down = up + attempt.result.bytes_up, down + attempt.result.bytes_down
+        if sums is not None or attempt.result.refused or number == attempts - 1:
+            break
+        asker.federation.observer.warn(f"Round {asker.number} starts its masked sum again: {attempt.result.explain()}")
+        asker.federation.allow_restart(list(attempt.result.dropped))
+    return Outcome(replace(attempt.result, bytes_up=up, bytes_down=down), sums)
+
+
+@dataclass
+class _Attempt:
+    asker: Asker
+    question: Question
+    like: dict[str, Tensors]
+    threshold: int
+    result: Exchange = field(default_factory=Exchange)
+    name: str = field(default_factory=lambda: secrets.token_hex(16))
+    model: bytes = b""
+    bound: bool = False  # An earlier attempt has unmasked this sum, so it must be over the same clients.
+
+    def run(self) -> dict[str, Tensors]:
+        keys = self._collect_keys()
+        answers = self._step(keys, self._call("shares", keys=keys), self._has_shares_for(keys))
+        sealed = {name: answer.sealed for name, answer in answers.items()}
+        self._require(sealed, keys)
+        total, inputs = self._collect_inputs(sealed)
+        self._require(inputs, keys)
+
+        survivors = sorted(inputs)
+        confirmed = self._step(survivors, self._call("confirm", survivors=survivors), lambda *_: True)
+        signatures = {name: answer.signature for name, answer in confirmed.items()}
+        revealed = self._step(signatures, self._call("unmask", signatures=signatures), self._reveals(sealed))
+        self._unmask(total, keys, list(sealed), survivors, revealed)
+        if not codec.is_intact(total):
+            raise RunError(
+                f"The masked sum of round {self.asker.number} does not add up. One of {', '.join(survivors)} has sent "
+                "something else than it should, and masking hides which."
+            )
+        self.result.replies = inputs
+        self.result.dropped = {name: why for name, why in self.result.dropped.items() if name not in inputs}
+        return codec.decode(total, self.like)
+
+    def _collect_keys(self) -> dict[str, Keys]:
+        answers = self._step(self.question.images, self._call("keys"), lambda name, a: a.keys is not None)
+        keys = {name: answer.keys for name, answer in answers.items() if answer.keys}
+        if earlier := next((each.bound_to for each in keys.values() if each.bound_to), None):
+            self.bound = True
+            why = f"the sum was once unmasked over {', '.join(earlier)}, and no other group may repeat it"
+            self.result.dropped |= {name: why for name in keys if name not in earlier}
+            for name in set(earlier) - keys.keys():
+                self.result.dropped[name] = f"{self.result.dropped.get(name, 'it is missing')}; {why}"
+            keys = {name: each for name, each in keys.items() if name in earlier}
+            self._require(keys, earlier)
+        return keys
+
+    def _require(self, stayed: Collection[str], began: Collection[str]) -> None:
+        """While a sum can still be given up without a trace."""
+        needed = len(began) if self.bound else max(self.threshold, self.question.needed(self.result))
+        if len(stayed) < needed:
+            raise _TooFewError
+
+    def _collect_inputs(self, sealed: dict[str, dict[str, bytes]]) -> tuple[np.ndarray, dict[str, Message]]:
+        total = np.zeros(codec.length_of(self.like), dtype=np.uint64)
+        template = {"vector": torch.from_numpy(total.view(np.int64))}
+
+        def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
+            messages = list(self.question.write(nodes, config))
+            weights = messages[0].content.array_records.get(WEIGHTS) if messages else None
+            self.model = primitives.digest_of(unpack(weights) if weights else {})
+            for message in messages:
+                name = str(message.content["config"]["client"])
+                own = {sender: each[name] for sender, each in sealed.items() if sender != name}
+                message.content.config_records["config"][protocol.KEY] = self._call(
+                    "input", sealed=own
+                ).model_dump_json()
+            return messages
+
+        def take(client: str, reply: Message) -> str | None:
+            masked = unpack(reply.content.array_records[protocol.MASKED])
+            del reply.content[protocol.MASKED]
+            if mismatch(masked, template):
+                return "its masked vector has another length than the server expects"
+            if problem := self.question.fault(client, reply):
+                return problem
+            np.add(total, masked["vector"].numpy().view(np.uint64), out=total)
+            return None
+
+        return total, self._ask(sealed, write, take).replies
+
+    def _unmask(
+        self,
+        total: np.ndarray,
+        keys: dict[str, Keys],
+        began: list[str],
+        survivors: list[str],
+        revealed: dict[str, Answer],
+    ) -> None:
+        places = {name: place for place, name in enumerate(sorted(keys))}
+        helpers = list(revealed)[: self.threshold]
+        for name in began:
+            seed = primitives.join_secret({places[helper]: revealed[helper].shares[name] for helper in helpers})
+            if name in survivors:
+                primitives.add_self_mask(total, seed, -1)
+                continue
+            for other in survivors:  # Add the halves that the dropped client would have added.
+                primitives.add_pair_mask(total, seed, keys[other].mask, self.model, 1 if name < other else -1)
+
+    def _call(self, step: protocol.Step, **more: Any) -> Call:
+        return Call(step=step, attempt=self.name, threshold=self.threshold, **more)
+
+    @staticmethod
+    def _has_shares_for(keys: dict[str, Keys]) -> Callable[[str, Answer], bool]:
+        return lambda name, answer: answer.sealed.keys() == keys.keys() - {name}
+
+    @staticmethod
+    def _reveals(began: Collection[str]) -> Callable[[str, Answer], bool]:
+        wanted = dict.fromkeys(began, primitives.SEED_BYTES)
+        return lambda name, answer: {owner: len(share) for owner, share in answer.shares.items()} == wanted
+
+    def _step(self, clients: Iterable[str], call: Call, is_whole: Callable[[str, Answer], bool]) -> dict[str, Answer]:
+        answers = {}
+
+        def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
+            for name, node in nodes.items():
+                order = ConfigRecord({**config, "client": name, protocol.KEY: call.model_dump_json()})
+                kind, ttl = f"{MessageType.QUERY}.secure", self.asker.federation.timeout + 60
+                yield Message(RecordDict({"config": order}), node, kind, ttl=ttl)
+
+        def take(client: str, reply: Message) -> str | None:
+            if WITHHELD in reply.content.metric_records.get("metrics", {}):
+                return self.question.fault(client, reply)
+            answer = Answer.model_validate_json(str(reply.content["config"][protocol.KEY]))
+            if not is_whole(client, answer):
+                return "its step of the masked sum is incomplete"
+            answers[client] = answer
+            return None
+
+        self._ask(clients, write, take)
+        if len(answers) < self.threshold:
+            raise _TooFewError
+        return dict(sorted(answers.items()))
+
+    def _ask(
+        self, clients: Iterable[str], write: Callable[[dict[str, int], ConfigRecord], Iterable[Message]], take: Fault
+    ) -> Exchange:
+        """Once only, since a client takes no step twice."""
+        images = {name: self.question.images[name] for name in clients}
+        waited_for = min(self.threshold, self.question.needed(self.result))
+        question = Question(images, self.question.order, write, take, lambda so_far: waited_for)
+        exchange, earlier = self.asker.ask(question, once=True), self.result
+        self.result = replace(earlier.then(exchange), replies={}, dropped=earlier.dropped | exchange.dropped)
+        return exchange
