@@ -45,15 +45,15 @@ def start_stock_node(rig: Rig, name: str) -> None:
     rig.callback(node.terminate)
 
 
-def time_fedshift(rig: Rig, out: Path, backbone: dict[str, object]) -> list[float]:
+def time_fedshift(rig: Rig, out: Path, chosen: dict[str, object], rounds: int = OUR_ROUNDS) -> list[float]:
     """The time at which each round ended. One more is run, since the last also scores."""
-    settings = backbone | {"rounds": OUR_ROUNDS + 1, "image-size": 56, "test-fraction": 0.001}
+    settings = chosen | {"rounds": rounds + 1, "image-size": 56, "test-fraction": 0.001}
     flags = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
     run = rig.submit("--method", f"{APPS / 'idle.py'}:Idle", "--domains", "domain-0", "--out", out, *flags)
     printed = run.communicate()[0]
     assert run.returncode == 0, printed
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    assert all(len(row["stages"][0]["clients"]) == 2 for row in rows) and rows[0]["bytes_down"] > 2 * 19e6
+    assert all(len(row["stages"][0]["clients"]) == len(rig.sites) for row in rows) and rows[0]["bytes_down"] > 2 * 19e6
     return [row["seconds"] for row in rows[:-1]]
 
 

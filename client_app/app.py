@@ -1,5 +1,6 @@
 """The ClientApp: it answers the server's messages."""
 
+import hashlib
 import json
 import traceback
 from collections.abc import Callable
@@ -39,7 +40,12 @@ Handler = Callable[[Site, dict[str, Any], dict[str, Tensors]], RecordDict]
 
 
 def _ordered(work: Callable[[Site, Order, dict[str, Tensors]], RecordDict]) -> Handler:
-    return lambda site, config, received: work(site, Order.model_validate(config), received)
+    def handle(site: Site, config: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
+        if isinstance(site, RealSite) and site.charter is None:
+            raise UserError("the server asks for work before it has said what the run is")
+        return work(site, Order.model_validate(config), received)
+
+    return handle
 
 
 @app.query()
@@ -99,7 +105,8 @@ def _real_site(site: Site | None, order: dict[str, Any], node: Node) -> Site:
             raise UserError("A new run must read its files as its administrator was shown. Leave out `reading`.")
         site = RealSite(node, config)
     if "charter" in order and site.charter is None:
-        site.join(_config_at(node, order), Charter.model_validate_json(order["charter"]))
+        terms = hashlib.sha256(json.dumps([order["settings"], order["charter"]]).encode()).hexdigest()
+        site.join(_config_at(node, order), Charter.model_validate_json(order["charter"]), terms)
     return site
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from fedshift.client_app.node import Node
 from fedshift.client_app.order import Order
 from fedshift.client_app.privacy.identity import SiteIdentity
-from fedshift.client_app.privacy.ledgers import Release
+from fedshift.client_app.privacy.ledgers import Release, Salt
 from fedshift.client_app.privacy.releases import Releases
 from fedshift.client_app.site import Site
 from fedshift.common.activity import activity
@@ -31,6 +31,8 @@ from fedshift.common.wire import Tensors
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.site_data import SiteData, describe_site
 
+_AGREED = ("domains", "target", "hold-out", "privacy-unit")  # the settings that the sites' reports complete
+
 
 class RealSite(Site):
     """Until there is a charter, it can only report."""
@@ -41,7 +43,8 @@ class RealSite(Site):
         self.charter: Charter | None = None
         activity.begin("reading its images")
         try:
-            self.data = SiteData(node.site, node.data, node.domains, config.settings)
+            salt = Salt.lasting(node.private_folder) if config.settings.epsilon else ""
+            self.data = SiteData(node.site, node.data, node.domains, config.settings, salt)
         except UserError as error:  # File names may identify people, so they stay here.
             print(f"Error: {error}", file=sys.stderr)
             raise UserError("its images cannot be read; its own log says why") from None
@@ -49,11 +52,16 @@ class RealSite(Site):
         if self.data.skipped:
             print(f"Warning: {name_unreadable(self.data.skipped)}", file=sys.stderr)
 
-    def join(self, config: Config, charter: Charter) -> None:
+    def join(self, config: Config, charter: Charter, terms: str) -> None:
         """`config` now has the domains and the target that the server has agreed."""
         node = self.node
         node.check_role(config.settings)
-        self.run_name = charter.run
+        before, now = self.config.as_table(), config.as_table()
+        if changed := [
+            key for key in before.keys() | now.keys() if key not in _AGREED and before.get(key) != now.get(key)
+        ]:
+            raise UserError(f"the server has changed '{min(changed)}' since this site read its images")
+        self.run_name, self.terms = charter.run, terms
         if config.settings.secure_aggregation:
             self.identity = self._identity()
         if node.max_epsilon and self._has_groups and config.settings.privacy_unit != "group":
@@ -81,12 +89,20 @@ class RealSite(Site):
 
     def _refuse_a_hopeless_run(self) -> None:
         """Before the run begins, at the least that it can cost. Each release is checked again."""
-        settings = self.config.settings
-        if settings.epsilon and self.node.max_epsilon and self.node.role != "target":
-            cost = 1 / multiplier(settings.epsilon, settings.delta) ** 2
+        settings, node = self.config.settings, self.node
+        if not (settings.epsilon and node.max_epsilon) or node.role == "target":
+            return
+        is_spared = any(
+            match_domain(name or "", [node.site, *self.data.domains]) for name in (settings.target, settings.hold_out)
+        )
+        may_pay_less = (settings.domains and len(self.data.domains) > 1) or (
+            self._has_groups and self.config.scenario.has_tasks
+        )
+        if not (is_spared or may_pay_less):
+            sharers = settings.min_group if settings.secure_aggregation else 1
+            cost = sharers / min(sharers, node.noise_sharers) / multiplier(settings.epsilon, settings.delta) ** 2
             least = Release(run="", domains=list(self.data.domains), by_group=self._has_groups, cost=cost)
-            if len(self.data.domains) == 1:  # With several, the run may use only some.
-                Releases(self.node.private_folder, self.node, "").charge("", least)
+            Releases(node.private_folder, node, "").charge("", least)
 
     def describe(self) -> dict[str, Any]:
         self._refuse_a_hopeless_run()

@@ -21,14 +21,14 @@ def tally(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
     disclosure = Disclosure(site, order, received)
     is_masked = disclosure.masks_scores()
     model, counted = site.own_model(order, received[WEIGHTS]), Tally()
-    for domain, rows in site.population[order.client].scored[order.task].items():
+    for domain, rows in (scored := site.population[order.client].scored[order.task]).items():
         with seeded(site.config.settings.seed, "score", order.client):
             predicted = site.images({domain: rows}, labelled=False).outputs(model).argmax(1).cpu().numpy()
         name = site.dealer.scored_as(order.client, domain)
         counted.correct[name] += int((predicted == site.corpus.domains[domain].labels[rows]).sum())
         counted.total[name] += len(rows)
     if is_masked:
-        return _packed(disclosure.of_scores({"correct": torch.tensor(counted.correct.total())}))
+        return _packed(disclosure.of_scores({"correct": torch.tensor(counted.correct.total())}, scored))
     return RecordDict({"metrics": MetricRecord(counted.as_metrics())})
 
 
@@ -39,9 +39,10 @@ def count_scores(site: Site, order: Order, received: dict[str, Tensors]) -> Reco
     is_masked = disclosure.masks_scores()
     model, holdings = site.own_model(order, received[WEIGHTS]), site.population[order.client]
     calibrates = order.stage == CALIBRATE
+    scored = holdings.calibration if calibrates else holdings.scored[order.task]
     counted: dict[str, Counts] = {}
     losses: dict[str, torch.Tensor] = {}
-    for name, rows in (holdings.calibration if calibrates else holdings.scored[order.task]).items():
+    for name, rows in scored.items():
         domain, key = site.corpus.domains[name], SCORES if is_masked else site.dealer.scored_as(order.client, name)
         with seeded(site.config.settings.seed, "score", order.client):
             logits = site.images({name: rows}, labelled=False).outputs(model).cpu().nan_to_num()
@@ -54,7 +55,7 @@ def count_scores(site: Site, order: Order, received: dict[str, Tensors]) -> Reco
         key: as_record(counts) | ({"losses": losses[key]} if calibrates else {}) for key, counts in counted.items()
     }
     if is_masked:
-        return _packed(disclosure.of_scores(records[SCORES]))
+        return _packed(disclosure.of_scores(records[SCORES], scored))
     return _packed({f"counts/{key}": record for key, record in records.items()})
 
 

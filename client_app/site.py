@@ -38,8 +38,10 @@ LOCAL = "fedshift/local weights"  # their record in a client's stored state
 class Site(ABC):
     corpus: Corpus
     population: dict[str, Holdings]  # the clients that it can play
-    # A real site has its own of these.
-    policy, identity, run_name = Policy(), Identity(), "simulation"
+    policy: Policy
+    identity: Identity
+    run_name: str
+    terms: str  # a hash of all that the server has said of the run, on which the clients of a masked sum must agree
 
     def __init__(self, config: Config) -> None:
         self.config, self.device = config, pick_device(config.settings.device)
@@ -182,6 +184,8 @@ class Site(ABC):
 
 class SimulatedSite(Site):
     """It holds all the data, and can play any client."""
+
+    policy, identity, run_name, terms = Policy(), Identity(), "simulation", ""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -20,6 +20,7 @@ from fedshift.datasets.population import count
 def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
     name, turn, settings = order.client, Turn(order.task, order.round, order.stage), site.config.settings
     rows, disclosure = site.training_rows(order), Disclosure(site, order, received)
+    disclosure.check_stage()
     if site.policy.strict and not _is_a_stage(turn.stage, site.config.method):
         raise UserError(f"{site.config.method.name} has no stage {turn.stage!a}")
     if count(rows) < settings.min_shard:

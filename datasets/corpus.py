@@ -31,6 +31,7 @@ class Domain:
     test: np.ndarray  # true for the images that the data itself sets aside for testing
     validation: np.ndarray  # likewise
     groups: np.ndarray | None = None  # a number for each image's group, which depends on the group's name alone
+    salt: str = ""  # a real site's secret, for `lots`
 
     @property
     def train(self) -> np.ndarray:
@@ -45,6 +46,14 @@ class Domain:
     def group_of(self, rows: np.ndarray) -> np.ndarray:
         """In a domain without groups, an image shares one only with its copies."""
         return (self.pixels.digests if self.groups is None else self.groups)[rows]
+
+    def lots(self, *occasion: int | str) -> np.ndarray:
+        """A number from 0 to 1 for each row, which depends on its group, or else its image, and on no other row.
+
+        Differential privacy needs this: in a stratified split, one more image can move many others.
+        """
+        units = self.group_of(np.arange(len(self.labels))).tolist()
+        return np.array([derive(self.salt, *occasion, unit) >> 11 for unit in units]) / 2**52
 
     def units(self, rows: np.ndarray) -> np.ndarray:
         """What is resampled together: a number for each row's group, which nobody without its images can tell."""

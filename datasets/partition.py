@@ -6,7 +6,7 @@ import numpy as np
 
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
-from fedshift.common.training.seeds import derive, generator
+from fedshift.common.training.seeds import generator
 from fedshift.datasets.corpus import Domain
 from fedshift.datasets.population import Split
 from fedshift.datasets.splits import deal_groups, hold_out
@@ -56,7 +56,7 @@ class Splitter:
         self, name: str, domain: Domain, rows: np.ndarray, purpose: str, fraction: float, seed: int
     ) -> tuple[np.ndarray, np.ndarray]:
         if self._settings.epsilon:
-            is_held = _lots(domain, seed, purpose)[rows] < fraction
+            is_held = domain.lots(seed, purpose)[rows] < fraction
             return rows[~is_held], rows[is_held]
         rng = generator(seed, purpose, name)
         if domain.groups is None or not len(rows):
@@ -71,20 +71,11 @@ class Splitter:
         groups = domain.group_of(rows)
         _require_groups(name, groups, folds)
         if self._settings.epsilon:
-            is_held = (folds * _lots(domain, self._settings.split_seed, "folds")).astype(int) == self._settings.fold - 1
+            is_held = (folds * domain.lots(self._settings.split_seed, "folds")).astype(int) == self._settings.fold - 1
             return rows[~is_held], rows[is_held]
         rng = generator(self._settings.split_seed, "folds", name)
         test = deal_groups(rows, domain.labels, groups, np.ones(folds), rng, self._placed["folds"])
         return np.setdiff1d(rows, test[self._settings.fold - 1]), test[self._settings.fold - 1]
-
-
-def _lots(domain: Domain, seed: int, purpose: str) -> np.ndarray:
-    """A number from 0 to 1 for each row, which depends on its group, or else its image, and on nothing else.
-
-    Differential privacy needs this: in a stratified split, one more image can move many others into training.
-    """
-    units = domain.group_of(np.arange(len(domain.labels)))
-    return np.array([derive(seed, purpose, unit) >> 11 for unit in units.tolist()]) / 2**52
 
 
 def _require_groups(name: str, groups: np.ndarray, parts: int) -> None:

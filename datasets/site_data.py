@@ -20,14 +20,15 @@ from fedshift.datasets.suspects import warn_of_masks
 
 
 class SiteData:
-    def __init__(self, name: str, data: Path, picked: tuple[str, ...], settings: Settings) -> None:
+    def __init__(self, name: str, data: Path, picked: tuple[str, ...], settings: Settings, salt: str = "") -> None:
         self.name, self.settings = name, settings
         self.dataset = dataset = list_site(name, data, picked, settings)
         agreement = agree(dataset.labels, fixed=settings.classes, reading=settings.reading)
         ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
         self.classes = agreement.classes
         side = stored_side(settings.image_size, settings.augment)
-        self.domains, self.skipped = decode_domains(dataset, ids, settings, side)
+        domains, self.skipped = decode_domains(dataset, ids, settings, side)
+        self.domains = {name: replace(domain, salt=salt) for name, domain in domains.items()}
         self.paths = {domain: [item.path for item in items] for domain, items in dataset.domains.items()}
 
     def fingerprint(self) -> str:

@@ -8,7 +8,7 @@ from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Replies, Server, Stage, Turn, Update
 from fedshift.common.method.server import returns_of
 from fedshift.common.privacy.protocol import NUMBERS
-from fedshift.common.privacy.rules import is_protected, threshold_for
+from fedshift.common.privacy.rules import LARGEST_GROUP, is_protected, masks_scores, threshold_for
 from fedshift.common.wire import Tensors
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.exchange import Exchange
@@ -26,8 +26,13 @@ def check_groups(schedule: Schedule, server: Server) -> None:
     """Before any training: a sum over one client is that client's own."""
     settings = schedule.settings
     for task in range(len(settings.earlier_domains), len(schedule.tasks)):
-        for stage in [stage for stage in server.declared_stages if is_masked(settings, server, stage)]:
-            if (count := _large_enough(schedule.recipients(stage, Turn(task)), settings)) < settings.min_group:
+        stages = [stage for stage in server.declared_stages if is_masked(settings, server, stage)]
+        groups = [schedule.recipients(stage, Turn(task)) for stage in stages]
+        scorers = [name for name in schedule.scorers(task) if masks_scores(settings, name)]
+        if (largest := max([len(scorers), *map(len, groups)])) > LARGEST_GROUP:
+            raise UserError(f"A masked sum over {largest} clients is above the limit of {LARGEST_GROUP}.")
+        for stage, group in zip(stages, groups, strict=True):
+            if (count := _large_enough(group, settings)) < settings.min_group:
                 raise UserError(
                     f"For '{schedule.tasks[task]}', the stage '{stage.name}' has {count} client(s) with enough images, "
                     f"but a masked sum needs min-group={settings.min_group}. If each domain is at one site, use "

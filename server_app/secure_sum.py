@@ -1,6 +1,7 @@
 """The server's part in a masked sum. common/privacy/protocol.py explains the steps."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,11 +10,10 @@ import numpy as np
 import torch
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
-from fedshift.common.errors import RunError, UserError
+from fedshift.common.errors import RunError
 from fedshift.common.privacy import codec, primitives, protocol
 from fedshift.common.privacy.protocol import Answer, Call, Keys
-from fedshift.common.privacy.rules import LARGEST_GROUP
-from fedshift.common.wire import WEIGHTS, WITHHELD, Tensors, mismatch, unpack
+from fedshift.common.wire import WITHHELD, Tensors, mismatch, unpack, unpack_all
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.exchange import Exchange, Fault
 
@@ -32,17 +32,15 @@ class _TooFewError(Exception):
 
 def secure_sum(asker: Asker, question: Question, like: dict[str, Tensors], threshold: int, attempts: int) -> Outcome:
     """Ask the question, and learn only the sums of the records that are `like` these. Each attempt has fresh keys."""
-    if len(question.images) > LARGEST_GROUP:
-        raise UserError(f"A masked sum over {len(question.images)} clients is above the limit of {LARGEST_GROUP}.")
     up = down = 0
     for number in range(attempts):
-        attempt = _Attempt(asker, question, like, threshold)
+        attempt = _Attempt(asker, question, like, threshold, wants_all=number < question.attempts - 1)
         try:
             sums = attempt.run()
         except _TooFewError:
             sums = None
         up, down = up + attempt.result.bytes_up, down + attempt.result.bytes_down
-        if sums is not None or attempt.result.refused or number == attempts - 1:
+        if sums is not None or (attempt.result.refused and not attempt.wants_all) or number == attempts - 1:
             break
         asker.federation.observer.warn(f"Round {asker.number} starts its masked sum again: {attempt.result.explain()}")
         asker.federation.allow_restart(list(attempt.result.dropped))
@@ -55,6 +53,7 @@ class _Attempt:
     question: Question
     like: dict[str, Tensors]
     threshold: int
+    wants_all: bool  # A site that is left out cannot be added later, so the stage would rather start again.
     result: Exchange = field(default_factory=Exchange)
     name: str = field(default_factory=lambda: secrets.token_hex(16))
     model: bytes = b""
@@ -85,8 +84,8 @@ class _Attempt:
     def _collect_keys(self) -> dict[str, Keys]:
         answers = self._step(self.question.images, self._call("keys"), lambda name, a: a.keys is not None)
         keys = {name: answer.keys for name, answer in answers.items() if answer.keys}
-        if earlier := next((each.bound_to for each in keys.values() if each.bound_to), None):
-            self.bound = True
+        if bonds := Counter(tuple(each.bound_to) for each in keys.values() if each.bound_to):
+            earlier, self.bound = bonds.most_common(1)[0][0], True  # A minority's sum was never finished.
             why = f"the sum was once unmasked over {', '.join(earlier)}, and no other group may repeat it"
             self.result.dropped |= {name: why for name in keys if name not in earlier}
             for name in set(earlier) - keys.keys():
@@ -97,8 +96,9 @@ class _Attempt:
 
     def _require(self, stayed: Collection[str], began: Collection[str]) -> None:
         """While a sum can still be given up without a trace."""
-        needed = len(began) if self.bound else max(self.threshold, self.question.needed(self.result))
-        if len(stayed) < needed:
+        everyone = len(self.question.images) - len(self.result.withheld)
+        needed = max(self.threshold, everyone if self.wants_all else self.question.needed(self.result))
+        if len(stayed) < (len(began) if self.bound else needed):
             raise _TooFewError
 
     def _collect_inputs(self, sealed: dict[str, dict[str, bytes]]) -> tuple[np.ndarray, dict[str, Message]]:
@@ -107,8 +107,7 @@ class _Attempt:
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
             messages = list(self.question.write(nodes, config))
-            weights = messages[0].content.array_records.get(WEIGHTS) if messages else None
-            self.model = primitives.digest_of(unpack(weights) if weights else {})
+            self.model = primitives.digest_of(unpack_all(messages[0].content) if messages else {})
             for message in messages:
                 name = str(message.content["config"]["client"])
                 own = {sender: each[name] for sender, each in sealed.items() if sender != name}
@@ -187,7 +186,8 @@ class _Attempt:
     ) -> Exchange:
         """Once only, since a client takes no step twice."""
         images = {name: self.question.images[name] for name in clients}
-        waited_for = min(self.threshold, self.question.needed(self.result))
+        needed = self.question.needed(self.result)
+        waited_for = max(self.threshold, needed) if needed else 0
         question = Question(images, self.question.order, write, take, lambda so_far: waited_for)
         exchange, earlier = self.asker.ask(question, once=True), self.result
         self.result = replace(earlier.then(exchange), replies={}, dropped=earlier.dropped | exchange.dropped)

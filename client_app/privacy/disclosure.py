@@ -1,5 +1,6 @@
 """The path on which records leave a client: noise first, then masks, as the settings and the site's policy demand."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,8 +17,8 @@ from fedshift.common.method import Sent, Update
 from fedshift.common.privacy import codec, protocol
 from fedshift.common.privacy.primitives import digest_of
 from fedshift.common.privacy.rules import SCORES, is_protected, masks_scores
-from fedshift.common.wire import CALIBRATE, WEIGHTS, WITHHELD, Tensors
-from fedshift.datasets.population import count
+from fedshift.common.wire import CALIBRATE, WITHHELD, Tensors
+from fedshift.datasets.population import Rows, count
 
 
 def take_step(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
@@ -40,7 +41,7 @@ class Disclosure:
     def __post_init__(self) -> None:
         self.settings, self.folder = self.site.config.settings, self.site.private_folder(self.order)
         # Taken now, since a method may change what it has received.
-        self.model = digest_of(self.received.get(WEIGHTS, {})) if self.order.secure else b""
+        self.model = digest_of(self.received) if self.order.secure else b""
 
     @property
     def call(self) -> protocol.Call:
@@ -52,20 +53,30 @@ class Disclosure:
     def party(self) -> Party:
         order, policy = self.order, self.site.policy
         place = [self.site.run_name, order.server_round, order.stage_number, order.stage == CALIBRATE]
-        noise = self.settings.model_dump(include={"epsilon", "delta", "privacy_unit", "domains", "earlier_domains"})
-        summed = (
-            {name for name, sent in self._returns().items() if sent.reduce != "gather"} if order.audience else set()
-        )
+        asked = order.model_dump(mode="json", include={"task", "round", "stage", "audience", "calibration"})
+        returns = self._returns() if order.audience else {}
+        summed = {name for name, sent in returns.items() if sent.reduce != "gather"} or {SCORES}
         return Party(
             name=order.client,
             identity=self.site.identity,
             folder=self.folder,
             run=self.site.run_name,
             place=json.dumps(place),
-            promises=json.dumps([self.settings.scenario, noise]),
+            promises=json.dumps([self.site.terms, asked]),
             least=max(self.settings.min_group, policy.min_group),
             consents=not policy.secure_aggregation or summed <= set(policy.clear),
         )
+
+    def check_stage(self) -> None:
+        """Before the method touches an image, since even the way in which it fails could tell of them."""
+        settings = self.settings
+        if self.order.client == settings.target or not (settings.secure_aggregation or settings.epsilon):
+            return
+        self._returns()
+        if not self.order.audience:
+            raise UserError("the server does not say whom the stage is for")
+        if settings.epsilon and self.received:  # With weights of the server's choosing, no sensitivity would hold.
+            raise UserError("a stage with an epsilon must bring no weights and no other record")
 
     def of_stage(self, update: Update, loss: float | None) -> tuple[dict[str, Tensors], MetricRecord]:
         """The records and the metrics of the reply."""
@@ -80,8 +91,6 @@ class Disclosure:
         if refused := records.keys() - {*summed, *(() if settings.epsilon else settings.clear)}:
             raise UserError(f"'{min(refused)}' is no sum or mean, so it must not leave in this run")
         if settings.epsilon:
-            if self.received:  # With weights of the server's choosing, no sensitivity would hold.
-                raise UserError("a stage with an epsilon must bring no weights and no other record")
             sharers = self.call.threshold if settings.secure_aggregation else 1
             releases, loss = Releases(self.folder, self.site.policy, self.site.run_name), None
             for name in summed:
@@ -95,7 +104,7 @@ class Disclosure:
             numbers = {"examples": int(update.examples), "loss": loss or 0.0, "losses": int(loss is not None)}
             sums[protocol.NUMBERS] = {name: torch.tensor(number) for name, number in numbers.items()}
             shares = {name: int(update.examples) for name in summed if returns[name].reduce == "mean"}
-            records |= self._masked(sums, shares, may_recur=False)
+            records |= self._masked(sums, shares, rows)
         return records, MetricRecord({"examples": count(rows)})  # The server knows that number already.
 
     def masks_scores(self) -> bool:
@@ -107,16 +116,19 @@ class Disclosure:
         self.site.policy.check_unprotected({SCORES})
         return False
 
-    def of_scores(self, record: Tensors) -> dict[str, Tensors]:
-        return self._masked({SCORES: record}, {}, may_recur=True)
+    def of_scores(self, record: Tensors, rows: Rows) -> dict[str, Tensors]:
+        return self._masked({SCORES: record}, {}, rows)
 
-    def _masked(self, sums: dict[str, Tensors], shares: dict[str, int], may_recur: bool) -> dict[str, Tensors]:
+    def _masked(self, sums: dict[str, Tensors], shares: dict[str, int], rows: Rows) -> dict[str, Tensors]:
         try:
             vector = codec.encode(sums, shares, clients=len(self.call.sealed) + 1)
         except codec.OutOfRangeError as error:
             raise UserError(f"{error}; if training diverged, lower lr or set clip-norm") from None
-        model = self.model
-        masked = self.party.mask(self.call, vector, model, may_recur)
+        # Two sums with the same content differ only by who is in them. Each new draw of noise is other content.
+        kind = self.order.stage if self.order.audience or self.order.stage == CALIBRATE else SCORES
+        run = self.site.run_name if self.settings.epsilon and self.order.audience else ""
+        content = json.dumps([self.model.hex(), kind, sorted(self.site.own_names(rows)), run])
+        masked = self.party.mask(self.call, vector, self.model, hashlib.sha256(content.encode()).hexdigest())
         return {protocol.MASKED: {"vector": torch.from_numpy(masked.view("int64"))}}
 
     def _returns(self) -> Mapping[str, Sent]:

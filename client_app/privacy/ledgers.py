@@ -1,5 +1,6 @@
 """What a site remembers across runs: the noisy sums that it has released, and with whom it has unmasked a sum."""
 
+import secrets
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -24,6 +25,19 @@ class _Ledger(BaseModel):
     def write(self, folder: Path) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         write_atomically(folder / self.file, self.model_dump_json(indent=1).encode())
+
+
+class Salt(_Ledger):
+    """It keeps the lots of a private run's splits secret. Otherwise the counts would tell who is among the images."""
+
+    file = "salt.json"
+    value: str = ""
+
+    @classmethod
+    def lasting(cls, folder: Path) -> str:
+        if not (salt := cls.read(folder)).value:
+            (salt := cls(value=secrets.token_hex(16))).write(folder)
+        return salt.value
 
 
 class Release(BaseModel):
@@ -55,7 +69,9 @@ class Sums(_Ledger):
 
     file = "sums.json"
     by_place: dict[str, Group] = {}  # by the run, round and stage
-    by_content: dict[str, Group] = {}  # by a hash of what the site put in, whatever the server calls the sum
+    by_content: dict[
+        str, Group
+    ] = {}  # by a hash of the model, the stage and the site's domains, whatever the server calls the sum
 
     def check(self, place: str, content: str, group: Group, least: int, own: str) -> None:
         if place in self.by_place and (first := self.by_place[place].members) != group.members:
@@ -65,6 +81,6 @@ class Sums(_Ledger):
         hidden = set(group.members) - consenting  # The server may come to know the values of the others.
         if changed - consenting or (changed and own in hidden and len(hidden) < least):
             raise UserError(
-                f"it has put the same values into a sum over {', '.join(earlier.members)}. A sum with or without "
+                f"it has answered the same question in a sum over {', '.join(earlier.members)}. A sum with or without "
                 f"{', '.join(sorted(changed))} would expose a site that has not listed the record under `clear`"
             )

@@ -88,8 +88,8 @@ class Party:
             }
         )
 
-    def mask(self, call: Call, vector: np.ndarray, model: bytes, may_recur: bool) -> np.ndarray:
-        """The input step. `model` is a hash of the weights that came with it. Scores `may_recur` by chance."""
+    def mask(self, call: Call, vector: np.ndarray, model: bytes, content: str) -> np.ndarray:
+        """The input step. `model` is a hash of the records that came with it, and `content` of what is being asked."""
         attempt = self._resume(call, "input")
         view = _view(attempt)
         for name, sealed in call.sealed.items():
@@ -100,7 +100,7 @@ class Party:
                 attempt.shares[name] = primitives.unseal(attempt.seal_seed, attempt.keys[name].seal, route, sealed)
             except InvalidTag:
                 raise UserError(f"the shares from {name} cannot be opened") from None
-        attempt.content = "" if may_recur else hashlib.sha256(vector.data).hexdigest()
+        attempt.content = content
         self._group(attempt, sorted(attempt.shares), call.threshold)
         self._save(attempt)
         primitives.add_self_mask(vector, attempt.self_seed, 1)
@@ -128,8 +128,7 @@ class Party:
 
         group, sums = self._group(attempt, attempt.survivors, call.threshold), Sums.read(self.folder)
         sums.by_place[self.place] = group
-        if attempt.content:
-            sums.by_content.setdefault(attempt.content, group)
+        sums.by_content.setdefault(attempt.content, group)
         sums.write(self.folder)
         self._file.unlink()
         return Answer(

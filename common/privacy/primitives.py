@@ -75,9 +75,10 @@ def _add_stream(vector: np.ndarray, key: bytes, sign: int) -> None:
         (np.add if sign > 0 else np.subtract)(part, mask[: len(part)], out=part)
 
 
-def digest_of(weights: Tensors) -> bytes:
+def digest_of(records: Mapping[str, Tensors]) -> bytes:
     digest = hashlib.sha256()
-    for name, tensor in sorted(weights.items()):
-        digest.update(name.encode())
-        digest.update(tensor.cpu().contiguous().flatten().numpy().data)
+    for record, tensors in sorted(records.items()):
+        for name, tensor in sorted(tensors.items()):
+            digest.update(ascii((record, name, tensor.dtype, tuple(tensor.shape))).encode())
+            digest.update(tensor.cpu().contiguous().flatten().numpy().data)
     return digest.digest()

@@ -87,7 +87,7 @@ def _statement(settings: Settings) -> list[str]:
     if settings.epsilon:
         lines.append(
             f"Differential privacy: the model and the sums behind it have ε = {settings.epsilon:g} and "
-            f"δ = {settings.delta:g} for adding or removing one {settings.privacy_unit} in this run."
+            f"δ = {settings.delta:g} for adding or removing one {settings.privacy_unit} at one site in this run."
         )
         if settings.secure_aggregation:
             lines.append("The clients shared the noise, so this ε holds only if none reveals its share to the server.")

@@ -70,7 +70,10 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
                     population[client].scored[task] = {**population[client].scored[task], name: test}
             continue
         shares = rng.dirichlet(np.full(len(receivers), settings.concentration))
-        shards, tests = _cut(name, domain, splits[name], shares, rng)
+        if settings.epsilon:
+            shards, tests = _cut_by_lot(domain.lots(settings.seed, "shards"), splits[name], shares)
+        else:
+            shards, tests = _cut(name, domain, splits[name], shares, rng)
         for client, rows, test in zip(receivers, shards, tests, strict=True):
             holdings = population[client]
             earlier = holdings.train[task]
@@ -86,6 +89,12 @@ def _even_parts(rows: np.ndarray, domain: Domain, count: int, rng: np.random.Gen
     if domain.groups is None:
         return np.array_split(rows, count)
     return deal_groups(rows, domain.labels, domain.groups, np.ones(count), rng, least=0)
+
+
+def _cut_by_lot(lots: np.ndarray, split: Split, shares: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    owner, receivers = np.searchsorted(shares.cumsum()[:-1], lots), range(len(shares))
+    shards = [split.train[owner[split.train] == receiver] for receiver in receivers]
+    return shards, [split.scored[owner[split.scored] == receiver] for receiver in receivers]
 
 
 def _cut(

@@ -137,6 +137,25 @@ def test_a_runs_sum_has_fresh_noise_of_the_stated_size(run, settings, variance):
     assert "Outside this guarantee" in privacy["statement"][-1]
 
 
+def test_shards_are_by_lot_too_and_a_real_sites_lots_are_its_secret(tmp_path, sites):
+    rows = lesions(tmp_path, 40).read_text().splitlines()
+
+    def shards(lines):
+        (tmp_path / "labels.csv").write_text("\n".join(lines))
+        given = {"data": str(tmp_path / "labels.csv"), "epsilon": 1}
+        site = SimulatedSite(configure(**short_settings("fedridge", given)))
+        return [set(site.corpus.domains["clinic"].groups[each.train[0]["clinic"]]) for each in site.population.values()]
+
+    assert sum(len(more ^ fewer) for more, fewer in zip(shards(rows), shards(rows[:-15]), strict=True)) <= 5
+    federation, reports = sites(ONE_EACH), []
+    for number in range(4):
+        federation.run("fedridge", PRIVATE | {"test-fraction": 0.5}, out=f"run-{number}")
+        reports.append(json.loads((federation.folder / f"run-{number}/sites.json").read_text())["reports"])
+        for salt in federation.folder.glob("*/privacy/salt.json") if number else ():
+            salt.unlink()
+    assert reports[0] == reports[1] and not reports[1] == reports[2] == reports[3]
+
+
 def test_a_group_that_may_be_in_every_task_gets_the_budget_once(tmp_path):
     costs = [
         noise.release_cost(configure(method="fedridge", epsilon=1, privacy_unit=unit).settings)
@@ -178,7 +197,7 @@ def test_a_retry_repeats_the_first_release_and_a_new_run_spends_the_budget(sites
 
 def test_a_ledger_counts_on_no_more_noise_than_its_policy_says(sites):
     federation = sites(ONE_EACH).with_keys(max_epsilon=1, secure_aggregation=True)
-    with pytest.raises(RunError, match="counting on the noise of 1 site"):
+    with pytest.raises(UserError, match="counting on the noise of 1 site"):
         federation.run("fedridge", SHARED)
     for config in federation.configs.values():
         config["noise-sharers"] = 2

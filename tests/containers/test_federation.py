@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -29,7 +30,9 @@ def folder(tmp_path_factory, real_data):
             (destination := folder / "data" / site / source.name).mkdir(parents=True)
             for path in image_files(source)[:4]:
                 shutil.copy(path, destination)
-    fedshift_in_image(folder, "deploy", "init", "federation", "--host", "server", "--sites", ",".join(SITES))
+    fedshift_in_image(
+        folder, "deploy", "init", "federation", "--host", "server", "--sites", ",".join(SITES), "--strict"
+    )
     for file in folder.glob("federation/sites/*/site.toml"):
         file.write_text(file.read_text().replace("# threads = 4", "threads = 1"))
     hub_backbone("dinov2-small")
@@ -88,6 +91,29 @@ def test_fdac_on_a_bundled_backbone_outlives_faults_and_gives_the_simulations_we
     assert same(expected.weights, Finished(federation.fetch("fdac", tmp_path / "run")).weights)
     assert len(target.compose("exec", "site", "sh", "-c", "cat runs/fdac-*/predictions.csv").splitlines()) == 41
     assert not federation.server.compose("exec", "server", "find", "/state", "-name", "*.jpg", "-o", "-name", "*.u8")
+
+
+def test_a_strict_site_refuses_what_its_policy_forbids_and_says_why(federation, folder, tmp_path):
+    """It comes last of the runs, since it leaves the sites with a policy."""
+
+    def refusal(*words):
+        process = federation.operate("run", "--scenario", "cross-silo", *words)
+        printed = process.communicate()[0]
+        assert process.returncode == 2, printed
+        return printed
+
+    method = Path(shutil.copy(ROOT / "examples/fedprox.py", federation.folder / "server"))
+    assert "has not approved 'fedprox.py'" in refusal("--method", "/bundle/fedprox.py:FedProx")
+    for name in SITES:
+        fedshift_in_image(folder, "deploy", "approve", f"federation/sites/{name}", method)
+    method.write_text(f"{method.read_text()}# One more line.\n")
+    assert "has not approved 'fedprox.py'" in refusal("--method", "/bundle/fedprox.py:FedProx")
+
+    federation.add_policy("secure-aggregation = true\nmax-epsilon = 1\nnoise-sharers = 2\n")
+    assert "requires secure aggregation" in refusal("--method", "fedridge")
+    private = ["--method", "fedridge", *set_flags({"secure-aggregation": True, "epsilon": 1})]
+    assert "ε = 1 and δ = 1e-05" in federation.run("--scenario", "cross-silo", *private)
+    assert "would pass its privacy budget: it has spent ε = 1 of 1" in refusal(*private)
 
 
 def check(project, *options):

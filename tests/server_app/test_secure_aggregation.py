@@ -80,7 +80,7 @@ def test_nothing_that_the_server_receives_holds_a_sites_update(sites):
 
     def record(message, reply):
         small = {
-            name: dict(each) for name, each in (reply.content.metric_records | reply.content.config_records).items()
+            name: dict(each) for name, each in {**reply.content.metric_records, **reply.content.config_records}.items()
         }
         received.append((message.content["config"].get("stage"), unpack_all(reply.content), small))
         return reply
@@ -149,8 +149,10 @@ def test_a_late_input_stays_under_its_own_mask(sites, monkeypatch):
 
     federation.run("fedridge", SILOS | MASKS, intercept=intercept)
     for seed, key, model, sign in pair_masks[:2]:
-        add(late[0], seed, key, model, -sign)
-    assert not codec.is_intact(late[0]) and np.unpackbits(late[0].view(np.uint8)).mean() == pytest.approx(0.5, abs=0.02)
+        add(late[-1], seed, key, model, -sign)
+    assert not codec.is_intact(late[-1]) and np.unpackbits(late[-1].view(np.uint8)).mean() == pytest.approx(
+        0.5, abs=0.02
+    )
 
 
 def test_a_sum_over_one_site_is_refused_by_the_server_and_by_the_site(sites, monkeypatch):
@@ -225,7 +227,7 @@ def test_another_run_without_one_site_needs_that_sites_consent(sites):
     federation, settings = sites(ONE_EACH).with_keys(secure_aggregation=True), SILOS | MASKS
     federation.run("fedridge", settings | {"sites": "plain,tinted"})
     with pytest.raises(RunError, match="with or without slanted would expose"):
-        federation.run("fedridge", settings, out="more")
+        federation.run("fedridge", settings | {"class-weight": "balanced", "seed": 5}, out="more")
     federation.configs["slanted"]["clear"] = "statistics"
     assert federation.run("fedridge", settings, out="consented").metrics[0]["stages"][0]["clients"] == list(ONE_EACH)
 
@@ -301,3 +303,50 @@ def test_a_site_that_leaves_between_two_scorings_is_not_exposed_by_their_differe
         and results["last"] is not None
         and "no counts to score" in results["warnings"][-1]
     )
+
+
+def test_a_site_that_is_away_for_a_moment_is_still_in_a_closed_form_sum(sites):
+    absences = [at("shares", "slanted")]
+    once = lambda message, reply: None if absences and absences[0](message) and absences.pop() else reply  # noqa: E731
+    finished = sites(ONE_EACH).with_keys().run("fedridge", SILOS | MASKS, intercept=once)
+    assert not absences and finished.metrics[0]["stages"][0]["clients"] == list(ONE_EACH)
+
+
+def without_the_charter(config):
+    del config["charter"]
+
+
+def with_other_classes(config):
+    if config["client"] == "tinted":
+        charter = json.loads(config["charter"])
+        config["charter"] = json.dumps(charter | {"classes": charter["classes"][::-1]})
+
+
+def with_another_rate(config):
+    config["settings"] = json.dumps(json.loads(config["settings"]) | {"lr": 1e-30})
+
+
+def with_another_audience(config):
+    if json.loads(config[KEY])["step"] != "input":
+        config["audience"] = ""
+
+
+@pytest.mark.parametrize(
+    ("trick", "reason"),
+    [
+        (without_the_charter, "before it has said what the run is"),
+        (with_other_classes, "does not bear that site's signature"),
+        (with_another_rate, "has changed 'lr'"),
+        (with_another_audience, "out of turn"),
+    ],
+)
+def test_sites_mask_nothing_unless_all_were_told_the_same(sites, trick, reason):
+    federation = sites(ONE_EACH).with_keys(secure_aggregation=True)
+    with pytest.raises(RunError, match=reason):
+        federation.run("fedavg", MASKS, alter=lambda message: call_in(message) and trick(message.content["config"]))
+    assert not any(entry.get("records") for name in ONE_EACH for entry in federation.sent(name))
+
+
+def test_too_large_a_group_is_refused_before_any_training(run):
+    with pytest.raises(UserError, match="above the limit of 100"):
+        run("fedridge", RIDGE | MASKS | {"dataset": "demo", "data": None, "domains": "plain", "clients": 120})

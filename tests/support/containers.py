@@ -87,6 +87,14 @@ class Federation(ExitStack):
             project.compose("up", "--detach")
         self.await_online()
 
+    def add_policy(self, lines: str) -> None:
+        """To every site's site.toml, followed by a restart."""
+        for project in self.sites.values():
+            with (project.folder / "site.toml").open("a") as file:
+                file.write(lines)
+            project.compose("restart")
+        self.await_online()
+
     def await_online(self) -> None:
         wait_for(lambda: self.status().items() >= dict.fromkeys(self.sites, "online").items())
 

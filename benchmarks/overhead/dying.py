@@ -1,0 +1,31 @@
+"""FedAvg, in which the site `west` is killed at each step of a masked sum in turn: one step in each round."""
+
+import json
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from fedshift.client_app.privacy.party import Party
+from fedshift.common.privacy.protocol import STEPS, Call
+from fedshift.strategies.cross_silo.fedavg import FedAvg
+
+
+def _fatal(step: Callable[..., Any]) -> Callable[..., Any]:
+    def work_and_die(party: Party, call: Call, *more: Any) -> Any:
+        answer, number = step(party, call, *more), json.loads(party.place)[1]
+        marker = party.folder / f"died-at-{call.step}"
+        if party.name == "west" and number == 1 + STEPS.index(call.step) and not marker.exists():
+            marker.touch()
+            os.kill(os.getppid(), signal.SIGKILL)  # That is the site's service, so its container ends.
+            os._exit(1)
+        return answer
+
+    return work_and_die
+
+
+Party.answer, Party.mask = _fatal(Party.answer), _fatal(Party.mask)  # type: ignore[method-assign]
+
+
+class Dying(FedAvg):
+    pass
