@@ -28,7 +28,6 @@ class Node(Policy, FileSettings):
     backbones: Path | None = None
     bundle: Path | None = None
     code: Path | None = None  # at a strict site, the folder of the approved files that came with the run
-    min_shard: int = Field(0, ge=0)
     allow_per_image: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: int = Field(default_factory=cores, ge=1)

@@ -13,7 +13,7 @@ from fedshift.common.scores.counts import Counts, count
 from fedshift.common.scores.records import as_record
 from fedshift.common.scores.tally import Tally
 from fedshift.common.training.seeds import seeded
-from fedshift.common.wire import CALIBRATE, WEIGHTS, Tensors, pack
+from fedshift.common.wire import CALIBRATE, WEIGHTS, WITHHELD, Tensors, pack
 
 
 def tally(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
@@ -40,6 +40,8 @@ def count_scores(site: Site, order: Order, received: dict[str, Tensors]) -> Reco
     model, holdings = site.own_model(order, received[WEIGHTS]), site.population[order.client]
     calibrates = order.stage == CALIBRATE
     scored = holdings.calibration if calibrates else holdings.scored[order.task]
+    if not is_masked and (images := sum(map(len, scored.values()))) < site.policy.min_shard:
+        return RecordDict({"metrics": MetricRecord({WITHHELD: images})})
     counted: dict[str, Counts] = {}
     losses: dict[str, torch.Tensor] = {}
     for name, rows in scored.items():

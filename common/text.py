@@ -1,8 +1,16 @@
 """Users' names and counts as they are shown. Nothing here imports torch."""
 
+import io
+import sys
 import unicodedata
 from collections.abc import Collection, Iterable
 from itertools import islice
+
+
+def escape_what_cannot_be_shown() -> None:
+    """A character that the terminal lacks is then escaped on stdout, as Python already does on stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def is_plain(char: str) -> bool:

@@ -98,6 +98,8 @@ def _labels(survey: Survey, written: list[str]) -> dict[str, str]:
     for label, common in sorted(chosen.items()):
         if label != common:
             survey.notes.append(f"The label '{shown(label)}' is read as '{shown(common)}'.")
+        elif (bare := label.rstrip(".,;:")) != label and bare in chosen:
+            survey.notes.append(f"'{shown(label)}' and '{shown(bare)}' count as two classes. If they are one, mend it.")
         elif label.lower() in _NO_VALUE:
             survey.notes.append(f"'{label}' counts as a class. If it stands for no label, remove those rows.")
     return {label: chosen[form] for label, form in composed.items()}

@@ -15,7 +15,7 @@ from fedshift.commands import data as data_commands
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
 from fedshift.common.files import Output
-from fedshift.common.text import shown
+from fedshift.common.text import escape_what_cannot_be_shown, shown
 from fedshift.launch.exits import interrupt_on_signals, interrupt_when_input_ends, reports_errors
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -35,6 +35,7 @@ def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Federated learning under domain shift, on Flower."""
+    escape_what_cannot_be_shown()
     sys.path.append(str(Path.cwd()))  # for --method my.module:MyMethod
 
 

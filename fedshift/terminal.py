@@ -1,25 +1,18 @@
 """Printing to a terminal. Nothing here imports torch."""
 
-import io
-import sys
-
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
 from fedshift.common.record.scores import Evaluation
 from fedshift.common.scores.verdict import CAPTION, scores_table, warnings_about
-from fedshift.common.text import shown
+from fedshift.common.text import escape_what_cannot_be_shown, shown
 
 _GAP = 2
 
 
 def plain_console(stderr: bool = False) -> Console:
-    """Names of domains and folders are the user's text, so nothing is read as markup.
-
-    A character that the terminal cannot show is escaped, as Python already does on stderr.
-    """
-    if not stderr and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    """Names of domains and folders are the user's text, so nothing is read as markup."""
+    escape_what_cannot_be_shown()
     return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
 
 

@@ -3,6 +3,7 @@
 Usage: python scripts/records.py [SWEEP_OUT ...]     A sweep's folder should be named after its file.
 """
 
+import json
 import re
 import sys
 import tomllib
@@ -17,6 +18,7 @@ from scipy import stats
 import fedshift
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import RESULTS_FILE, write_results
+from fedshift.report.comparison import comparison_table
 from fedshift.report.figures import STYLE
 from fedshift.report.groups import Benchmark, Group, collect
 from fedshift.report.tables import Table, as_markdown, table_of
@@ -96,13 +98,25 @@ def leads() -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def comparisons() -> str:
+    """The AUC table of each comparison on the ultrasound set."""
+    lines = []
+    for method in ("fedridge", "fedavg", "fedbn"):
+        found = json.loads((RECORDS / f"ultrasound-{method}.json").read_text(encoding="utf-8"))
+        header, *rows = comparison_table(found, "auc")
+        lines += [["Method", "Site", *header[1:]], ["---"] * (len(header) + 1)] if not lines else []
+        lines += [[f"`{method}`" if row is rows[0] else "", *row] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
 def rebuilt(page: str) -> str:
-    """Fill each `<!-- records/NAME -->` block with that folder's table, and `<!-- leads -->` with RefFiL's."""
+    """Fill each `<!-- records/NAME -->` block with that folder's table, and the others by the function of that name."""
 
     def fill(block: re.Match[str]) -> str:
-        return f"<!-- {block[1]} -->\n{accuracies(block[2]) if block[2] else leads()}<!-- end -->"
+        table = accuracies(block[2]) if block[2] else {"leads": leads, "comparisons": comparisons}[block[1]]()
+        return f"<!-- {block[1]} -->\n{table}<!-- end -->"
 
-    return re.sub(r"<!-- (records/([\w-]+)|leads) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+    return re.sub(r"<!-- (records/([\w-]+)|leads|comparisons) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
 def picture() -> Figure:

@@ -16,9 +16,9 @@ from fedshift.common.scores.calibration import SCALES, Calibration, fit_temperat
 from fedshift.common.scores.counts import Counts
 from fedshift.common.scores.metrics import evaluation_of
 from fedshift.common.scores.records import from_record, template
-from fedshift.common.wire import CALIBRATE, WEIGHTS, Tensors, mismatch, pack, unpack_all
+from fedshift.common.wire import CALIBRATE, WEIGHTS, WITHHELD, Tensors, mismatch, pack, unpack_all
 from fedshift.server_app.asking import Asker, Question
-from fedshift.server_app.exchange import no_fault
+from fedshift.server_app.exchange import Exchange, no_fault
 from fedshift.server_app.schedule import Schedule
 from fedshift.server_app.scoring import can_mask_scores, scorable
 from fedshift.server_app.secure_sum import secure_sum
@@ -98,20 +98,25 @@ class Judge:
                 yield Message(content, node, kind, ttl=ttl)
 
         def take(client: str, reply: Message) -> str | None:
+            if WITHHELD in reply.content.metric_records.get("metrics", {}):
+                return None
             records, reply.content = unpack_all(reply.content), RecordDict()
             return self._add(totals, client, images[client], records, stage)
 
         order = {"stage": stage} | ({"calibration": calibration.model_dump_json()} if calibration else {})
         if masks_scores(self.schedule.settings, min(images)):
             return self._collect_masked(Question(images, order, write, no_fault, lambda so_far: 0), stage)
-        needed = asker.scorers_needed(len(images))
-        exchange = asker.ask(Question(images, order, write, take, lambda so_far: needed))
+
+        def needed(so_far: Exchange) -> int:
+            return asker.scorers_needed(len(images)) - len(so_far.withheld)
+
+        exchange = asker.ask(Question(images, order, write, take, needed))
         asker.progress.dropped_replies += len(exchange.dropped)
-        if len(exchange.replies) < needed:
+        if len(exchange.replies) < needed(exchange):
             raise RunError(f"Too few sites sent their counts to {stage} the final model.\n{exchange.explain()}")
-        if exchange.dropped:
+        if exchange.dropped or exchange.withheld:
             asker.federation.observer.warn(f"The counts to {stage} the final model leave out {exchange.explain()}")
-        totals.dropped = exchange.dropped
+        totals.dropped = exchange.dropped | dict.fromkeys(exchange.withheld, "it has fewer images than its min-shard")
         return totals
 
     def _collect_masked(self, question: Question, stage: str) -> Totals:

@@ -15,6 +15,7 @@ class Policy(BaseModel):
 
     model_config = MethodOptions.model_config
 
+    min_shard: int = Field(0, ge=0)
     strict: bool = False
     methods: tuple[str, ...] = ()
     secure_aggregation: bool = False

@@ -23,7 +23,7 @@ def continuing(request: Request) -> Request:
     if results.status != "completed":
         raise UserError(f"The run in {run} has not finished. Continue it with --resume first.")
     earlier = read_config(run / CONFIG_FILE)
-    for key in sorted(keys_with(Role.KEPT)):  # They decide what the weights mean, and which images were held out.
+    for key in sorted(keys_with(Role.KEPT) - earlier["options"].keys()):  # A name that both have is the method's.
         if (value := request.get(key)) is not None and key in earlier and not _same(value, earlier[key]):
             raise UserError(f"A run in --init-from keeps its {key}, which was {earlier[key]}, not {value}.")
 

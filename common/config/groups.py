@@ -149,8 +149,8 @@ class Privacy(Group):
         None, "The ε of [differential privacy](privacy.md#differential-privacy) for the whole run.", Role.KEPT, gt=0
     )
     delta: Annotated[float, Limit(least=1e-15)] = setting(1e-5, "Its δ.", Role.KEPT, gt=0, lt=1)
-    privacy_unit: Literal["auto", "image", "group"] = setting(
-        "auto", "What it protects: an `image` or a `group`; `auto` takes groups if the data has any.", Role.KEPT
+    privacy_unit: Literal["image", "group"] | None = setting(
+        None, "What it protects: an `image` or a `group`; by default groups, if the data has any.", Role.KEPT
     )
 
     _split_clear = field_validator("clear", mode="before")(split_names)

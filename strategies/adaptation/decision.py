@@ -6,7 +6,7 @@ Ahmed et al., "Unsupervised Multi-source Domain Adaptation Without Access to Sou
 import torch
 from torch import Tensor, nn
 
-from fedshift.common.method import Batch, Setup, Trunk, to_device
+from fedshift.common.method import Batch, Setup, Trunk
 from fedshift.strategies.adaptation.clusters import Clusters
 from fedshift.strategies.adaptation.shot import Options, shot_loss
 from fedshift.strategies.adaptation.source_free import PAPER, Ensemble, SourceFreeClient, SourceFreeMethod
@@ -39,8 +39,7 @@ class DecisionClient(SourceFreeClient):
         self.labels = joint_labels([self.clusters(member) for member in self.model.members], self.model.shares.detach())
 
     def target_loss(self, batch: Batch) -> Tensor:
-        labels = self.labels[to_device(batch.index, self.device)]
-        return shot_loss(self.model(batch.x), labels, self.options.pseudo_weight)
+        return shot_loss(self.model(batch.x), self.rows_of(self.labels, batch), self.options.pseudo_weight)
 
 
 class Decision(SourceFreeMethod):

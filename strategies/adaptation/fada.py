@@ -105,10 +105,9 @@ class FADAClient(AdaptationClient[Options, Network]):
         classes = classes + F.cross_entropy(helpers.class_identifier(specific), batch.y)
 
         target = shared[to_device(torch.randint(len(shared), (len(features),)), self.device)]
-        identify = F.softplus(-helpers.domain_identifier(features.detach())) + F.softplus(
-            helpers.domain_identifier(target)
-        )
-        align = F.softplus(-fixed(helpers.domain_identifier, features)).mean()
+        identifier = helpers.domain_identifier
+        identify = F.softplus(-identifier(features.detach())) + F.softplus(identifier(target))
+        align = F.softplus(-fixed(identifier, features)).mean()
 
         shuffled = specific[to_device(torch.randperm(len(specific)), self.device)]
         pairs = parts, torch.cat([invariant, shuffled], dim=1)

@@ -86,8 +86,7 @@ class FADEServer(Server[Options]):
     """`rounds` of source-only training, then short rounds that pair the target with one source."""
 
     align = Stage("align", "one-source", needs="none", returns=OWN_WEIGHTS)
-    adapt = Stage("adapt", "target", returns=OWN_WEIGHTS)
-    declared_stages = (TRAIN, align, adapt)
+    declared_stages = (TRAIN, align, Stage("adapt", "target", returns=OWN_WEIGHTS))
 
     @property
     def rounds(self) -> int:
@@ -95,16 +94,14 @@ class FADEServer(Server[Options]):
 
     def stages(self) -> list[Stage]:
         self.paired: list[Update] = []
-        return [TRAIN] if self.turn.round <= self.settings.rounds else [self.align, self.adapt]
+        return [TRAIN] if self.turn.round <= self.settings.rounds else list(self.declared_stages[1:])
 
     def finish_stage(self, replies: Replies) -> Tensors | None:
-        if self.turn.stage == "train":
-            return super().finish_stage(replies)
         if self.turn.stage == "align":
             self.paired = replies.updates
         elif self.paired:  # If the source failed, the discriminator saw one side only, and the round is void.
             return average([self.weights, self.paired[0].weights, replies.updates[0].weights], [0.5, 0.25, 0.25])
-        return self.weights
+        return super().finish_stage(replies)
 
 
 class FADE(AdaptationMethod):

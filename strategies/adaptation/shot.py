@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedshift.common.method import Batch, to_device
+from fedshift.common.method import Batch
 from fedshift.strategies.adaptation.parts import entropy
 from fedshift.strategies.adaptation.source_free import SourceFreeClient, SourceFreeMethod, SourceFreeOptions
 
@@ -28,8 +28,7 @@ class SHOTClient(SourceFreeClient):
         self.labels = self.clusters(self.member).similarity().argmax(1)
 
     def target_loss(self, batch: Batch) -> Tensor:
-        labels = self.labels[to_device(batch.index, self.device)]
-        return shot_loss(self.member(batch.x), labels, self.options.pseudo_weight)
+        return shot_loss(self.member(batch.x), self.rows_of(self.labels, batch), self.options.pseudo_weight)
 
 
 class SHOT(SourceFreeMethod):

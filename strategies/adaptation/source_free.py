@@ -26,6 +26,7 @@ from fedshift.common.method import (
     Trunk,
     Update,
     select,
+    to_device,
 )
 from fedshift.strategies.adaptation.bottleneck import BottleneckNet, annealed
 from fedshift.strategies.adaptation.clusters import Clusters, cluster
@@ -132,6 +133,9 @@ class SourceFreeClient(AdaptationClient):
     def relabel(self) -> None:
         """Called before each epoch at the target."""
         raise NotImplementedError
+
+    def rows_of(self, table: Tensor, batch: Batch) -> Tensor:
+        return table[to_device(batch.index, self.device)]
 
     def clusters(self, network: BottleneckNet) -> Clusters:
         return cluster(*self.survey(network))

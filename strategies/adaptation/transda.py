@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedshift.common.method import Batch, average, frozen_copy, to_device
+from fedshift.common.method import Batch, average, frozen_copy
 from fedshift.strategies.adaptation import shot
 from fedshift.strategies.adaptation.source_free import SourceFreeClient, SourceFreeMethod
 
@@ -41,7 +41,7 @@ class TransDAClient(SourceFreeClient):
         self.similarity = self.clusters(self.teacher).similarity()
 
     def target_loss(self, batch: Batch) -> Tensor:
-        logits, similarity = self.member(batch.x), self.similarity[to_device(batch.index, self.device)]
+        logits, similarity = self.member(batch.x), self.rows_of(self.similarity, batch)
         loss = shot.shot_loss(logits, similarity.argmax(1), self.options.pseudo_weight)
         return loss + self.options.distil_weight * distillation_loss(logits, similarity)
 

@@ -66,11 +66,9 @@ def _like_parameters(server: Server, client: str) -> Tensors:
     return dict(server.model.named_parameters())
 
 
-_FISHER = Sent("the mean squared gradient of each weight, once per task", reduce="mean", like=_like_parameters)
-
-
 class EWCServer(Server):
-    declared_stages = (Stage("train", "sampled"), Stage("measure", "sampled", returns={"fisher": _FISHER}))
+    fisher = Sent("the mean squared gradient of each weight, once per task", reduce="mean", like=_like_parameters)
+    declared_stages = (Stage("train", "sampled"), Stage("measure", "sampled", returns={"fisher": fisher}))
 
     def stages(self) -> list[Stage]:
         return super().stages()[: 2 if self.turn.round == self.rounds else 1]

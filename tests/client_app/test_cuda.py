@@ -15,7 +15,7 @@ def test_every_method_trains_and_predicts_on_cuda(run, digits, tiny_vit, method,
     finished = run(method, {"device": "cuda", "allow-per-image": True, **(tiny_vit if pretrained else {})})
     assert finished.results["dropped_replies"] == 0
     assert all(device.startswith("cuda") for device in finished.results["devices"].values())
-    assert Predictor(finished.folder).probabilities(image_files(digits)).isfinite().all()
+    assert Predictor(finished.folder, site="plain").probabilities(image_files(digits)).isfinite().all()
 
 
 def test_gpu_memory_levels_off(run):

@@ -55,7 +55,7 @@ def test_every_method_trains_without_waiting_and_predicts_as_a_cpu_does(
     assert set(results["devices"].values()) == {"cuda (pretend)"} and results["dropped_replies"] == 0
     assert waits == {} and (steps > 0 or method.startswith("fedridge"))
     device, probabilities = on_card(scenes.predict, tmp_path, digits)
-    expected = Predictor(tmp_path, "cpu").probabilities(image_files(digits)[::6]).numpy()
+    expected = Predictor(tmp_path, "cpu", site="plain").probabilities(image_files(digits)[::6]).numpy()
     assert device == "cuda" and probabilities == pytest.approx(expected, abs=1e-4)
 
 

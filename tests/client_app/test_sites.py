@@ -115,6 +115,7 @@ def test_a_site_follows_its_own_config_and_not_the_server(sites, digits, tmp_pat
     results = federation.run("fedridge", {"min-shard": 0}).results
     assert (results["withheld_images"], results["domains"]) == (19, ["plain", "slanted"])
     assert not any(entry.get("records") for entry in federation.sent("slanted"))
+    assert list(results["evaluation"]["unscored_sites"]) == ["slanted"]
 
 
 def test_file_names_stay_at_the_site(sites, capsys):

@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 
 from fedshift.common.errors import UserError
-from tests.support.inputs import CLASSES, SITES, cli, corpus, tree
+from tests.support.inputs import CLASSES, SITES, cli, corpus, put, tree
 
 CELLS = [(site, kind, n) for site in SITES for kind in range(2) for n in range(6)]
 
@@ -124,3 +124,9 @@ def test_predict_takes_a_manifest_and_keeps_its_order(folder, run):
     assert cli("predict", finished.folder, folder / "new.csv", "--csv", folder / "out.csv").exit_code == 0
     rows = list(csv.DictReader(io.StringIO((folder / "out.csv").read_text())))
     assert [row["path"] for row in rows] == [str(folder / "images/south15.png"), str(folder / "images/north00.png")]
+
+
+def test_a_label_with_a_stray_full_stop_is_pointed_out(tmp_path):
+    put(tmp_path, "a.png", "b.png", "c.png")
+    (tmp_path / "list.csv").write_text("path,label\na.png,benign\nb.png,benign.\nc.png,malignant\n")
+    assert "'benign.' and 'benign' count as two classes" in cli("data", "check", tmp_path / "list.csv").stdout

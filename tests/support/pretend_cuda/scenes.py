@@ -33,7 +33,7 @@ def train(method, settings, out):
 
 
 def predict(run, data):
-    predictor = Predictor(run)
+    predictor = Predictor(run, site="plain")
     return predictor.device.type, predictor.probabilities(image_files(data)[::6]).numpy()
 
 
