@@ -116,7 +116,8 @@ class Site(ABC):
         own = self.load_state(order).get(LOCAL) if self.local else {}
         model.load_state_dict(weights | (self.local_part(model.state_dict()) if own is None else own))
         holdings = self.population[order.client]
-        if own is None and (rows := holdings.train[order.task] or holdings.scored[order.task]):
+        is_stale = own is None or (self.local and self.config.settings.remeasure)
+        if is_stale and (rows := holdings.train[order.task] or holdings.scored[order.task]):
             measure_statistics(model, self.local, self.images(rows, labelled=False))
         return model
 

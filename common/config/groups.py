@@ -205,6 +205,10 @@ class Silos(Group):
     hold_out: str | None = setting(
         None, "A site that never trains, and is scored on all its images.", Role.SAME_ROW, min_length=1
     )
+    remeasure: bool = setting(
+        False,
+        "A site that keeps its own BatchNorm statistics measures them afresh for each global model that it scores.",
+    )
     pooled: bool = setting(False, "In a simulation: one client trains on all the images, as if sites could share them.")
 
 

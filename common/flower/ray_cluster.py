@@ -9,7 +9,8 @@ import ray
 from fedshift.common.errors import RunError
 
 
-def start_private(scratch: Path, cpus: int, gpus: int) -> None:
+def start_private(scratch: Path, cpus: int, gpus: int, variables: dict[str, str]) -> None:
+    """Workers get the environment `variables`."""
     # Ray asks cloud metadata servers about the machine unless this file is in its home folder. So its daemons
     # get a home of their own, while the workers keep the user's, where the caches are.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -21,7 +22,7 @@ def start_private(scratch: Path, cpus: int, gpus: int) -> None:
             num_gpus=gpus,
             include_dashboard=False,
             logging_level=logging.ERROR,
-            runtime_env={"env_vars": {"HOME": home}},
+            runtime_env={"env_vars": variables | {"HOME": home}},
             _temp_dir=str(scratch),
         )
     finally:

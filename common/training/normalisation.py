@@ -1,4 +1,4 @@
-"""BatchNorm statistics for a site that has never trained."""
+"""Measuring a site's own BatchNorm statistics for the global weights."""
 
 from collections.abc import Collection
 
@@ -7,6 +7,8 @@ from torch import nn
 
 from fedshift.common.training.images import Images
 from fedshift.common.training.seeds import seeded
+
+_ENOUGH = 2048  # images
 
 
 @torch.no_grad()
@@ -25,7 +27,7 @@ def measure_statistics(model: nn.Module, local: Collection[str], images: Images)
         layer.train()
     seen = 0
     with seeded("statistics"):
-        for batch in images.sample(len(images)).in_order():  # Shuffled, since files are sorted by class.
+        for batch in images.sample(_ENOUGH).in_order():  # Shuffled, since files are sorted by class.
             if len(batch.x) > 1:
                 seen += len(batch.x)
                 for layer in layers:

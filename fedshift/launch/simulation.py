@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from fedshift.common.config.request import Request
 from fedshift.launch.exits import exit_status
-from fedshift.launch.supervisor import OWNED_FILE, REQUEST_FILE
+from fedshift.launch.supervisor import ALLOCATOR, OWNED_FILE, REQUEST_FILE
 
 if TYPE_CHECKING:
     from fedshift.common.config.resolve import Job
@@ -38,7 +38,7 @@ def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]
     else:
         cards = range(torch.cuda.device_count() if pick_device(settings.device).type == "cuda" else 0)
         pool = cluster.local_pool(settings, busy, [torch.cuda.get_device_properties(n).total_memory for n in cards])
-        start_private(scratch, pool.workers, pool.gpus)
+        start_private(scratch, pool.workers, pool.gpus, ALLOCATOR)
     observer.say(f"Flower on Ray: {pool.workers} worker(s) with {settings.threads} thread(s), {pool.gpus} GPU(s).")
     return serve(RayGrid(load_app, pool.cpus_each, pool.gpus_each), job, observer)
 

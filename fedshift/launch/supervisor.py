@@ -30,6 +30,8 @@ PRIVACY_SWITCHES = {
 }
 # glibc otherwise hands every large tensor back to the kernel, and faults its pages in again on the next step.
 ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# The server's memory should follow what it holds instead, so it gives each reply back, and has Ray do so at once.
+_FOR_THE_SERVER = {"MALLOC_MMAP_THRESHOLD_": str(2**22), "RAY_free_objects_batch_size": "1"}
 
 REQUEST_FILE = "request.json"
 OWNED_FILE = "owned-folder"  # The child names its run folder here, once the folder is its own.
@@ -47,7 +49,7 @@ def supervise(request: Request) -> int:
 
 
 def _run_child(scratch: Path, ray_address: str) -> int:
-    environment = ALLOCATOR | {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
+    environment = _FOR_THE_SERVER | {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
     environment |= PRIVACY_SWITCHES | {"FLWR_HOME": str(scratch / "flwr")}
     if ray_address and not ray_address.startswith(("127.", "localhost")):
         del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # Other machines must reach this one.

@@ -128,15 +128,18 @@ def test_fedbn_on_one_site_is_plain_training(run):
     assert same(run("fedavg", {"domains": "plain"}).weights, alone.weights | own_weights(alone, "plain"))
 
 
-def test_an_unseen_site_measures_its_own_statistics(run, digits):
-    finished = run("fedbn", {"hold-out": "tinted"})
+@pytest.mark.parametrize("settings", [{"hold-out": "tinted"}, {"remeasure": True}])
+def test_a_site_measures_its_own_statistics_if_it_is_unseen_or_told_to(run, digits, settings):
+    finished = run("fedbn", settings)
     own = own_weights(finished, "tinted")
-    site = SimulatedSite(configure(**short_settings("fedbn", {"data": str(digits), "hold-out": "tinted"})))
-    (batch,) = site.images(site.population["tinted"].scored[0], labelled=False).in_order()
+    site = SimulatedSite(configure(**short_settings("fedbn", {"data": str(digits), **settings})))
+    (batch,) = site.images(
+        site.population["tinted"].train[0] or site.population["tinted"].scored[0], labelled=False
+    ).in_order()
     first = site.fresh_model().trunk.stem[0][0]
     first.weight.data = finished.weights["trunk.stem.0.0.weight"]
     torch.testing.assert_close(own[f"{NORM}.running_mean"], first(batch.x).mean((0, 2, 3)))
-    assert own[f"{NORM}.weight"].eq(1).all()
+    assert own[f"{NORM}.weight"].eq(1).all() == ("hold-out" in settings)
 
 
 def test_predict_and_export_take_a_sites_own_model(run, sites, digits, tmp_path):
