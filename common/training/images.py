@@ -1,8 +1,10 @@
 """A client's images, as a method sees them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -71,12 +73,14 @@ class Images:
         steps = len(self) // batch_size + (len(self) % batch_size > 1)
         steps = min(steps, steps_per_epoch or steps)
         for epoch in range(epochs):
-            for step, (index, following) in enumerate(_with_next(self._epoch().split(batch_size)[:steps])):
+            for step, (index, following) in enumerate(
+                _with_next(_batches(self._epoch()[: steps * batch_size], batch_size))
+            ):
                 yield self._batch(index, following, True, epoch, (epoch * steps + step) / (epochs * steps))
 
     def in_order(self, batch_size: int = 64) -> Iterator[Batch]:
         """Every image once, not augmented."""
-        for index, following in _with_next(torch.arange(len(self)).split(batch_size) if len(self) else ()):
+        for index, following in _with_next(_batches(torch.arange(len(self)), batch_size)):
             yield self._batch(index, following, False)
 
     @torch.no_grad()
@@ -110,5 +114,10 @@ class Images:
         )
 
 
-def _with_next(batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor | None]]:
-    return zip(batches, [*batches[1:], None], strict=False)
+def _batches(order: Tensor, size: int) -> Iterator[Tensor]:
+    """One at a time, since a large site may use only its first few."""
+    return (order[start : start + size] for start in range(0, len(order), size))
+
+
+def _with_next(batches: Iterator[Tensor]) -> Iterator[tuple[Any, Tensor | None]]:
+    return pairwise(chain(batches, [None]))
