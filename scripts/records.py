@@ -100,7 +100,7 @@ def leads() -> str:
 
 def comparisons() -> str:
     """The AUC table of each comparison on the ultrasound set."""
-    lines = []
+    lines: list[list[str]] = []
     for method in ("fedridge", "fedavg", "fedbn"):
         found = json.loads((RECORDS / f"ultrasound-{method}.json").read_text(encoding="utf-8"))
         header, *rows = comparison_table(found, "auc")
