@@ -1,6 +1,5 @@
 """The output of a backbone's frozen blocks, kept on disk from the first time that an image is used."""
 
-import copy
 import math
 import zlib
 
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fedshift.common.cache import Entry, writing_the_cache
-from fedshift.common.models.backbone import Backbone
-from fedshift.common.training.devices import arithmetic, to_device
-from fedshift.common.training.pixels import normalise
+from fedshift.common.errors import UserError
+from fedshift.common.models.fast_frozen import FastFrozen
+from fedshift.common.training.devices import to_device
 from fedshift.datasets.cache import Pixels
 
 _CHECKSUM = 4  # bytes
@@ -24,13 +23,11 @@ class FrozenCache:
     processes may share the file without a lock.
     """
 
-    def __init__(self, pixels: Pixels, backbone: Backbone, device: torch.device, precision: str = "fp32") -> None:
-        self._narrow = copy.deepcopy(backbone.frozen).bfloat16() if backbone.frozen and precision == "bf16" else None
-        self._pixels, self._backbone, self._device = pixels, backbone, device
+    def __init__(self, pixels: Pixels, blocks: FastFrozen, device: torch.device) -> None:
+        self._pixels, self._blocks, self._device = pixels, blocks, device
         self._shape = self._compute(np.array([0])).shape[1:]
         self._record = 2 * math.prod(self._shape) + _CHECKSUM
-        rounding = arithmetic(device) + ("-bf16" if self._narrow else "")
-        entry = Entry.of("frozen-3", f"{pixels.fingerprint}-{backbone.fingerprint}-{rounding}")
+        entry = Entry.of("frozen-3", f"{pixels.fingerprint}-{blocks.fingerprint}")
         self._path = entry.folder / "values.f16"
         self._create()
         entry.note_use()
@@ -61,17 +58,10 @@ class FrozenCache:
 
     def _compute(self, rows: np.ndarray) -> np.ndarray:
         pixels = to_device(torch.from_numpy(self._pixels.take(rows)), self._device)
-        # On a CPU, one image at a time: rounding then cannot depend on which images were missing together.
-        groups = pixels.split(1 if self._device.type == "cpu" else len(pixels))
-        with torch.autocast(self._device.type, enabled=False):  # A loss may ask for images under mixed precision.
-            return torch.cat([self._prepare(group) for group in groups]).half().cpu().numpy()
-
-    @torch.no_grad()
-    def _prepare(self, pixels: Tensor) -> Tensor:
-        if self._narrow is None:
-            return self._backbone.prepare(pixels)
-        architecture = self._backbone.architecture
-        return self._narrow(normalise(pixels, architecture.mean, architecture.std).bfloat16())
+        values = self._blocks(pixels).half().cpu().numpy()
+        if not np.isfinite(values).all():
+            raise UserError("The backbone's output does not fit the cache's half precision. Use cache-frozen=false.")
+        return values
 
 
 def _checksum(row: int, values: np.ndarray) -> bytes:

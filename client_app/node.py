@@ -13,6 +13,7 @@ from fedshift.common.config.settings import Settings, is_pretrained, keys_with
 from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
 from fedshift.common.models.pretrained import folder_name
+from fedshift.common.outside import file_of
 from fedshift.common.sites import Name, SiteRole
 from fedshift.strategies import is_built_in
 
@@ -68,6 +69,8 @@ class Node(Policy, FileSettings):
 
     def _backbone(self, asked: str) -> str:
         """A strict site downloads nothing, so it takes pretrained weights from its bundle alone."""
+        if file_of(asked):
+            return self._submitted(asked)
         is_a_path = asked.startswith(("/", ".", "~"))
         if not (is_a_path or (self.strict and is_pretrained(asked))):
             return asked
@@ -80,15 +83,18 @@ class Node(Policy, FileSettings):
         return str(self.backbones / name)
 
     def _method(self, asked: str) -> str:
-        """A method's file can only be one that came with the run. Flower puts those first on the import path."""
-        file, _, name = asked.rpartition(":")
-        if not file.endswith(".py"):
-            if self.strict and not is_built_in(asked):
-                raise UserError(f"A strict site does not import {asked!a}. Send the method as a file, for approval.")
-            return asked
+        if file_of(asked):
+            return self._submitted(asked)
+        if self.strict and not is_built_in(asked):
+            raise UserError(f"A strict site does not import {asked!a}. Send the method as a file, for approval.")
+        return asked
+
+    def _submitted(self, reference: str) -> str:
+        """A Python file can only be one that came with the run. Flower puts those first on the import path."""
+        file, _, name = reference.rpartition(":")
         parts = [part for part in PurePosixPath(file).parts if part != ".." and "/" not in part]
         folder = self.code if self.strict else Path(sys.path[0])
         for start in range(len(parts)):
             if folder and (candidate := folder.joinpath(*parts[start:])).is_file():
                 return f"{candidate}:{name}"
-        raise UserError(f"The method's file {parts[-1]} did not come with the run.")
+        raise UserError(f"The file {parts[-1]} did not come with the run.")

@@ -21,6 +21,7 @@ from fedshift.common.activity import activity
 from fedshift.common.config.resolve import Config
 from fedshift.common.method import Images, Setup, Trunk
 from fedshift.common.models.backbone import Backbone
+from fedshift.common.models.fast_frozen import FastFrozen
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.tensor_files import save_tensors
 from fedshift.common.training.devices import can_compile, device_warning, pick_device
@@ -168,12 +169,16 @@ class Site(ABC):
         settings = self.config.settings
         return settings.cache_frozen and settings.augment == "none" and self.backbone.frozen is not None
 
+    @cached_property
+    def _fast_frozen(self) -> FastFrozen:
+        return FastFrozen(self.backbone, self.device, self.config.settings.cache_precision)
+
     def _stored(self, domain: str, rows: np.ndarray) -> Tensor:
         pixels = self.corpus.domains[domain].pixels
         if not self._caches_frozen:
             return torch.from_numpy(pixels.take(rows))
         if domain not in self._frozen:
-            self._frozen[domain] = FrozenCache(pixels, self.backbone, self.device, self.config.settings.cache_precision)
+            self._frozen[domain] = FrozenCache(pixels, self._fast_frozen, self.device)
         return self._frozen[domain][rows]
 
     def _prepare(self, pixels: Tensor, augmented: bool) -> Tensor:

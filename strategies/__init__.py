@@ -1,14 +1,12 @@
 """The built-in methods, and finding any method by what the user calls it."""
 
-import hashlib
 import importlib
-import sys
 from importlib.metadata import entry_points
 from pathlib import Path
-from types import ModuleType
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, MethodOptions
+from fedshift.common.outside import load_file
 
 ENTRY_POINT_GROUP = "fedshift.methods"
 
@@ -62,7 +60,7 @@ def find_method(reference: str | None) -> type[Method]:
         reference = known[reference]
     place, _, attribute = reference.rpartition(":")
     try:
-        module = _load_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        module = load_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except Exception as error:  # It is the user's code, so anything may be wrong with it.
         raise UserError(f"Cannot load {place}: {type(error).__name__}: {error}") from error
 
@@ -77,20 +75,3 @@ def find_method(reference: str | None) -> type[Method]:
 
 def _is_method(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, Method) and hasattr(value, "scenario")
-
-
-def _load_file(path: Path) -> ModuleType:
-    """Import a file under a name of its own, again if it has changed, with its neighbours importable."""
-    source = path.read_bytes()
-    name = f"fedshift_outside_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
-    if name not in sys.modules:
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))
-        module = sys.modules[name] = ModuleType(name)
-        module.__file__ = str(path)
-        try:
-            exec(compile(source, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]

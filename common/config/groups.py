@@ -74,7 +74,7 @@ class Execution(Group):
 class Network(Group):
     """The network and its input."""
 
-    backbone: str = setting(..., "See [below](#backbones).", min_length=1)
+    backbone: str = setting(..., "A [backbone](backbones.md): a name, a folder, or `my_file.py:factory`.", min_length=1)
     backbone_width: Annotated[int, Limit(1024)] = setting(
         64, "The width of ResNet10's first stage, or the filters of `random-conv`.", Role.KEPT, ge=1
     )
@@ -83,12 +83,14 @@ class Network(Group):
     )
     mirror: bool = setting(True, "`random-conv` treats an image and its mirror image alike. Not on digits.", Role.KEPT)
     cache_frozen: bool = setting(True, "Keep the frozen blocks' output on disk when `augment=none`.", Role.SAME_ROW)
-    cache_precision: Literal["fp32", "bf16"] = setting(
-        "fp32", "In which that output is computed. `bf16` is faster on a CPU that has instructions for it.", Role.KEPT
+    cache_precision: Literal["auto", "bf16", "fp32", "plain"] = setting(
+        "auto",
+        "How that output is [computed](backbones.md#frozen-blocks): `auto`, `bf16`, `fp32` or `plain`.",
+        Role.KEPT,
     )
     image_size: int = setting(
         ...,
-        "The side of the input. For a transformer, a multiple of its patch size, to which a preset's is moved.",
+        "The side of the input. A preset's is moved to a size that the backbone takes.",
         Role.KEPT,
         ge=8,
         le=2048,

@@ -13,6 +13,7 @@ from typing import Any
 
 from fedshift.common.errors import UserError
 from fedshift.common.files import partial_of, read_toml
+from fedshift.common.outside import file_of
 from fedshift.common.text import shown
 
 CONFIG_FILE = "config.toml"
@@ -25,6 +26,7 @@ _IN_EVERY_RUN = {"options", "cache-frozen", "round-timeout", "allow-per-image", 
 AS_BEFORE: dict[str, dict[str, Any]] = {
     "precision": {"precision": "fp32", "split-lists": False},
     "reading": {"reading": 1, "pixel-rule": 1, "group-by": "none"},
+    "cache-precision": {"cache-precision": "plain"},
 }
 
 
@@ -130,12 +132,16 @@ def normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = N
     for key in layer.keys() & {"data", "init-from"}:
         layer[key] = str(absolute(layer[key]))
     backbone = layer.get("backbone")
-    if backbone and (backbone.startswith((".", "~", "/")) or (absolute(backbone) / "config.json").is_file()):
+    if (
+        backbone
+        and not file_of(backbone)
+        and (backbone.startswith((".", "~", "/")) or (absolute(backbone) / "config.json").is_file())
+    ):
         layer["backbone"] = str(absolute(backbone))
-    file, _, name = layer.get("method", "").rpartition(":")
-    if file.endswith(".py"):
-        folder = app_folder if app_folder and absolute(file, app_folder).is_file() else base
-        layer["method"] = f"{absolute(file, folder)}:{name}"
+    for key in ("method", "backbone"):
+        if file := file_of(layer.get(key, "")):
+            folder = app_folder if app_folder and absolute(file, app_folder).is_file() else base
+            layer[key] = f"{absolute(file, folder)}{layer[key].removeprefix(file)}"
     for key, value in layer.items():
         if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
             raise UserError(f"The {key} '{shown(value)}' is not UTF-8, so a run cannot store it. Rename it.")

@@ -19,11 +19,14 @@ from fedshift.common.config.settings import Settings, is_pretrained, keys_with
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
 from fedshift.common.method import Method, Setup
+from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.backbone import Backbone, build_backbone
-from fedshift.common.models.pretrained import Architecture, fitting_size
+from fedshift.common.models.pretrained import fitting_size
+from fedshift.common.models.trunk import MissingPartError
 from fedshift.common.privacy.rules import check_privacy
 from fedshift.common.roster import Roster
 from fedshift.common.scenarios import Scenario, find_scenario
+from fedshift.common.training.devices import has_fast_bfloat16
 from fedshift.common.training.seeds import seeded
 from fedshift.common.wire import RESERVED
 
@@ -80,7 +83,13 @@ class Config:
         """The untrained network, which is the same in every process."""
         with seeded(self.settings.seed, "model"):
             torch.set_rng_state(backbone.generator_state)
-            return self.method().build_model(backbone.trunk, setup)
+            try:
+                return self.method().build_model(backbone.trunk, setup)
+            except MissingPartError as part:
+                raise UserError(
+                    f"{self.method.name} needs a backbone with {part}, but {self.settings.backbone} gives only "
+                    "features. Choose another backbone or another method; docs/backbones.md says which go together."
+                ) from None
 
     def build(self, classes: tuple[str, ...], saved: Architecture | None = None) -> tuple[Setup, Backbone, nn.Module]:
         setup, backbone = self.setup(classes), self.build_backbone(saved)
@@ -147,6 +156,10 @@ def _give_way(settings: Settings, chosen_in: Callable[[str], int], presets: list
         changes["allow_crashes"] = True
     if chosen_in("image-size") < 0:
         changes["image_size"] = fitting_size(settings.backbone, settings.image_size)
+    if not is_pretrained(settings.backbone):
+        changes["cache_precision"] = "plain"
+    elif settings.cache_precision == "auto" and not settings.deployed:  # Each real site decides for itself.
+        changes["cache_precision"] = "bf16" if has_fast_bfloat16(torch.device("cpu")) else "fp32"
     if settings.sensitivity and not settings.calibration:
         changes["calibration"] = _CALIBRATION
     if settings.optimizer == "adamw":  # The presets' rates are for SGD, unless the method itself chose AdamW.
@@ -164,8 +177,6 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError("The demo brings its own images. Leave out either --dataset demo or --data.")
     elif settings.dataset != "demo" and not settings.data:
         raise UserError(f"The dataset '{settings.dataset}' needs --data, a folder or an archive of its images.")
-    if settings.cache_precision == "bf16" and not is_pretrained(settings.backbone):
-        raise UserError("cache-precision=bf16 is for pretrained backbones.")
     if settings.fold > (settings.folds or 1):
         raise UserError(f"fold={settings.fold} needs folds={settings.fold} or more.")
     if len({name.casefold() for name in settings.domains}) < len(settings.domains):

@@ -1,9 +1,9 @@
 """Building a backbone by name, and dividing it into a frozen and a trainable part."""
 
 import hashlib
-import math
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +12,18 @@ from torch import Tensor, nn
 from fedshift.common.config.settings import RANDOM_BACKBONE, SCRATCH_BACKBONE, Settings
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
-from fedshift.common.models.pretrained import Architecture
+from fedshift.common.models.architecture import Architecture
+from fedshift.common.models.dividing import divide
 from fedshift.common.models.random_conv import RandomConv
 from fedshift.common.models.resnet10 import resnet10
-from fedshift.common.models.trunk import TransformerTrunk, Trunk
+from fedshift.common.models.trunk import Trunk
+from fedshift.common.outside import file_of, load_file
+from fedshift.common.text import counted
 from fedshift.common.training.pixels import normalise
 
 # Parts of a checkpoint that served its pretraining task.
 _UNUSED = ("head.", "head_dist.", "fc.", "classifier.", "pooler.", "mask_token")
+_TABLES = ("relative_position_index", "relative_coords_table", "attn_mask", "attention_bias_idxs")
 
 
 @dataclass
@@ -53,81 +57,84 @@ def build_backbone(settings: Settings, saved: Architecture | None = None) -> Bac
         architecture = Architecture(name=RANDOM_BACKBONE, arguments=arguments, mean=(0.5,) * 3, std=(0.5,) * 3)
         return Backbone(architecture, features, Trunk(nn.Identity(), [], nn.Identity(), features.width, 1))
     if settings.backbone == SCRATCH_BACKBONE:
-        architecture, trunk = (
-            Architecture(name=SCRATCH_BACKBONE),
-            resnet10(settings.backbone_width, settings.image_size),
-        )
+        architecture = Architecture(name=SCRATCH_BACKBONE)
+        trunk = resnet10(settings.backbone_width, settings.image_size)
+    elif file_of(settings.backbone):
+        architecture, network = _own_network(settings.backbone)
+        architecture, trunk = saved or architecture, divide(network, settings.image_size)
     else:
         architecture, weights = (saved, None) if saved else pretrained.read(settings.backbone)
-        trunk = _timm_trunk(architecture, weights, settings)
+        trunk = divide(_timm_network(architecture, weights, settings), settings.image_size)
     if settings.trainable_blocks == "all":
         return Backbone(architecture, None, trunk)
     depth = len(trunk.blocks)
     if settings.trainable_blocks > depth:
-        raise UserError(f"trainable-blocks={settings.trainable_blocks}, but {settings.backbone} has {depth} blocks.")
+        raise UserError(
+            f"trainable-blocks={settings.trainable_blocks}, but {settings.backbone} has {counted(depth, 'block')}. "
+            f"Use --set trainable-blocks={depth} or trainable-blocks=all."
+        )
     return Backbone(architecture, trunk.split_off(depth - settings.trainable_blocks), trunk)
 
 
-class _Embedding(nn.Module):
-    """All that a timm transformer does before its first block."""
-
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        network.blocks, network.norm = nn.Sequential(), nn.Identity()
-        self.network = network
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.network.forward_features(x)
-
-
-def _timm_trunk(architecture: Architecture, weights: dict[str, Tensor] | None, settings: Settings) -> Trunk:
+def _timm_network(architecture: Architecture, weights: dict[str, Tensor] | None, settings: Settings) -> nn.Module:
     import timm  # slow to import, and runs from scratch do without it
-    from timm.models import ResNet, VisionTransformer
 
     name, size = settings.backbone, settings.image_size
+    # The name comes from a downloaded file; anything but a registered one could send timm to fetch more.
+    if not timm.is_model(architecture.name) or ":" in architecture.name:
+        raise UserError(f"The backbone '{name}' is a {architecture.name!a}, which timm {timm.__version__} lacks.")
     arguments = {**architecture.arguments, "num_classes": 0}
-    if architecture.name.startswith(("vit", "deit")):
+    if is_resizable := pretrained.is_resizable(architecture.name):
         arguments["img_size"] = size
+    elif (fixed := arguments.get("img_size", size)) != size:
+        raise UserError(f"'{name}' takes only images of {fixed} px, not {size}. Use --set image-size={fixed}.")
     if architecture.norm_eps:
         arguments["norm_layer"] = partial(nn.LayerNorm, eps=architecture.norm_eps)
-    # The name comes from a downloaded file; anything but a registered one could send timm to fetch more.
-    known = timm.is_model(architecture.name) and ":" not in architecture.name
-    network = timm.create_model(architecture.name, pretrained=False, **arguments) if known else None
-
-    if isinstance(network, ResNet):
-        _load(network, weights, name)
-        stem = nn.Sequential(network.conv1, network.bn1, network.act1, network.maxpool)
-        blocks = [*network.layer1, *network.layer2, *network.layer3, *network.layer4]
-        return Trunk(stem, blocks, nn.Identity(), network.num_features, math.ceil(size / 32) ** 2)
-    if not isinstance(network, VisionTransformer) or network.global_pool != "token":
-        raise UserError(f"The backbone '{name}' is neither a ResNet nor a vision transformer with a class token.")
-
-    patch = network.patch_embed.patch_size[0]
-    if size % patch:
+    network = timm.create_model(architecture.name, pretrained=False, **arguments)
+    if is_resizable and size % (patch := network.patch_embed.patch_size[0]):
         raise UserError(
             f"image-size={size} is not a multiple of {patch}, "
             f"the patch size of '{name}'. Use --set image-size={size - size % patch or patch}."
         )
-    prefix = network.num_prefix_tokens
-    if weights is not None and "pos_embed" in weights:
+    if weights is None:
+        return network
+    if is_resizable and "pos_embed" in weights:
         # Without antialiasing, this is the interpolation that DINOv2 and transformers use.
         weights["pos_embed"] = timm.layers.resample_abs_pos_embed(
             weights["pos_embed"],
-            new_size=[size // patch] * 2,
-            num_prefix_tokens=0 if network.no_embed_class else prefix,
+            new_size=list(network.patch_embed.grid_size),
+            num_prefix_tokens=0 if network.no_embed_class else network.num_prefix_tokens,
             antialias=False,
         )
     _load(network, weights, name)
-    blocks, norm = list(network.blocks), network.norm
-    trunk = TransformerTrunk(_Embedding(network), blocks, norm, network.embed_dim, (size // patch) ** 2 + prefix)
-    trunk.prefix = prefix
-    return trunk
+    return network
 
 
-def _load(network: nn.Module, weights: dict[str, Tensor] | None, name: str) -> None:
-    if weights is None:
-        return
+def _load(network: Any, weights: dict[str, Tensor], name: str) -> None:
+    """A checkpoint also holds its classifier, and may hold tables that the network now computes itself."""
+    classifiers = network.pretrained_cfg.get("classifier") or ()
+    unused = (*_UNUSED, *([classifiers] if isinstance(classifiers, str) else classifiers))
+    spare = {key for key in weights if key.startswith(unused) or key.endswith(_TABLES)} - network.state_dict().keys()
     try:
-        network.load_state_dict({key: value for key, value in weights.items() if not key.startswith(_UNUSED)})
+        network.load_state_dict({key: tensor for key, tensor in weights.items() if key not in spare})
     except RuntimeError as error:
         raise UserError(f"The weights of '{name}' do not fit its config.json: {str(error)[:400]}") from error
+
+
+def _own_network(reference: str) -> tuple[Architecture, nn.Module]:
+    """The factory's network may state its `mean` and `std`. One from timm has them in `pretrained_cfg`."""
+    file, _, factory = reference.rpartition(":")
+    try:
+        network = getattr(load_file(Path(file)), factory)()
+    except Exception as error:  # It is the user's code, so anything may be wrong with it.
+        raise UserError(f"Cannot make the backbone {reference}: {type(error).__name__}: {error}") from error
+    if not isinstance(network, nn.Module):
+        raise UserError(f"{reference} must return a torch.nn.Module, not {type(network).__name__}.")
+    statistics = {}
+    for key in ("mean", "std"):
+        if (stated := getattr(network, key, getattr(network, "pretrained_cfg", {}).get(key))) is not None:
+            values = torch.as_tensor(stated, dtype=torch.float64).flatten()
+            if len(values) not in (1, 3):
+                raise UserError(f"The `{key}` of {reference} must have one value, or one for each of 3 colours.")
+            statistics[key] = values.expand(3).tolist()
+    return Architecture.model_validate({"name": "own", **statistics}), network

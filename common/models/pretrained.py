@@ -6,14 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-import torch
-from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from fedshift.common.config.settings import RANDOM_BACKBONE, SCRATCH_BACKBONE
+from fedshift.common.config.settings import RANDOM_BACKBONE, SCRATCH_BACKBONE, is_pretrained
 from fedshift.common.errors import UserError, suggest
+from fedshift.common.models.architecture import Architecture
+from fedshift.common.models.transformers_layout import MODEL_TYPES, architecture_of, with_timm_names
+from fedshift.common.outside import file_of
 
 ALIASES = {
     "vit-s16": "timm/deit_small_patch16_224.fb_in1k",
@@ -22,18 +23,10 @@ ALIASES = {
     "resnet50": "timm/resnet50.a1_in1k",
     "resnet101": "timm/resnet101.a1_in1k",
     "dinov2-small": "facebook/dinov2-small",
+    "dinov2-base": "facebook/dinov2-base",
+    "siglip": "google/siglip-base-patch16-224",
 }
 FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
-
-
-class Architecture(BaseModel, frozen=True):
-    """Enough to rebuild a backbone without its source. A saved model carries it."""
-
-    name: str
-    arguments: dict[str, Any] = {}
-    norm_eps: float | None = None
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-    std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
 
 def locate(backbone: str) -> Path:
@@ -52,13 +45,35 @@ def folder_name(backbone: str) -> str:
 
 
 def fitting_size(backbone: str, size: int) -> int:
-    """The image size nearest to `size` that a transformer's patches fill. Nothing is downloaded to find it."""
-    described = ALIASES.get(backbone, backbone)
+    """The image size nearest to `size` that the backbone takes. Nothing is downloaded to find it."""
+    if file_of(backbone) or not is_pretrained(backbone):
+        return size
+    described = name = ALIASES.get(backbone, backbone).removeprefix("timm/")
     if (config := Path(backbone, "config.json")).is_absolute() and config.is_file():
         described = config.read_text(encoding="utf-8", errors="replace")
+        named = re.search(r'"architecture":\s*"(\w+)"', described)
+        name = named[1] if named else "/"
+    if backbone not in ALIASES and "/" not in name and (fixed := fixed_size(name)):
+        return fixed
     stated = re.search(r'"patch_size":\s*(\d+)', described) or re.search(r"(?:patch|vit[sbl])(\d+)", described)
     patch = int(stated[1]) if stated else 14 if "dinov2" in described else 1
     return patch * max(1, round(size / patch))
+
+
+def is_resizable(name: str) -> bool:
+    """Whether this timm network is a plain vision transformer, whose position embeddings we fit to the image."""
+    import timm  # slow to import, and runs from scratch do without it
+
+    return bool(timm.models.is_model_in_modules(name, ["vision_transformer", "deit"]))
+
+
+def fixed_size(name: str) -> int | None:
+    """The one image size of a timm network that takes no other."""
+    import timm
+
+    described = timm.get_pretrained_cfg(name if timm.models.is_model_pretrained(name) else name.partition(".")[0])
+    is_fixed = described and described.fixed_input_size and not is_resizable(name)
+    return described.input_size[-1] if is_fixed else None
 
 
 def read(backbone: str) -> tuple[Architecture, dict[str, Tensor]]:
@@ -68,17 +83,24 @@ def read(backbone: str) -> tuple[Architecture, dict[str, Tensor]]:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         weights = load_file(folder / "model.safetensors")
         if "architecture" in config:
-            architecture = Architecture(
-                name=config["architecture"],
-                arguments=config.get("model_args", {}),
-                **{key: value for key, value in config.get("pretrained_cfg", {}).items() if key in ("mean", "std")},
-            )
-            return architecture, weights
-        if config.get("model_type") in ("vit", "dinov2"):
-            return _transformers_architecture(config, folder), _timm_names(weights)
+            return _timm_architecture(config), weights
+        if config.get("model_type") in MODEL_TYPES:
+            path = folder / "preprocessor_config.json"
+            preprocessor = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
+            return architecture_of(config, preprocessor), with_timm_names(weights)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise UserError(f"Cannot read the backbone '{backbone}' in {folder}: {error!r}") from error
-    raise UserError(f"The backbone '{backbone}' is neither a timm model nor a ViT or DINOv2 of transformers.")
+    raise UserError(
+        f"The backbone '{backbone}' is neither a timm model nor a ViT, DINOv2 or SigLIP of transformers. "
+        "Any other network can be given as backbone=my_file.py:factory."
+    )
+
+
+def _timm_architecture(config: dict[str, Any]) -> Architecture:
+    name, arguments, stated = config["architecture"], config.get("model_args", {}), config.get("pretrained_cfg", {})
+    if stated.get("fixed_input_size") and not is_resizable(name):
+        arguments = arguments | {"img_size": stated["input_size"][-1]}
+    return Architecture(name=name, arguments=arguments, **{key: stated[key] for key in stated.keys() & {"mean", "std"}})
 
 
 def _bundled(backbone: str) -> Path | None:
@@ -96,6 +118,8 @@ def _missing_files(folder: Path) -> list[str]:
 def _hub_id(backbone: str) -> str:
     if backbone in ALIASES or "/" in backbone:
         return ALIASES.get(backbone, backbone)
+    if backbone.endswith(".py"):
+        raise UserError(f"Name the function too, as in {backbone}:factory.")
     import timm
 
     try:
@@ -132,52 +156,3 @@ def _download(hub_id: str) -> Path:
         "Put its config.json and model.safetensors in a folder, and use --set backbone=FOLDER. "
         "In a deployment, `fedshift deploy backbone` puts them into every bundle."
     )
-
-
-def _transformers_architecture(config: dict[str, Any], folder: Path) -> Architecture:
-    dino = config["model_type"] == "dinov2"
-    statistics: dict[str, Any] = {} if dino else {"mean": (0.5,) * 3, "std": (0.5,) * 3}
-    if (path := folder / "preprocessor_config.json").is_file():
-        stated = json.loads(path.read_text(encoding="utf-8"))
-        statistics |= {key: stated[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in stated}
-    return Architecture(
-        name="vit_small_patch14_dinov2" if dino else "vit_base_patch16_224",
-        arguments={
-            "patch_size": config["patch_size"],
-            "embed_dim": config["hidden_size"],
-            "depth": config["num_hidden_layers"],
-            "num_heads": config["num_attention_heads"],
-            "mlp_ratio": config["mlp_ratio"] if dino else config["intermediate_size"] / config["hidden_size"],
-        },
-        norm_eps=config["layer_norm_eps"],
-        **statistics,
-    )
-
-
-_RENAMES = [
-    (r"^(vit|dinov2)\.", ""),
-    (r"^embeddings\.position_embeddings", "pos_embed"),
-    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
-    (r"^embeddings\.", ""),
-    (r"^encoder\.layer", "blocks"),
-    (r"^layernorm", "norm"),
-    (r"layernorm_before", "norm1"),
-    (r"layernorm_after", "norm2"),
-    (r"attention\.output\.dense", "attn.proj"),
-    (r"attention\.attention", "attn"),
-    (r"intermediate\.dense", "mlp.fc1"),
-    (r"output\.dense", "mlp.fc2"),
-    (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
-]
-
-
-def _timm_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    renamed = {}
-    for key, tensor in weights.items():
-        for pattern, replacement in _RENAMES:
-            key = re.sub(pattern, replacement, key)
-        renamed[key] = tensor
-    for key in [key for key in renamed if ".attn.query." in key]:
-        parts = [renamed.pop(key.replace("query", part)) for part in ("query", "key", "value")]
-        renamed[key.replace("query", "qkv")] = torch.cat(parts)
-    return renamed

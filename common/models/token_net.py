@@ -40,6 +40,7 @@ class TokenNet(nn.Module):
 
     def __init__(self, trunk: Trunk, width: int, classes: int) -> None:
         super().__init__()
+        trunk.require("tokens")
         self.trunk, self.width = trunk, width
         self.register_buffer("tokeniser", nn.Linear(trunk.width, width).weight.detach())  # a 1×1 convolution
         self.class_token = nn.Parameter(0.02 * torch.randn(1, 1, width))

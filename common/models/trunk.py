@@ -1,9 +1,17 @@
 """The trainable part of a backbone, with one interface for transformers and convolutional networks."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from fedshift.common.errors import UserError
+
+Part = Literal["tokens", "blocks"]
+
+
+class MissingPartError(UserError):
+    """A method needs a part that its backbone lacks."""
 
 
 class Trunk(nn.Module):
@@ -19,6 +27,9 @@ class Trunk(nn.Module):
         self.stem, self.blocks, self.norm = stem, nn.ModuleList(blocks), norm
         self.width, self.n_tokens = width, n_tokens
         self.frozen_blocks = 0
+
+    def require(self, part: Part) -> None:
+        """Every backbone has features. A network that needs more of it says so as it is built."""
 
     def split_off(self, count: int) -> nn.Module:
         """Remove the stem and the first `count` blocks, and return them frozen."""
@@ -55,30 +66,81 @@ class Trunk(nn.Module):
         return self.hidden(x)[-1].flatten(2).transpose(1, 2)
 
 
+class ChainTrunk(Trunk):
+    """A network that ends in a pooling layer of its own."""
+
+    def __init__(
+        self,
+        stem: nn.Module,
+        blocks: list[nn.Module],
+        pooling: nn.Module,
+        width: int,
+        n_tokens: int,
+        channels_first: bool,
+    ) -> None:
+        super().__init__(stem, blocks, nn.Identity(), width, n_tokens)
+        self.pooling, self.channels_first = pooling, channels_first
+
+    def pool(self, state: Tensor) -> Tensor:
+        return self.pooling(state)
+
+    def patch_mean(self, state: Tensor) -> Tensor:
+        return self._as_tokens(state).mean(1)
+
+    def tokens(self, x: Tensor) -> Tensor:
+        return self._as_tokens(self.hidden(x)[-1])
+
+    def _as_tokens(self, state: Tensor) -> Tensor:
+        return (state.movedim(1, -1) if self.channels_first else state).flatten(1, -2)
+
+
+class WholeTrunk(Trunk):
+    """A network that cannot be taken apart. It gives features, and is frozen or trained as a whole."""
+
+    def __init__(self, network: nn.Module, width: int) -> None:
+        super().__init__(network, [], nn.Identity(), width, 0)
+
+    def require(self, part: Part) -> None:
+        raise MissingPartError(part)
+
+    def pool(self, state: Tensor) -> Tensor:
+        return state
+
+    def patch_mean(self, state: Tensor) -> Tensor:
+        raise UserError("The method needs the backbone's blocks, but this backbone gives only features.")
+
+    def tokens(self, x: Tensor) -> Tensor:
+        raise UserError("The method needs the backbone's tokens, but this backbone gives only features.")
+
+
 class TransformerTrunk(Trunk):
-    """A vision transformer, whose features are its final class token."""
+    """A vision transformer, whose features are its first token at the end."""
 
     is_transformer = True
-    prefix = 1  # class, distillation and register tokens, which come before the patches
+    prefix = 1  # pooled, class, distillation and register tokens, which come before the patches at the end
 
     def finish(self, state: Tensor, start: int) -> Tensor:
         blocks = self.blocks[start:]
         for block in blocks[:-1]:
             state = block(state)
-        return self.pool(_class_token_only(blocks[-1], state) if blocks else state)
+        return self.pool(_first_token(blocks[-1], state) if blocks else state)
 
     def pool(self, state: Tensor) -> Tensor:
         return self.norm(state[:, 0])
 
     def patch_mean(self, state: Tensor) -> Tensor:
-        return state[:, self.prefix :].mean(1)
+        return state[:, self.prefix - self.n_tokens :].mean(1)
 
     def tokens(self, x: Tensor) -> Tensor:
         return self.norm(self.hidden(x)[-1])
 
 
-def _class_token_only(block: Any, state: Tensor) -> Tensor:
-    """What a timm block makes of the first token. Leaving out the others saves three quarters of its work."""
+def _first_token(block: Any, state: Tensor) -> Tensor:
+    """What a block makes of the first token. In timm's standard block, leaving out the others saves 3/4 of the work."""
+    from timm.models.vision_transformer import Attention, Block
+
+    if type(block) is not Block or type(block.attn) is not Attention or getattr(block.attn, "gate", None):
+        return block(state)
     attention = block.attn
     qkv = attention.qkv(block.norm1(state)).unflatten(-1, (3, attention.num_heads, -1))
     query, key, value = qkv.permute(2, 0, 3, 1, 4)

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import UserError
-from fedshift.common.models.pretrained import Architecture
+from fedshift.common.models.architecture import Architecture
 from fedshift.common.record.tensor_files import load_tensors, save_tensors
 from fedshift.common.scores.calibration import Calibration
 from fedshift.common.wire import Tensors

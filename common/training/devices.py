@@ -88,7 +88,14 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Without instructions for it, bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def mixed_precision(device: torch.device, precision: str) -> torch.autocast:
     """bfloat16 has float32's range, so gradients need no scaling. `auto` uses it on cards that have it natively."""
-    native = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    native = device.type == "cuda" and has_fast_bfloat16(device)
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16" or (precision == "auto" and native))

@@ -7,12 +7,17 @@ from fedshift.common.config.request import normalise
 from fedshift.common.config.settings import is_pretrained
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
+from fedshift.common.outside import file_of
 from fedshift.deploy.bundles import BACKBONES, enrolled
 
 
 def pack_backbone(folder: Path, backbone: str) -> list[Path]:
     """Return the copies, the server's first."""
     sites = [folder / "sites" / name for name in enrolled(folder / "server")]
+    if file_of(backbone):
+        raise UserError(
+            "A backbone's Python file travels with each run. Its weights must be where its code reads them."
+        )
     if not is_pretrained(backbone):
         raise UserError(f"{backbone} has no pretrained weights, so every machine makes it itself.")
     backbone = normalise({"backbone": backbone}, Path.cwd())["backbone"]

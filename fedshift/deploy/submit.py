@@ -9,7 +9,9 @@ from pathlib import Path
 
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import plan
+from fedshift.common.config.settings import Settings
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.outside import file_of
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import mark_ended
 from fedshift.deploy.approval import SHIMS
@@ -30,7 +32,7 @@ def submit(bundle: Path, request: Request) -> None:
     with control(bundle) as client, _scratch_beside(job.out) as scratch:
         outcome = Path(scratch, "outcome")
         config = {"request": replace(request, out=job.out).to_json(), "outcome": str(outcome)}
-        run = client.start(_app_files(job.config.settings.method), config)
+        run = client.start(_app_files(job.config.settings), config)
         try:
             for part in client.log(run):
                 print(part, end="", flush=True)
@@ -55,8 +57,13 @@ def _scratch_beside(out: Path) -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix=".fedshift-", dir=out.parent)
 
 
-def _app_files(method: str) -> dict[str, bytes]:
+def _app_files(settings: Settings) -> dict[str, bytes]:
     files = dict(SHIMS)
-    if (file := Path(method.rpartition(":")[0])).suffix == ".py":
+    named = {file_of(settings.method), file_of(settings.backbone)}
+    for file in map(Path, filter(None, named)):
+        if not file.is_file():
+            raise UserError(f"{file} does not exist.")
+        if file.name in files:
+            raise UserError(f"Two files of this run are called {file.name}. Rename one.")
         files[file.name] = file.read_bytes()
     return files

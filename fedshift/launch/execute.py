@@ -11,6 +11,7 @@ from fedshift.common.config.resolve import Job, plan
 from fedshift.common.config.settings import is_pretrained
 from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import locate
+from fedshift.common.outside import file_of
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.training.devices import device_warning
 from fedshift.launch.console import ConsoleObserver
@@ -34,8 +35,8 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         RunFolder(job.out).require_unused()
     with ConsoleObserver(on_start) as observer:
         # The workers would find the same faults, but only after the engine has started.
-        if is_pretrained(job.config.settings.backbone):
-            locate(job.config.settings.backbone)
+        if is_pretrained(backbone := job.config.settings.backbone) and not file_of(backbone):
+            locate(backbone)
         if warning := device_warning(job.config.settings.device):  # Ray hides an unusable card from its workers.
             observer.warn(warning)
         observer.say("Reading the images.")

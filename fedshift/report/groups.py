@@ -44,6 +44,7 @@ class Record:
             values["precision"] = values["precision"].replace("auto", "fp32")
         if self.results.dataset in ("demo", "office-caltech10", "pacs"):  # None of them is split by lists.
             del values["split-lists"]
+        del values["cache-precision"]  # It moves an accuracy by less than another seed does.
         if is_pretrained(values["backbone"]):
             del values["backbone-width"]
         if values["backbone"] != RANDOM_BACKBONE:

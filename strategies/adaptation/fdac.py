@@ -66,11 +66,15 @@ def candidate_blocks(choice: str, trunk: Trunk) -> list[int]:
         if not 1 <= places[0] <= places[-1] <= count:
             raise UserError(f"blocks={choice}, but the trainable blocks are {frozen + 1} to {frozen + count}.")
         if not trunk.is_transformer and places != [count]:
-            raise UserError(f"blocks={choice}, but on a ResNet only the last block ({frozen + count}) can be used.")
+            raise UserError(
+                f"blocks={choice}, but without a plain transformer only the last block ({frozen + count}) can be used."
+            )
         return places
     if not trunk.is_transformer:
         if choice != "late":
-            raise UserError(f"blocks={choice} needs a transformer. On a ResNet, only the last block is used.")
+            raise UserError(
+                f"blocks={choice} needs a plain transformer. On other backbones, only the last block is used."
+            )
         return [count]
     places, middle = list(range(1, count + 1)), max(count // 2 - 1, 0)
     return {"early": places[: middle or 1], "late": places[middle:]}.get(choice, places)
@@ -166,5 +170,6 @@ class FDAC(AdaptationMethod):
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         if setup.options.lambda1 and setup.options.augmentation == "domain":
+            trunk.require("blocks")
             candidate_blocks(setup.options.blocks, trunk)  # A bad choice is refused before any training.
         return Network(trunk, len(setup.classes))

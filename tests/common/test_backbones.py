@@ -10,6 +10,7 @@ from fedshift.client_app.site import SimulatedSite
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
 from fedshift.common.models.backbone import build_backbone
+from fedshift.common.models.fast_frozen import FastFrozen
 from fedshift.common.training.pixels import normalise
 from fedshift.datasets.folders import image_files
 from fedshift.predict import Predictor
@@ -25,7 +26,7 @@ def pixels(size):
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "mean"), [("dinov2-small", 168, 0.485), ("dinov2-small", 224, 0.485), ("vit-b16", 224, 0.5)]
+    ("name", "size", "mean"), [("dinov2-small", 168, 0.485), ("dinov2-base", 224, 0.485), ("vit-b16", 224, 0.5)]
 )
 @torch.no_grad()
 def test_converted_weights_agree_with_transformers(name, size, mean):
@@ -38,6 +39,123 @@ def test_converted_weights_agree_with_transformers(name, size, mean):
     x = ours.prepare(images)
     torch.testing.assert_close(ours.trunk.tokens(x), expected, atol=2e-3, rtol=1e-3)
     torch.testing.assert_close(ours.trunk(x), expected[:, 0], atol=2e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_siglip_agrees_with_transformers():
+    from transformers import SiglipVisionModel
+
+    oracle = SiglipVisionModel.from_pretrained(hub_backbone("siglip")).eval()
+    ours, images = backbone(backbone="google/siglip-base-patch16-224", image_size=224), pixels(224)
+    expected = oracle(normalise(images, (0.5,) * 3, (0.5,) * 3))
+    x = ours.prepare(images)
+    torch.testing.assert_close(ours.trunk(x), expected.pooler_output, atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(ours.trunk.tokens(x)[:, 1:], expected.last_hidden_state, atol=2e-3, rtol=1e-3)
+
+
+def saved_by_timm(folder, name, **arguments):
+    """Random weights everywhere, so that no layer can be left out unnoticed."""
+    network = timm.create_model(name, **arguments).eval()
+    for parameter in network.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    timm.models._hub.save_for_hf(network, folder, model_args=arguments, safe_serialization=True)
+    return network
+
+
+SMALL_VIT = {"depth": 2, "embed_dim": 48}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "size", "blocks"),
+    [
+        ("convnext_atto", {}, 168, 4),
+        ("efficientnet_b0", {}, 168, 7),
+        ("swin_tiny_patch4_window7_224", {"depths": [1, 1, 1, 1], "embed_dim": 24}, 224, 4),
+        ("vit_base_patch32_clip_224.openai", SMALL_VIT, 224, 2),
+        ("vit_base_patch16_siglip_224.webli", SMALL_VIT, 224, 2),
+        ("vit_medium_patch16_gap_240", SMALL_VIT, 240, 2),
+        ("vit_small_patch16_18x2_224", SMALL_VIT, 224, 2),
+        ("mobilenetv3_small_050", {}, 168, 6),
+        ("eva02_tiny_patch14_224", SMALL_VIT, 224, 0),
+    ],
+)
+@torch.no_grad()
+def test_each_family_agrees_with_timm_at_a_size_that_fits(tmp_path, name, arguments, size, blocks):
+    oracle = saved_by_timm(tmp_path, name, **arguments)
+    chosen = {"image_size": size} if name.startswith("vit") else {}
+    for trainable in ("all", min(blocks, 1), 0):
+        settings = configure(method="source-only", preset="cpu", data="x", backbone=str(tmp_path), **chosen).settings
+        assert settings.image_size == size
+        ours, images = build_backbone(settings.model_copy(update={"trainable_blocks": trainable})), pixels(size)
+        x = normalise(images, oracle.pretrained_cfg["mean"], oracle.pretrained_cfg["std"])
+        expected = oracle.forward_head(oracle.forward_features(x), pre_logits=True)
+        trunk = ours.trunk.eval()
+        torch.testing.assert_close(trunk(ours.prepare(images)), expected, atol=1e-4, rtol=1e-3)
+        assert len(trunk.blocks) + trunk.frozen_blocks == blocks
+        if blocks:
+            assert trunk.tokens(ours.prepare(images)).shape == (2, trunk.n_tokens, trunk.width)
+            assert trunk.patch_mean(trunk.hidden(ours.prepare(images))[-1]).shape == expected.shape
+
+
+def test_a_backbone_of_one_size_says_so(tmp_path):
+    assert pretrained.fitting_size("swin_tiny_patch4_window7_224.ms_in1k", 168) == 224
+    assert pretrained.fitting_size("timm/swinv2_tiny_window8_256.ms_in1k", 168) == 256
+    saved_by_timm(tmp_path, "swin_tiny_patch4_window7_224", depths=[1, 1, 1, 1], embed_dim=24)
+    with pytest.raises(UserError, match="Use --set image-size=224"):
+        backbone(backbone=str(tmp_path), image_size=64)
+
+
+OWN = """
+from torch import nn
+
+def layers():
+    network = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    network.mean, network.std = 0.5, 0.25
+    return network
+
+class Whole(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 8)
+
+    def forward(self, x):
+        return super().forward(x.mean((2, 3)))
+
+def maps():
+    return nn.Conv2d(3, 8, 3)
+"""
+
+
+@pytest.mark.parametrize(("method", "factory"), [("finetune", "layers"), ("fedridge", "Whole"), ("fedavg", "Whole")])
+def test_a_users_own_backbone_trains_and_predicts(run, digits, tmp_path, method, factory):
+    (tmp_path / "own.py").write_text(OWN)
+    finished = run(method, {"backbone": f"{tmp_path / 'own.py'}:{factory}", "trainable-blocks": 0})
+    predictor = Predictor(finished.folder)
+    assert predictor.backbone.architecture.std == ((0.25,) * 3 if factory == "layers" else (0.229, 0.224, 0.225))
+    assert len(predictor.predict(image_files(digits / "tinted"))) == 24
+
+
+@pytest.mark.parametrize(
+    ("method", "factory", "message"),
+    [
+        ("finetune", "Whole", "finetune needs a backbone with tokens"),
+        ("fdac", "Whole", "fdac needs a backbone with blocks"),
+        ("fedavg", "maps", r"must give a \(batch, features\) tensor"),
+        ("fedavg", "absent", "Cannot make the backbone"),
+    ],
+)
+def test_a_backbone_that_lacks_what_is_needed_is_named(tmp_path, method, factory, message):
+    (tmp_path / "own.py").write_text(OWN)
+    config = configure(method=method, backbone=f"{tmp_path / 'own.py'}:{factory}", trainable_blocks="all")
+    with pytest.raises(UserError, match=message):
+        config.build(("a", "b"))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("plain", 1e-5), ("fp32", 1e-5), ("bf16", 0.1)])
+def test_fast_frozen_blocks_agree_and_do_not_depend_on_the_batch(tiny_vit, precision, tolerance):
+    ours, images = backbone(image_size=16, **tiny_vit), torch.cat([pixels(16) for _ in range(4)])
+    fast = FastFrozen(ours, torch.device("cpu"), precision)
+    torch.testing.assert_close(fast(images).float(), ours.prepare(images), atol=tolerance, rtol=tolerance)
+    assert torch.equal(fast(images)[3:5], fast(images[3:5]))
 
 
 @torch.no_grad()
@@ -96,11 +214,11 @@ def test_cached_and_uncached_frozen_blocks_agree_and_each_image_is_computed_once
         images = site.images({"plain": torch.arange(9).numpy(), "slanted": torch.arange(3, 8).numpy()}, True)
         return next(images.subset(torch.tensor([12, 0, 9, 3, 13])).in_order()).x
 
-    cold = outputs()
+    cold = outputs(cache_precision="fp32")
     torch.testing.assert_close(cold, outputs(cache_frozen=False), atol=2e-3, rtol=1e-3)
     computed, compute = [], FrozenCache._compute
     monkeypatch.setattr(FrozenCache, "_compute", lambda self, rows: computed.append(len(rows)) or compute(self, rows))
-    assert torch.equal(cold, outputs())
+    assert torch.equal(cold, outputs(cache_precision="fp32"))
     assert computed == [1, 1]  # one image per domain, to learn the shape
 
 
