@@ -11,6 +11,7 @@ import torch
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedshift.client_app.evidence import examine, summarise
 from fedshift.client_app.node import Node
 from fedshift.client_app.order import Order
 from fedshift.client_app.privacy.disclosure import take_step
@@ -26,7 +27,7 @@ from fedshift.common.errors import DiskFullError, UserError
 from fedshift.common.flower import codes
 from fedshift.common.method import Tensors
 from fedshift.common.sites import Charter, Software
-from fedshift.common.wire import REFUSAL, WEIGHTS, unpack_all
+from fedshift.common.wire import EVIDENCE, REFUSAL, SUMMARY, WEIGHTS, unpack_all
 from fedshift.strategies import find_method
 
 app = ClientApp()
@@ -76,6 +77,16 @@ def evaluate(message: Message, context: Context) -> Message:
 @app.evaluate("counts")
 def counts(message: Message, context: Context) -> Message:
     return _answer(message, context, _ordered(count_scores))
+
+
+@app.evaluate(SUMMARY)
+def summary(message: Message, context: Context) -> Message:
+    return _answer(message, context, _ordered(summarise))
+
+
+@app.evaluate(EVIDENCE)
+def evidence(message: Message, context: Context) -> Message:
+    return _answer(message, context, _ordered(examine))
 
 
 @lru_cache(maxsize=1)

@@ -31,7 +31,7 @@ from fedshift.common.wire import Tensors
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.site_data import SiteData, describe_site
 
-_AGREED = ("domains", "target", "hold-out", "privacy-unit")  # the settings that the sites' reports complete
+_AGREED = ("domains", "target", "hold-out", "privacy-unit", "class-tasks")  # what the sites' reports complete
 
 
 class RealSite(Site):
@@ -134,6 +134,10 @@ class RealSite(Site):
                 partial.rename(self.folder.sites)
         return self.folder.sites
 
+    def keep_summary(self, summary: Tensors) -> None:
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        save_tensors(self.folder.summary, summary)
+
     def keep(self, order: Order, weights: Tensors) -> None:
         """Write a folder that `fedshift predict` opens, and at the target, a label for each of its images."""
         model, backbone, classes = self.own_model(order, weights), self.backbone, self.corpus.classes
@@ -148,6 +152,4 @@ class RealSite(Site):
             images = self.images({name: np.arange(len(paths)) for name, paths in self.data.paths.items()}, False)
             paths = [Path(path) for paths in self.data.paths.values() for path in paths]
             probabilities, labels = (order.calibration or Calibration()).decide(images.outputs(model))
-            write_atomically(
-                self.folder.path / "predictions.csv", as_csv(labelled(paths, classes, probabilities, labels))
-            )
+            write_atomically(self.folder.predictions, as_csv(labelled(paths, classes, probabilities, labels)))

@@ -1,5 +1,6 @@
 """Scoring a client's held-out images. No method's client half runs here, so a target's labels stay out of its reach."""
 
+import numpy as np
 import torch
 from flwr.app import MetricRecord, RecordDict
 
@@ -21,12 +22,18 @@ def tally(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
     disclosure = Disclosure(site, order, received)
     is_masked = disclosure.masks_scores()
     model, counted = site.own_model(order, received[WEIGHTS]), Tally()
+    new_classes = [label for label, task in enumerate(site.config.settings.class_tasks) if task == order.task > 0]
     for domain, rows in (scored := site.population[order.client].scored[order.task]).items():
         with seeded(site.config.settings.seed, "score", order.client):
             predicted = site.images({domain: rows}, labelled=False).outputs(model).argmax(1).cpu().numpy()
         name = site.dealer.scored_as(order.client, domain)
-        counted.correct[name] += int((predicted == site.corpus.domains[domain].labels[rows]).sum())
+        labels = site.corpus.domains[domain].labels[rows]
+        counted.correct[name] += int((predicted == labels).sum())
         counted.total[name] += len(rows)
+        if new_classes:
+            is_new = np.isin(labels, new_classes)
+            counted.new_correct[name] += int((predicted == labels)[is_new].sum())
+            counted.new_total[name] += int(is_new.sum())
     if is_masked:
         return _packed(disclosure.of_scores({"correct": torch.tensor(counted.correct.total())}, scored))
     return RecordDict({"metrics": MetricRecord(counted.as_metrics())})

@@ -7,47 +7,35 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from fedshift.client_app.feeds import Feeds
-from fedshift.client_app.frozen_cache import FrozenCache
+from fedshift.client_app.loader import Loader
 from fedshift.client_app.order import Order
 from fedshift.client_app.privacy.identity import Identity
 from fedshift.client_app.privacy.policy import Policy
 from fedshift.client_app.store import StateStore
-from fedshift.common.activity import activity
 from fedshift.common.config.resolve import Config
-from fedshift.common.method import Images, Setup, Trunk
-from fedshift.common.models.backbone import Backbone
-from fedshift.common.models.fast_frozen import FastFrozen
+from fedshift.common.method import Setup, Trunk
+from fedshift.common.models.axes import hide_classes
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.tensor_files import save_tensors
-from fedshift.common.training.devices import can_compile, device_warning, pick_device
+from fedshift.common.training.devices import can_compile, device_warning
 from fedshift.common.training.normalisation import measure_statistics
-from fedshift.common.training.pixels import centre_crop, random_crop
 from fedshift.common.wire import Tensors
-from fedshift.datasets.corpus import Corpus
-from fedshift.datasets.population import Dealer, Holdings, Rows, count
+from fedshift.datasets.population import Dealer, Holdings, Rows
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.simulation import deal, load_corpus
 
 LOCAL = "fedshift/local weights"  # their record in a client's stored state
 
 
-class Site(ABC):
-    corpus: Corpus
+class Site(Loader, ABC):
     population: dict[str, Holdings]  # the clients that it can play
     policy: Policy
     identity: Identity
     run_name: str
     terms: str  # a hash of all that the server has said of the run, on which the clients of a masked sum must agree
-
-    def __init__(self, config: Config) -> None:
-        self.config, self.device = config, pick_device(config.settings.device)
-        self.feeds = Feeds.on(self.device)
-        self._frozen: dict[str, FrozenCache] = {}
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -64,6 +52,9 @@ class Site(ABC):
     @abstractmethod
     def private_folder(self, order: Order) -> Path:
         """For the client's ledgers, and its secrets during a masked sum."""
+
+    def keep_summary(self, summary: Tensors) -> None:
+        """Save the summary of the sources' features beside the target's final model."""
 
     def own_names(self, domains: Iterable[str]) -> list[str]:
         """A ledger must know a domain again, however the next run spells it."""
@@ -87,14 +78,6 @@ class Site(ABC):
         return self.on_device(self.state_store(order).load(order.step, at_least=order.stored.get(order.client)))
 
     @cached_property
-    def backbone(self) -> Backbone:
-        activity.begin("building the network")
-        backbone = self.config.build_backbone()
-        if backbone.frozen is not None:
-            backbone.frozen.to(self.device)
-        return backbone
-
-    @cached_property
     def setup(self) -> Setup:
         return self.config.setup(self.corpus.classes)
 
@@ -113,7 +96,7 @@ class Site(ABC):
 
     def own_model(self, order: Order, weights: Tensors) -> nn.Module:
         """The global weights with the client's own. One that has never trained measures statistics on its images."""
-        model = self.fresh_model()
+        model = self.fresh_model(order.task)
         own = self.load_state(order).get(LOCAL) if self.local else {}
         model.load_state_dict(weights | (self.local_part(model.state_dict()) if own is None else own))
         holdings = self.population[order.client]
@@ -122,70 +105,15 @@ class Site(ABC):
             measure_statistics(model, self.local, self.images(rows, labelled=False))
         return model
 
-    def fresh_model(self) -> nn.Module:
-        """A copy, so that nothing which one client does to its model can reach the next."""
-        model = copy.deepcopy(self._untrained)
-        if self.config.settings.compile and can_compile(self.device):
+    def fresh_model(self, task: int | None = None) -> nn.Module:
+        """A copy, so that no client's changes reach the next. It knows the classes of `task`, by default the last."""
+        model, settings = copy.deepcopy(self._untrained), self.config.settings
+        hide_classes(model, settings.awaited(len(settings.domains) - 1 if task is None else task))
+        if settings.compile and can_compile(self.device):
             # Block by block, since methods call into the middle of a trunk.
             for block in (b for trunk in model.modules() if isinstance(trunk, Trunk) for b in trunk.blocks):
                 block.compile()
         return model
-
-    def images(self, rows: Rows, labelled: bool) -> Images:
-        names, flat = list(rows), np.concatenate(list(rows.values()))
-        owners = np.repeat(np.arange(len(names)), [len(part) for part in rows.values()])
-
-        def read(index: Tensor) -> Tensor:
-            if len(names) == 1:
-                return self._stored(names[0], flat[index.numpy()])
-            chosen, owner = flat[index.numpy()], owners[index.numpy()]
-            stored = torch.cat([self._stored(names[part], chosen[owner == part]) for part in np.unique(owner)])
-            return stored[np.argsort(np.argsort(owner, kind="stable"))]  # back to the order that was asked for
-
-        feed = self.feeds.feed(tuple((name, part.tobytes()) for name, part in rows.items()), read, len(flat))
-
-        def load(index: Tensor, augmented: bool) -> Tensor:
-            activity.advance(len(index))
-            return feed(index).float() if self._caches_frozen else self._prepare(feed(index), augmented)
-
-        labels = np.concatenate([self.corpus.domains[name].labels[part] for name, part in rows.items()])
-        balanced = self.config.settings.class_weight == "balanced"
-        return Images(
-            load, len(flat), torch.from_numpy(labels) if labelled else None, feed.ahead, balanced, self._shares(rows)
-        )
-
-    def _shares(self, rows: Rows) -> Tensor | None:
-        settings = self.config.settings
-        if settings.epsilon is None:
-            return None
-        if settings.privacy_unit != "group":
-            return torch.ones(count(rows), dtype=torch.float64)
-        units = np.concatenate([self.corpus.domains[name].group_of(part) for name, part in rows.items()])
-        _, member, sizes = np.unique(units, return_inverse=True, return_counts=True)
-        return torch.from_numpy(1 / sizes[member])
-
-    @property
-    def _caches_frozen(self) -> bool:
-        settings = self.config.settings
-        return settings.cache_frozen and settings.augment == "none" and self.backbone.frozen is not None
-
-    @cached_property
-    def _fast_frozen(self) -> FastFrozen:
-        return FastFrozen(self.backbone, self.device, self.config.settings.cache_precision)
-
-    def _stored(self, domain: str, rows: np.ndarray) -> Tensor:
-        pixels = self.corpus.domains[domain].pixels
-        if not self._caches_frozen:
-            return torch.from_numpy(pixels.take(rows))
-        if domain not in self._frozen:
-            self._frozen[domain] = FrozenCache(pixels, self._fast_frozen, self.device)
-        return self._frozen[domain][rows]
-
-    def _prepare(self, pixels: Tensor, augmented: bool) -> Tensor:
-        settings = self.config.settings
-        if augmented and settings.augment != "none":
-            pixels = random_crop(pixels, settings.image_size, flip=settings.augment == "crop-flip")
-        return self.backbone.prepare(centre_crop(pixels, settings.image_size))
 
 
 class SimulatedSite(Site):

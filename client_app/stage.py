@@ -26,7 +26,7 @@ def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordD
     if count(rows) < settings.min_shard:
         return RecordDict({"metrics": MetricRecord({WITHHELD: count(rows)})})
     activity.begin("training")
-    model, state = site.fresh_model(), site.load_state(order)
+    model, state = site.fresh_model(order.task), site.load_state(order)
     template = model.state_dict()
     own = state.pop(LOCAL, None) or {key: template[key].clone() for key in site.local}
     if WEIGHTS in received:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from fedshift.common.errors import UserError
 from fedshift.common.files import files_key, flush, naming_a_full_disk, write_atomically
 
-_KIND = re.compile(r"(archives|demo|extracted|frozen|pixels)-\d+")  # FEDSHIFT_CACHE may hold other things too.
+_KIND = re.compile(r"(archives|demo|extracted|frozen|objects|pixels)-\d+")  # FEDSHIFT_CACHE may hold other things too.
 _FEW_FILES = 16
 
 

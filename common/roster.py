@@ -30,6 +30,8 @@ class Roster(BaseModel, frozen=True):
     # Of each domain whose test images are cut from its own: a later run can score it only while it is unchanged.
     cut: dict[str, str]
     earlier: str = ""  # the fingerprint that a run on the earlier domains alone would have
+    class_tasks: tuple[int, ...] = ()  # as in the settings
+    held: dict[str, tuple[str, ...]] = {}  # the domains of each real site
     has_groups: bool = False
     notes: tuple[str, ...] = ()  # what the user should be warned of
     account: Account = Account()

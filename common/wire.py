@@ -12,6 +12,9 @@ from torch import Tensor
 Tensors = dict[str, Tensor]
 
 WEIGHTS = "weights"
+START = "start"  # the weights before adaptation
+SUMMARY = "summary"  # sums of the training images' features
+EVIDENCE = "evidence"  # what a target can tell without labels
 RESERVED = frozenset({"config", "metrics"})  # the names of the records in a message that are not tensors
 REFUSAL = "fedshift refuses: "  # Starts the reason of an error reply that the user can mend.
 WITHHELD = "withheld"  # The only metric of a client that has too few images to answer: their number.

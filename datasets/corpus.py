@@ -1,15 +1,16 @@
 """All the images of a run, decoded, with one list of classes for every domain."""
 
 import hashlib
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fedshift.common.classes import agree_on_classes
 from fedshift.common.config.reading import Reading
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
-from fedshift.common.names import agree, check_classes
 from fedshift.common.roster import Account
 from fedshift.common.text import shown
 from fedshift.common.training.pixels import stored_side
@@ -32,6 +33,12 @@ class Domain:
     validation: np.ndarray  # likewise
     groups: np.ndarray | None = None  # a number for each image's group, which depends on the group's name alone
     salt: str = ""  # a real site's secret, for `lots`
+    ranks: np.ndarray | None = None  # of the classes in name order, if their ids are in another
+
+    @property
+    def strata(self) -> np.ndarray:
+        """The labels by which it is split. They do not depend on whether a class came in this run or an earlier."""
+        return self.labels if self.ranks is None else self.ranks[self.labels]
 
     @property
     def train(self) -> np.ndarray:
@@ -41,7 +48,9 @@ class Domain:
         """Data without validation images and groups keeps the fingerprints that it has in stored runs."""
         validation = self.validation.tobytes() if self.validation.any() else b""
         groups = b"" if self.groups is None else self.groups.tobytes()
-        return self.pixels.digests.tobytes() + self.labels.tobytes() + validation + groups
+        order = self.strata[np.unique(self.labels, return_index=True)[1]].argsort()
+        reordered = order.tobytes() if (np.diff(order) < 0).any() else b""
+        return self.pixels.digests.tobytes() + self.labels.tobytes() + validation + groups + reordered
 
     def group_of(self, rows: np.ndarray) -> np.ndarray:
         """In a domain without groups, an image shares one only with its copies."""
@@ -101,18 +110,34 @@ def corpus_of(dataset: Dataset, settings: Settings, choose_target: Callable[[lis
         raise UserError(f"There is no new domain to learn: the run in --init-from has learnt {', '.join(earlier)}.")
     target = choose_target(list(dataset.domains))
     require_labels(dataset.domains, target)
-    held = dataset.labels
-    agreement = agree(held, target, settings.earlier_classes or settings.classes, settings.reading)
-    check_classes(agreement, held, target, settings.classes)
+    agreement = agree_on_classes(dataset.labels, target, settings)
     notes = [*agreement.notes, *dataset.notes, *warn_of_masks(dataset.domains)]
     if absent := [name for name in settings.classes if name not in agreement.spellings.values()]:
         notes.append(f"There are no images of these chosen classes: {', '.join(absent)}.")
     ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
+    if settings.deal_classes:
+        _deal_classes(dataset, ids, len(agreement.classes))
     domains, skipped = decode_domains(dataset, ids, settings, stored_side(settings.image_size, settings.augment))
+    domains = with_ranks(domains, agreement.classes, settings)
     if skipped:
         notes.append(f"{name_unreadable(skipped)}\nThey are left out, as skip-unreadable=true.")
     account = dataset.account(agreement.classes).model_copy(update={"listing": listing})
     return Corpus(domains, agreement.classes, target, earlier, tuple(notes), account)
+
+
+def _deal_classes(dataset: Dataset, ids: dict[str, int], classes: int) -> None:
+    """Each domain keeps the classes of the tasks before it, and brings its even share of the others."""
+    for task, name in enumerate(dataset.domains, 1):
+        arrived = max(2, math.ceil(classes * task / len(dataset.domains)))
+        wanted = {label for label, place in ids.items() if place < arrived}
+        dataset.keep(name, lambda item: item.label in wanted, formats.OTHER_CLASS)  # noqa: B023
+
+
+def with_ranks(domains: dict[str, Domain], classes: tuple[str, ...], settings: Settings) -> dict[str, Domain]:
+    if settings.classes or not settings.earlier_classes or not settings.growing_classes:
+        return domains
+    ranks = np.array([sorted(classes).index(name) for name in classes])
+    return {name: replace(domain, ranks=ranks) for name, domain in domains.items()}
 
 
 def decode_domains(

@@ -30,15 +30,21 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MO
 
 
 def decode(path: Path | str, side: int, reading: Reading = _DEFAULT) -> np.ndarray:
-    """One image as (side, side, 3): upright, with transparency laid on white, and fitted to a square."""
     with open(path, "rb") as file:  # noqa: PTH123
-        image = Image.fromarray(read_dicom(path, MOST_PIXELS)) if is_dicom(file) else _picture(file, reading.pixel_rule)
+        image = (
+            Image.fromarray(read_dicom(path, MOST_PIXELS)) if is_dicom(file) else read_picture(file, reading.pixel_rule)
+        )
+    return as_square(image, side, reading)
+
+
+def as_square(image: Image.Image, side: int, reading: Reading) -> np.ndarray:
+    """As (side, side, 3), with transparency laid on white."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(_fitted(image.convert("RGB"), side, reading.fit))
 
 
-def _picture(file: BinaryIO, rule: int) -> Image.Image:
+def read_picture(file: BinaryIO, rule: int) -> Image.Image:
     with Image.open(file, formats=_FORMATS) as opened:
         if opened.width * opened.height > MOST_PIXELS:
             raise OverflowError

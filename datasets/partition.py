@@ -60,10 +60,10 @@ class Splitter:
             return rows[~is_held], rows[is_held]
         rng = generator(seed, purpose, name)
         if domain.groups is None or not len(rows):
-            return hold_out(rows, domain.labels, fraction, rng)
+            return hold_out(rows, domain.strata, fraction, rng)
         _require_groups(name, domain.groups[rows], 2)
         shares = np.array([1 - fraction, fraction])
-        kept, held = deal_groups(rows, domain.labels, domain.groups, shares, rng, self._placed[purpose])
+        kept, held = deal_groups(rows, domain.strata, domain.groups, shares, rng, self._placed[purpose])
         return kept, held
 
     def _fold(self, name: str, domain: Domain, folds: int) -> tuple[np.ndarray, np.ndarray]:
@@ -74,7 +74,7 @@ class Splitter:
             is_held = (folds * domain.lots(self._settings.split_seed, "folds")).astype(int) == self._settings.fold - 1
             return rows[~is_held], rows[is_held]
         rng = generator(self._settings.split_seed, "folds", name)
-        test = deal_groups(rows, domain.labels, groups, np.ones(folds), rng, self._placed["folds"])
+        test = deal_groups(rows, domain.strata, groups, np.ones(folds), rng, self._placed["folds"])
         return np.setdiff1d(rows, test[self._settings.fold - 1]), test[self._settings.fold - 1]
 
 

@@ -79,6 +79,10 @@ class Dealer(ABC):
         """What a method finds in its client's `held`."""
         return tuple(sorted({self.settings.domains.index(self.scored_as(client, domain)) for domain in rows}))
 
+    def class_tasks(self, corpus: Corpus) -> tuple[int, ...]:
+        """The task in which each class arrives, if they differ."""
+        return ()
+
     def remarks(self, corpus: Corpus) -> list[str]:
         """What the user of a simulation should be warned of."""
         return []
@@ -99,10 +103,11 @@ class Dealer(ABC):
             classes=corpus.classes,
             target=corpus.target,
             hold_out=self.settings.hold_out,
+            class_tasks=self.class_tasks(corpus),
             members=tuple(member(name, population[name]) for name in sorted(population)),
             fingerprint=corpus.fingerprint(),
             cut={name: domain.fingerprint() for name, domain in corpus.domains.items() if not domain.test.any()},
-            earlier=replace(corpus, domains=earlier).fingerprint(),
+            earlier=replace(corpus, domains=earlier, classes=self.settings.earlier_classes).fingerprint(),
             has_groups=any(domain.groups is not None for domain in corpus.domains.values()),
             notes=(*corpus.notes, *self.remarks(corpus)),
             account=corpus.account,

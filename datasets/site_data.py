@@ -12,7 +12,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.names import agree
 from fedshift.common.sites import DomainReport
 from fedshift.common.training.pixels import stored_side
-from fedshift.datasets.corpus import UNLABELLED, Corpus, decode_domains
+from fedshift.datasets.corpus import UNLABELLED, Corpus, decode_domains, with_ranks
 from fedshift.datasets.population import Holdings
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.sources import Dataset, read_dataset
@@ -61,7 +61,7 @@ class SiteData:
             ]
         )
         domains = {name: replace(domain, labels=ids[domain.labels]) for name, domain in self.domains.items()}
-        domains, holdings = dealer_for(settings).enrol(self.name, domains)
+        domains, holdings = dealer_for(settings).enrol(self.name, with_ranks(domains, classes, settings))
         return Corpus(domains, classes, settings.target), holdings
 
 

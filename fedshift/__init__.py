@@ -8,10 +8,10 @@ _here = _Path(__file__).resolve().parent
 if not (_here / "common").is_dir():
     __path__.append(str(_here.parent))
 
-from fedshift.api import Run, load, run  # noqa: E402
+from fedshift.api import Run, compare, load, run  # noqa: E402
 from fedshift.common.errors import RunError, UserError  # noqa: E402
 from fedshift.common.version import VERSION as _VERSION  # noqa: E402
 
 __version__ = _VERSION
 
-__all__ = ["Run", "RunError", "UserError", "load", "run"]
+__all__ = ["Run", "RunError", "UserError", "compare", "load", "run"]

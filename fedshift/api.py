@@ -1,9 +1,10 @@
-"""For notebooks: start a run, load one, and predict. Nothing here imports torch until it is needed."""
+"""For notebooks: start a run, load one, and use its model. Nothing here imports torch until it is needed."""
 
 import json
 import subprocess
 import tempfile
 import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
@@ -15,7 +16,11 @@ from fedshift.common.record.predictions import Prediction
 from fedshift.common.record.results import read_results
 
 if TYPE_CHECKING:
+    from fedshift.common.config.reading import FileSettings
     from fedshift.predict import Predictor
+    from fedshift.whole_model import WholeModel
+
+Data = str | PathLike[str] | Mapping[str, Any]
 
 
 class Run:
@@ -43,21 +48,47 @@ class Run:
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         return [json.loads(line) for line in lines if line.endswith(b"\n")]
 
-    def predict(self, *paths: str | PathLike[str], **settings: Any) -> list[Prediction]:
+    def predict(self, *paths: Any, **settings: Any) -> list[Prediction]:
         """The path, label and confidence of each image in these files, folders and manifests.
 
+        PIL images, arrays, and batches or lists of them work too. Their place among those given stands for a path.
         `settings` say how to read files, as in `skip_unreadable=True`. A warning counts the files that are left out.
         """
-        from fedshift.common.config.reading import FileSettings
-        from fedshift.common.config.validation import validate
-
-        if not paths:
+        if not (given := list(_one_by_one(paths))):
             return []
-        given = [Path(path).expanduser() for path in paths]
-        predictions, _, remarks = self._predictor.predict_files(given, validate(FileSettings, settings))
-        for remark in remarks:
-            warnings.warn(remark, stacklevel=2)
-        return predictions
+        with tempfile.TemporaryDirectory(prefix="fedshift-") as scratch:
+            files = [_as_file(each, Path(scratch, str(place))) for place, each in enumerate(given)]
+            predictions, _, remarks, _ = self._predictor.predict_files(files, _file_settings(settings))
+        _warn(remarks)
+        return [p._replace(path=Path(p.path.name)) if p.path.parent == Path(scratch) else p for p in predictions]
+
+    def model(self) -> "WholeModel":
+        """A `torch.nn.Module` on the CPU, from images to logits. It has `classes`, and `preprocess(image)`."""
+        from fedshift.whole_model import WholeModel
+
+        return WholeModel(self._predictor)
+
+    def evaluate(self, data: Data, split: str | None = None, **settings: Any) -> dict[str, Any]:
+        """The scores on labelled images, as `fedshift evaluate --json` prints them."""
+        from fedshift.common.scores.verdict import warnings_about
+        from fedshift.evaluate import evaluate
+
+        files = _file_settings(settings)
+        evaluation, (_, *remarks) = evaluate(self.folder, _path_of(data), files, self._device, self._site, split)
+        _warn([*remarks, *warnings_about(evaluation)])
+        return evaluation.as_json()
+
+    def adapt(self, data: Any, *, out: str | PathLike[str], **settings: Any) -> "Run":
+        """Do what `fedshift adapt` does. `data` is a path, or one site's images in memory."""
+        from fedshift.adapt import adapt
+
+        values = {"device": self._device} | _values(settings)
+        if not isinstance(data, str | PathLike):
+            data = data if isinstance(data, Mapping) else {"new site": data}
+            values.setdefault("target", ", ".join(map(str, data)))
+        adapted = adapt(self.folder, _path_of(data), _path_of(out), values, self._site)
+        _warn([*adapted.remarks, *adapted.evidence.warnings])
+        return Run(out, self._device)
 
     @cached_property
     def _predictor(self) -> "Predictor":
@@ -72,11 +103,37 @@ def load(folder: str | PathLike[str], device: str = "auto", site: str | None = N
 
 
 def run(*, out: str | PathLike[str], resume: bool = False, quiet: bool = False, **settings: Any) -> Run:
-    """Do what `fedshift run` does, in another process, and wait for it. Spell `local-epochs` as `local_epochs`."""
+    """Do what `fedshift run` does, and wait for it. Spell `local-epochs` as `local_epochs`.
+
+    `data` may be a dict of datasets or arrays, by site. `method` may be a class, which then runs in this process.
+    """
+    values, folder = _values(settings), _path_of(out)
+    if isinstance(settings.get("method"), type):
+        from fedshift.launch.in_process import run_here
+
+        run_here(gather(None, {"engine": "inline"} | values, folder, resume), quiet)
+    else:
+        _run_apart(values, folder, resume, quiet)
+    return Run(folder)
+
+
+def compare(
+    *, data: Data, out: str | PathLike[str], folds: int = 5, quiet: bool = False, **settings: Any
+) -> dict[str, Any]:
+    """Do what `fedshift compare` does, and return what comparison.json holds."""
+    from fedshift.comparing import COMPARISON_FILE, Comparison, default_settings
+    from fedshift.launch.in_process import keeping_the_threads
+    from fedshift.launch.quiet import QuietRuns
+
+    values, folder = default_settings(_values(settings | {"data": data})), _path_of(out)
+    with keeping_the_threads():
+        Comparison(values, folder, folds, QuietRuns(quiet), (lambda line: None) if quiet else print).run()
+    return json.loads((folder / COMPARISON_FILE).read_bytes())
+
+
+def _run_apart(values: dict[str, Any], folder: Path, resume: bool, quiet: bool) -> None:
     from fedshift.launch.child import start_run, stop_run
 
-    given = {key: fspath(v) if isinstance(v, PathLike) else v for key, v in settings.items() if v is not None}
-    values, folder = gather(None, given, None, False).layers[-1], Path(out).expanduser().absolute()
     with tempfile.TemporaryDirectory(prefix="fedshift-") as scratch, Path(scratch, "errors").open("w+") as errors:
         with start_run(values, folder, resume, Path(scratch), stdout=subprocess.PIPE, stderr=errors) as process:
             try:
@@ -89,4 +146,62 @@ def run(*, out: str | PathLike[str], resume: bool = False, quiet: bool = False, 
         errors.seek(0)
         if process.returncode:
             raise (UserError if process.returncode == 2 else RunError)(errors.read().strip().removeprefix("Error: "))
-    return Run(folder)
+
+
+def _values(settings: dict[str, Any]) -> dict[str, Any]:
+    """Objects become what a config file can hold."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    if "data" in given and not isinstance(given["data"], str):
+        if isinstance(given["data"], Mapping) and not given.keys() & {"init_from", "domains"}:
+            given["domains"] = list(map(str, given["data"]))  # They arrive in the dict's order.
+        given["data"] = _path_of(given["data"])
+    if isinstance(given.get("init_from"), Run):
+        given["init_from"] = given["init_from"].folder
+    if not isinstance(given.get("method", ""), str | PathLike):
+        from fedshift.strategies import reference_to
+
+        given["method"] = reference_to(given["method"])
+    plain = {key: fspath(value) if isinstance(value, PathLike) else value for key, value in given.items()}
+    return gather(None, plain, None, False).layers[-1]
+
+
+def _path_of(data: object) -> Path:
+    if isinstance(data, str | PathLike):
+        return Path(data).expanduser().absolute()
+    if not isinstance(data, Mapping):
+        raise UserError(f"Give a path, or a dict of each site's images, and not a {type(data).__name__}.")
+    from fedshift.datasets.objects import manifest_of
+
+    return manifest_of(data)
+
+
+def _one_by_one(given: Iterable[Any]) -> Iterator[Any]:
+    """A batch is a list, an array of four axes, or one of three that has no axis of channels."""
+    for each in given:
+        shape = tuple(getattr(each, "shape", ()))
+        is_grey_batch = len(shape) == 3 and not {shape[0], shape[2]} & {1, 3, 4}
+        yield from each if isinstance(each, list | tuple) or len(shape) == 4 or is_grey_batch else [each]
+
+
+def _as_file(image: Any, spare: Path) -> Path:
+    from fedshift.datasets.objects import as_png
+
+    if isinstance(image, str | PathLike):
+        return Path(image).expanduser()
+    try:
+        spare.write_bytes(as_png(image))
+    except UserError as error:
+        raise UserError(f"At image {spare.name}: {error}") from None
+    return spare
+
+
+def _file_settings(settings: dict[str, Any]) -> "FileSettings":
+    from fedshift.common.config.reading import FileSettings
+    from fedshift.common.config.validation import validate
+
+    return validate(FileSettings, settings)
+
+
+def _warn(remarks: Iterable[str]) -> None:
+    for remark in remarks:
+        warnings.warn(remark, stacklevel=3)

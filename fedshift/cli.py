@@ -3,19 +3,17 @@
 import json
 import os
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import fedshift
-from fedshift.commands import cache, deploy, experiments, options, study
+from fedshift.commands import cache, deploy, experiments, model, options, study
 from fedshift.commands import data as data_commands
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
-from fedshift.common.files import Output
-from fedshift.common.text import escape_what_cannot_be_shown, shown
+from fedshift.common.text import escape_what_cannot_be_shown
 from fedshift.launch.exits import interrupt_on_signals, interrupt_when_input_ends, reports_errors
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -78,46 +76,6 @@ def run(
 
 
 @app.command()
-@reports_errors
-def predict(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, folders of them, or manifests.")],
-    csv: Annotated[Path | None, text("FILE", "Write the columns path, label and confidence here.")] = None,
-    site: options.Site = None,
-    device: options.Device = "auto",
-    skip_unreadable: Annotated[bool, typer.Option("--skip-unreadable", help="Name them, and label the rest.")] = False,
-    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column p_<class> for each.")] = False,
-    assignments: options.FileAssignments = None,
-) -> None:
-    """Label images with a run's final model."""
-    from fedshift.common.record.predictions import as_csv, holds_predictions
-    from fedshift.predict import Predictor
-    from fedshift.terminal import plain_console
-
-    files = options.file_settings(assignments, **({"skip-unreadable": True} if skip_unreadable else {}))
-    if csv is not None and csv.resolve() in [path.resolve() for path in paths]:
-        raise UserError(f"{csv} is also an input. Choose another name for --csv.")
-    output = Output(csv, "--csv", holds_predictions) if csv else None
-    options.prepare_device(device)
-    with plain_console(stderr=True).status("Labelling the images"):
-        predictions, by_class, remarks = Predictor(run, device, site).predict_files(paths, files)
-    columns = by_class if probabilities else {}
-    if output is None:
-        if columns:
-            print("path", "label", "confidence", *(f"p_{shown(name)}" for name in columns), sep="\t")
-        for row, (path, label, confidence) in enumerate(predictions):
-            print(
-                shown(path), shown(label), f"{confidence:.3f}", *(f"{p[row]:.6f}" for p in columns.values()), sep="\t"
-            )
-    else:
-        output.write(as_csv(predictions, columns))
-        print(f"Wrote {len(predictions)} predictions to {csv}", file=sys.stderr)
-    counts = Counter(prediction.label for prediction in predictions)
-    for remark in (*remarks, "Predicted: " + ", ".join(f"{shown(name)} {counts[name]:,}" for name in by_class)):
-        print(remark, file=sys.stderr)
-
-
-@app.command()
 def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """List the methods, and what each one sends out of a site."""
     from rich.table import Table
@@ -154,7 +112,10 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     plain_console().print(table)
 
 
-for _command in (study.compare, study.evaluate, experiments.sweep, experiments.report, experiments.export):
+for _command in (
+    *(model.predict, study.evaluate, model.adapt, model.withdraw, model.record),
+    *(study.compare, experiments.sweep, experiments.report, experiments.export),
+):
     app.command()(_command)
 
 

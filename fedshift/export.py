@@ -1,6 +1,5 @@
 """A finished run's model as one ONNX file, checked against onnxruntime before it is written."""
 
-import copy
 import json
 import logging
 import warnings
@@ -8,32 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.files import Output
 from fedshift.common.training.pixels import stored_side
 from fedshift.predict import Predictor
+from fedshift.whole_model import WholeModel
 
 FORMAT_VERSION = 1
 _TOLERANCE = 1e-3
-
-
-class _Whole(nn.Module):
-    """From (batch, 3, size, size) RGB values between 0 and 1 to probabilities."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, predictor: Predictor) -> None:
-        super().__init__()
-        self.frozen, self.model = predictor.backbone.frozen or nn.Identity(), predictor.model
-        self.calibration = predictor.calibration
-        for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(getattr(predictor.backbone.architecture, name))[:, None, None])
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.calibration.probabilities(self.model(self.frozen((images - self.mean) / self.std)))
 
 
 def _is_our_export(path: Path) -> bool:
@@ -55,7 +38,7 @@ def export_onnx(run: Path, path: Path, device: str = "cpu", site: str | None = N
         raise UserError(f"Exporting needs {error.name}. Install it with: pip install 'fedshift[onnx]'") from error
     output = Output(path, "--onnx", _is_our_export)
     predictor = Predictor(run, device, site)
-    whole, size = copy.deepcopy(_Whole(predictor)).cpu().eval(), predictor.settings.image_size
+    whole, size = nn.Sequential(WholeModel(predictor), nn.Softmax(1)).eval(), predictor.settings.image_size
     pixels = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     images = (pixels / 255).permute(0, 3, 1, 2).contiguous()
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):

@@ -1,6 +1,7 @@
 """Labelling images with the model of a finished run. It needs only the run folder: no data, no model hub."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,12 +14,15 @@ from fedshift.common.config.reading import FileSettings, Reading
 from fedshift.common.config.request import Request, read_config
 from fedshift.common.config.resolve import resolve
 from fedshift.common.errors import UserError, suggest
+from fedshift.common.method.server import is_closed_form
+from fedshift.common.models.axes import hide_classes
 from fedshift.common.names import match_domain
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.model_file import load_model
 from fedshift.common.record.predictions import Prediction, labelled
-from fedshift.common.record.tensor_files import load_tensors
+from fedshift.common.record.tensor_files import load_groups, load_tensors
 from fedshift.common.scores.calibration import Calibration
+from fedshift.common.scores.familiarity import Familiarity
 from fedshift.common.text import shown
 from fedshift.common.training.devices import pick_device
 from fedshift.common.training.images import Images
@@ -33,11 +37,14 @@ from fedshift.datasets.survey import Survey
 from fedshift.datasets.suspects import warn_of_masks
 from fedshift.strategies import find_method
 
+_BATCH = 32
+
 
 class Labelling(NamedTuple):
     predictions: list[Prediction]
     probabilities: dict[str, list[float]]  # by class
     remarks: list[str]  # what was not labelled, and why
+    distances: list[float]  # from the training images, if they were asked for
 
 
 class Predictor:
@@ -51,6 +58,7 @@ class Predictor:
             raise UserError(f"The run in {run} has not finished. Continue it with --resume.")
         config = resolve(Request([read_config(folder.config)]), find_method)
         weights, header = load_model(folder.model)
+        self.method = config.method
         self.settings, self.classes, self.device = config.settings, header.classes, pick_device(device)
         self.calibration, self.local = header.calibration or Calibration(), header.local
         _, self.backbone, self.model = config.build(self.classes, header.architecture)
@@ -60,11 +68,21 @@ class Predictor:
             raise UserError(f"{folder.model} does not fit the network that {folder.config.name} describes: {problem}.")
         self.model.load_state_dict(weights | self._untrained)
         self.model.to(self.device).eval()
+        hide_classes(self.model, config.settings.awaited(len(config.settings.domains) - 1))
         if self.backbone.frozen is not None:
             self.backbone.frozen.load_state_dict(load_tensors(folder.frozen)[0])
             self.backbone.frozen.to(self.device)
         if self.local and not any_site:
             self.use_site(site or config.settings.target)
+
+    @cached_property
+    def summary(self) -> Tensors | None:
+        """The sums of the training images' features. A closed-form run of fedshift 0.1 has them in its checkpoint."""
+        if self.folder.summary.exists():
+            return load_tensors(self.folder.summary)[0]
+        if is_closed_form(self.method.server) and self.folder.checkpoint.exists():
+            return load_groups(self.folder.checkpoint)[0].get("state/statistics")
+        return None
 
     def use_site(self, site: str | None) -> None:
         self.model.load_state_dict(_weights_of_site(self.folder, site), strict=False)
@@ -78,25 +96,44 @@ class Predictor:
         return self.backbone.prepare(centre_crop(torch.from_numpy(pixels), self.settings.image_size).to(self.device))
 
     @torch.no_grad()
-    def logits(self, paths: Sequence[Path], batch_size: int = 32, skipped: dict[str, str] | None = None) -> Tensor:
+    def logits(self, paths: Sequence[Path], batch_size: int = _BATCH, skipped: dict[str, str] | None = None) -> Tensor:
         """Unreadable files are an error, unless there is a `skipped` to note them in. They then have no row."""
-        images, parts = self._decode(paths, skipped), []
-        while batch := list(islice(images, batch_size)):
-            parts.append(self.model(self.prepare(np.stack(batch))).cpu())
-        return torch.cat(parts)
+        return torch.cat([self.model(x).cpu() for x in self._batches(paths, batch_size, skipped)])
 
-    def probabilities(self, paths: Sequence[Path], batch_size: int = 32) -> Tensor:
+    @torch.no_grad()
+    def _logits_and_distances(self, paths: Sequence[Path], skipped: dict[str, str] | None) -> tuple[Tensor, Tensor]:
+        if self.summary is None:
+            raise UserError(
+                f"Unfamiliar images cannot be told without {self.folder.summary}. A run writes it if its method is "
+                "closed-form, or with --set evidence=true; a finished run can be resumed with that setting."
+            )
+        familiarity, logits, distances = Familiarity(self.summary), [], []
+        for x in self._batches(paths, _BATCH, skipped):
+            logits.append(self.model(x).cpu())
+            distances.append(familiarity.distances(self.method().features_of(self.model, x)))
+        return torch.cat(logits), torch.cat(distances)
+
+    def _batches(self, paths: Sequence[Path], size: int, skipped: dict[str, str] | None) -> Iterator[Tensor]:
+        images = self._decode(paths, skipped)
+        while batch := list(islice(images, size)):
+            yield self.prepare(np.stack(batch))
+
+    def probabilities(self, paths: Sequence[Path], batch_size: int = _BATCH) -> Tensor:
         return self.calibration.probabilities(self.logits(paths, batch_size))
 
     def predict(self, paths: Sequence[Path]) -> list[Prediction]:
         return labelled(paths, self.classes, *self.calibration.decide(self.logits(paths)))
 
-    def predict_files(self, given: Sequence[Path], files: FileSettings) -> Labelling:
+    def predict_files(self, given: Sequence[Path], files: FileSettings, with_distances: bool = False) -> Labelling:
         """For images, folders and manifests."""
         survey = Survey(Reading(**files.model_dump()))
         paths = find_images(survey, given)
         skipped: dict[str, str] = {}
-        logits = self.logits(paths, skipped=skipped if files.skip_unreadable else None)
+        noted = skipped if files.skip_unreadable else None
+        if with_distances:
+            logits, distances = self._logits_and_distances(paths, noted)
+        else:
+            logits, distances = self.logits(paths, skipped=noted), torch.empty(0)
         probabilities, labels = self.calibration.decide(logits)
         predictions = labelled(
             [path for path in paths if str(path) not in skipped], self.classes, probabilities, labels
@@ -105,7 +142,7 @@ class Predictor:
         remarks = [*survey.notes, *warn_of_masks({"": [Item(str(path), None) for path in paths]})]
         remarks += [name_unreadable(skipped) if skipped else "", survey.passed_over.describe()]
         by_class = dict(zip(self.classes, probabilities.T.tolist(), strict=True))
-        return Labelling(predictions, by_class, list(filter(None, remarks)))
+        return Labelling(predictions, by_class, list(filter(None, remarks)), distances.tolist())
 
     def _decode(self, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[np.ndarray]:
         """By the pixel rule and the fit that the model was trained with."""

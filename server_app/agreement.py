@@ -3,9 +3,10 @@
 import hashlib
 from dataclasses import dataclass
 
+from fedshift.common.classes import agree_on_classes, arrival_tasks
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError, suggest
-from fedshift.common.names import agree, check_classes, match_domain
+from fedshift.common.names import Agreement, match_domain
 from fedshift.common.roster import Account, Member, Roster
 from fedshift.common.sites import DomainReport, SiteReport
 
@@ -22,6 +23,7 @@ class Casting:
     notes: list[str]
     target: str | None = None
     hold_out: str | None = None
+    has_tasks: bool = False
 
 
 def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting: Casting) -> Roster:
@@ -30,8 +32,7 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
         if name != target and (bare := [domain for domain, part in parts.items() if not part.labelled]):
             raise UserError(f"{name} has unlabelled images in '{bare[0]}'. Only the target of an adaptation run may.")
     classes = {name: {label for part in parts.values() for label in part.classes} for name, parts in held.items()}
-    agreement = agree(classes, target, settings.earlier_classes or settings.classes, settings.reading)
-    check_classes(agreement, classes, target, settings.classes)
+    agreement = agree_on_classes(classes, target, settings)
     agreed = {name: {agreement.spellings[label] for label in labels} for name, labels in classes.items() if labels}
     for name, labels in agreed.items():
         others = set().union(*(agreed[other] for other in agreed if other != name))
@@ -50,6 +51,8 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
             notes.append(f"{name} has no images of: {', '.join(lacking[:10])}{', …' * (len(lacking) > 10)}")
     cuts = {domain: [parts[domain].cut for parts in held.values() if domain in parts] for domain in domains}
     return Roster(
+        class_tasks=_arrivals(casting, agreement, settings) if casting.has_tasks else (),
+        held={name: tuple(parts) for name, parts in held.items()},
         domains=domains,
         classes=agreement.classes,
         target=target,
@@ -61,6 +64,14 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
         notes=(*agreement.notes, *notes),
         account=_account({name: reports[name] for name in held}),
     )
+
+
+def _arrivals(casting: Casting, agreement: Agreement, settings: Settings) -> tuple[int, ...]:
+    by_domain: dict[str, set[str]] = {domain: set() for domain in casting.domains}
+    for parts in casting.held.values():
+        for domain, part in parts.items():
+            by_domain[domain].update(agreement.spellings[label] for label in part.classes)
+    return arrival_tasks(agreement.classes, casting.domains, by_domain, settings)
 
 
 def _account(reports: dict[str, SiteReport]) -> Account:

@@ -6,9 +6,12 @@ from pydantic import BaseModel
 
 from fedshift.common.errors import UserError
 from fedshift.common.method import Server
-from fedshift.common.record.results import Accuracy
+from fedshift.common.record.history import Event
+from fedshift.common.record.results import Accuracy, history_of, load_results
 from fedshift.common.record.tensor_files import load_groups, save_groups
+from fedshift.common.scenarios import find_scenario
 from fedshift.common.wire import WEIGHTS, Tensors, mismatch
+from fedshift.server_app.contributions import Contribution
 from fedshift.server_app.exchange import Exchange
 
 _STATE = "state/"
@@ -30,6 +33,9 @@ class Progress(BaseModel):
     devices: dict[str, str] = {}
     stored: dict[str, tuple[int, int]] = {}  # client -> the last round and stage at which it stored state
     warnings: list[str] = []
+    contributions: list[Contribution] = []
+    history: list[Event] = []  # of the runs that this one continues
+    versions: list[str] = ["0.1.0"]  # that have worked on this run; the first did not say
 
     def count(self, exchange: Exchange) -> None:
         self.bytes_up += exchange.bytes_up
@@ -43,9 +49,11 @@ def save_checkpoint(path: Path, server: Server, progress: Progress) -> None:
 
 
 def restore_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
-    progress, weights, state = _load(path)
+    progress, weights, state = load_checkpoint(path)
     if progress.method != fresh.method:
         raise UserError(f"This run began with {progress.method}, so it cannot resume with {fresh.method}.")
+    if not progress.images:
+        raise UserError(f"The model in {path.parent} was made by a withdrawal, so there is nothing to resume.")
     if progress.images != fresh.images:
         raise UserError("The images or their labels have changed since this run began, so it cannot resume.")
     if progress.frozen != fresh.frozen:
@@ -60,7 +68,7 @@ def inherit_checkpoint(
     path: Path, server: Server, fresh: Progress, earlier_images: str, same_clients: bool
 ) -> Progress:
     """Start from the last checkpoint of another run. Its scores go on; costs start again."""
-    earlier, weights, state = _load(path)
+    earlier, weights, state = load_checkpoint(path)
     if earlier.method != fresh.method:
         raise UserError(f"The run in --init-from used {earlier.method}, so it cannot go on with {fresh.method}.")
     if earlier.frozen != fresh.frozen:
@@ -68,15 +76,22 @@ def inherit_checkpoint(
     template = server.weights
     server.inherit(weights, state)
     if problem := mismatch(server.weights, template):
-        raise UserError(f"These settings give another network than the run in --init-from has: {problem}.")
+        has_grown = len(server.setup.classes) > len(server.settings.earlier_classes)
+        hint = " To learn new classes, a network must declare its `class_axes`." if has_grown else ""
+        raise UserError(f"These settings give another network than the run in --init-from has: {problem}.{hint}")
     unchanged = earlier.images == earlier_images  # The first release kept only this fingerprint, and no `cut`.
     new = {name: value for name, value in fresh.cut.items() if unchanged or name not in server.settings.earlier_domains}
+    if not find_scenario(load_results(path.parent).scenario).has_tasks:  # Its one task was all its domains.
+        earlier.scores = [
+            s.model_copy(update={"task": len(server.settings.earlier_domains) - 1}) for s in earlier.scores
+        ]
     carried = {"scores": earlier.scores, "withheld": earlier.withheld, "cut": earlier.cut | new}
+    carried |= {"contributions": earlier.contributions, "history": history_of(path.parent)}
     carried["stored"] = earlier.stored if same_clients else {}
     return fresh.model_copy(update={"earlier_rounds": earlier.earlier_rounds + earlier.rounds, **carried})
 
 
-def _load(path: Path) -> tuple[Progress, Tensors, dict[str, Tensors]]:
+def load_checkpoint(path: Path) -> tuple[Progress, Tensors, dict[str, Tensors]]:
     groups, header = load_groups(path)
     weights = groups.pop(WEIGHTS)
     state = {name.removeprefix(_STATE): group for name, group in groups.items()}

@@ -29,6 +29,8 @@ _STEPS = {
     "query": "collecting the sites' reports",
     "evaluate": "scoring",
     "evaluate.counts": "scoring the final model",
+    "evaluate.summary": "summing up the sites' features",
+    "evaluate.evidence": "gathering the target's evidence",
     "query.secure": "a step of a masked sum",
     "query.deliver": "delivering the model",
 }

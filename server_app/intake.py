@@ -14,6 +14,7 @@ from fedshift.common.privacy.noise import deviation
 from fedshift.common.privacy.rules import is_protected
 from fedshift.common.wire import WITHHELD, Tensors, all_finite, mismatch, pack, unpack
 from fedshift.server_app.asking import Asker, Question
+from fedshift.server_app.contributions import Contribution, Keeper
 from fedshift.server_app.exchange import Exchange
 from fedshift.server_app.federation import Federation
 from fedshift.server_app.folding import InOrder
@@ -22,7 +23,9 @@ from fedshift.server_app.folding import InOrder
 class Intake:
     """`images` is how many each client holds for the stage."""
 
-    def __init__(self, server: Server, stage: Stage, images: dict[str, int], federation: Federation) -> None:
+    def __init__(
+        self, server: Server, stage: Stage, images: dict[str, int], federation: Federation, keeper: Keeper | None
+    ) -> None:
         self._server, self._stage, self._images, self._federation = server, stage, images, federation
         self._returns = returns_of(type(server), stage.name)
         if stage.returns not in (MEAN_WEIGHTS, self._returns):
@@ -30,6 +33,8 @@ class Intake:
         self._settings = federation.job.config.settings
         self._is_noisy = bool(self._settings.epsilon) and is_protected(stage)
         self._folds = not takes_whole_replies(type(server))
+        self._keeper = keeper
+        self.contributions: list[Contribution] = []
         self._reducer = Reducer(self._returns)
         self._order = InOrder(images, self._reducer.add, federation.in_flight)
 
@@ -62,7 +67,10 @@ class Intake:
         server = self._server
         if self._folds:
             reduced, metrics = self._reduced(replies)
-            weights = server.finish_stage(replace(reduced, noise=self._noise(settings, len(replies))))
+            reduced = replace(reduced, noise=self._noise(settings, len(replies)))
+            if self._keeper:
+                self.contributions = self._keeper.finish(reduced, [update.client for update in reduced.updates])
+            weights = server.finish_stage(reduced)
             if weights is not None:  # Copies, as from the wire: the method may keep the originals in its state.
                 weights = unpack(pack(weights))
         else:
@@ -87,6 +95,8 @@ class Intake:
         return self._server.expected(client)
 
     def _keep(self, client: str, update: Update | None) -> None:
+        if self._keeper and update:
+            self._keeper.keep_own(update)
         self._order.put(client, update)
 
     def _reduced(self, replies: list[Message]) -> tuple[Replies, MetricRecord | None]:

@@ -25,8 +25,8 @@ from fedshift.server_app.secure_sum import secure_sum
 
 
 def check_threshold(settings: Settings, classes: tuple[str, ...]) -> None:
-    """Before any training."""
-    if settings.sensitivity and len(classes) != 2:
+    """Before any training. A model that outgrows its two classes is calibrated without a threshold."""
+    if settings.sensitivity and len(classes) != 2 and not settings.init_from:
         raise UserError(f"A threshold for `sensitivity` needs two classes, but there are {len(classes)}.")
     if (asked := settings.positive_class) and not match_domain(asked, classes):
         raise UserError(f"positive-class={asked} is not among the classes. {suggest(asked, classes)}")
@@ -64,6 +64,8 @@ class Judge:
             observer.warn("The model is not calibrated and has no threshold: that needs images of two classes.")
             return None
         if len(classes) > 2:
+            if settings.sensitivity:
+                observer.warn("The model now has more than two classes, so it has no threshold for `sensitivity`.")
             return fit_temperature(totals.losses)
         sizes, asked = counts.confusion.sum(1), match_domain(settings.positive_class or "", classes)
         positive = classes.index(asked) if asked else int(sizes[1] <= sizes[0])

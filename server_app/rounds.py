@@ -9,9 +9,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedshift.common.errors import RunError
 from fedshift.common.method import Server, Stage
+from fedshift.common.method.server import is_closed_form
+from fedshift.common.privacy.rules import is_protected
+from fedshift.common.record.folder import RunFolder
 from fedshift.common.training.seeds import seeded
 from fedshift.common.wire import pack
 from fedshift.server_app.asking import Asker, Question
+from fedshift.server_app.contributions import Keeper
 from fedshift.server_app.exchange import Exchange
 from fedshift.server_app.intake import Intake
 from fedshift.server_app.masked_intake import MaskedIntake, is_masked
@@ -59,7 +63,7 @@ class Round:
             return max(1, asked if stage.needs == "all" else asker.quorum(asked))
 
         kind = MaskedIntake if is_masked(self.schedule.settings, server, stage) else Intake
-        intake = kind(server, stage, clients, federation)
+        intake = kind(server, stage, clients, federation, self._keeper(stage))
         order = {"stage": stage.name, "stage-number": place, "audience": stage.to}
         exchange = intake.ask(asker, Question(clients, order, write, intake.take, needed, stage.attempts))
         self._record(exchange, place)
@@ -70,6 +74,7 @@ class Round:
 
         replies = list(exchange.replies.values())
         metrics = intake.finish(asker.number, replies, self.schedule.settings) if replies else None
+        asker.progress.contributions += intake.contributions
         loss = metrics.get("loss") if metrics else None
         return {
             "name": stage.name,
@@ -78,6 +83,13 @@ class Round:
             "withheld": exchange.withheld,
             "loss": loss if isinstance(loss, float) and math.isfinite(loss) else None,
         }
+
+    def _keeper(self, stage: Stage) -> Keeper | None:
+        settings, job = self.schedule.settings, self.asker.federation.job
+        if not (settings.keep_contributions and is_closed_form(type(self.server)) and is_protected(stage)):
+            return None
+        domain = self.schedule.tasks[self.asker.turn.task] if job.config.scenario.has_tasks else None
+        return Keeper(RunFolder(job.out), settings, self.schedule.roster, domain)
 
     def _record(self, exchange: Exchange, place: int) -> None:
         progress, task = self.asker.progress, self.asker.turn.task

@@ -9,9 +9,12 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedshift.common.config.resolve import Job
+from fedshift.common.errors import UserError
 from fedshift.common.method import Turn
 from fedshift.common.privacy.rules import as_results
+from fedshift.common.record.evidence import Evidence
 from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.history import Event
 from fedshift.common.record.model_file import ModelHeader, save_model
 from fedshift.common.record.results import mark_ended, read_results, write_results
 from fedshift.common.record.scores import Evaluation
@@ -19,11 +22,13 @@ from fedshift.common.record.tensor_files import save_tensors
 from fedshift.common.scores.calibration import Calibration
 from fedshift.common.scores.records import save_counts
 from fedshift.common.scores.verdict import warnings_about
+from fedshift.common.version import VERSION
 from fedshift.server_app.asking import Asker
 from fedshift.server_app.board import Board, require_tensorboard
 from fedshift.server_app.checkpoint import Progress, inherit_checkpoint, restore_checkpoint, save_checkpoint
 from fedshift.server_app.deployment import Deployment
 from fedshift.server_app.federation import Simulation
+from fedshift.server_app.inquiry import Inquiry
 from fedshift.server_app.judging import Judge, check_threshold
 from fedshift.server_app.masked_intake import check_groups
 from fedshift.server_app.observer import Observer
@@ -75,9 +80,11 @@ class _Run:
             images=self.roster.fingerprint,
             frozen=self.backbone.fingerprint if self.backbone.frozen else "",
             cut=self.roster.cut,
+            versions=[],
         )
         self.calibration: Calibration | None = None
         self.evaluation: Evaluation | None = None
+        self.evidence: Evidence | None = None
         self.first_task = len(self.settings.earlier_domains)
         self.total = (len(self.schedule.tasks) - self.first_task) * self.server.rounds
 
@@ -86,6 +93,8 @@ class _Run:
         folder, earlier = self.folder, None
         if folder.checkpoint.exists() or folder.metrics.exists():
             self.progress = restore_checkpoint(folder.checkpoint, self.server, self.progress)
+        elif folder.model.exists():
+            raise UserError(f"{folder.path} holds a finished model but no checkpoint, so there is nothing to resume.")
         elif self.settings.init_from:
             earlier = RunFolder(Path(self.settings.init_from))
             same_clients = earlier.enrolment.exists() == self.federation.has_real_sites
@@ -95,8 +104,9 @@ class _Run:
         self.federation.check_backbone(self.progress.frozen)
         folder.write_config(self.config.as_table())
         self.federation.begin(folder)
-        if earlier and earlier.sites.is_dir():
-            shutil.copytree(earlier.sites, folder.sites, dirs_exist_ok=True)
+        for kept in filter(Path.is_dir, (earlier.sites, earlier.contributions) if earlier else ()):
+            shutil.copytree(kept, folder.path / kept.name, dirs_exist_ok=True)
+        self.progress.versions = sorted({*self.progress.versions, VERSION})
         if self.backbone.frozen and not folder.frozen.exists():
             save_tensors(folder.frozen, self.backbone.frozen.state_dict())
         save_checkpoint(folder.checkpoint, self.server, self.progress)
@@ -107,12 +117,14 @@ class _Run:
         self.observer.started(folder.path, self.progress.rounds, self.total)
 
     def complete(self) -> None:
+        inquiry = Inquiry(self.schedule, self.server, self.folder)
         while self.progress.rounds < self.total:
             asker = self._asker(self.progress.rounds + 1)
             row = Round(asker, self.schedule, self.server).play()
             if asker.turn.round == self.server.rounds and self.config.scenario.has_tasks:
                 self._save_model(asker.turn.task)
             self.progress.rounds += 1
+            inquiry.note_the_start(self.progress, self.progress.rounds == self.total)
             self.progress.seconds += (now := time.monotonic()) - self.clock
             self.clock = now
             row |= self.progress.model_dump(include={"seconds", "bytes_up", "bytes_down"})
@@ -130,6 +142,9 @@ class _Run:
             self.evaluation, counts = judged
             save_counts(self.folder.counts, counts)
             self.progress.warnings += warnings_about(self.evaluation)  # The closing lines show them.
+        summary = inquiry.summarise(judge.asker)
+        self.evidence = inquiry.examine(judge.asker, summary, self.calibration)
+        self.progress.warnings += self.evidence.warnings if self.evidence else []
         self._deliver()
         self._write_results("completed")
 
@@ -172,4 +187,21 @@ class _Run:
         results["evaluation"] = self.evaluation and self.evaluation.as_json()
         if self.calibration:
             results["calibration"] = self.calibration.model_dump()
-        write_results(self.folder.path, results | self.federation.facts())
+        if self.evidence:
+            results["evidence"] = self.evidence.model_dump()
+        results |= self.federation.facts()
+        results["history"] = [event.model_dump() for event in (*progress.history, self._event(results))]
+        write_results(self.folder.path, results)
+
+    def _event(self, results: dict[str, Any]) -> Event:
+        settings, used = self.settings, [member.name for member in self.roster.members if any(member.train)]
+        return Event(
+            action="trained",
+            run=self.folder.path.name,
+            method=self.config.method.name,
+            versions=sorted({*self.progress.versions, *results.get("site_versions", {}).values()}),
+            domains=[name for name in settings.domains[self.first_task :] if name != settings.hold_out],
+            sites=used if self.federation.has_real_sites else [],
+            classes=[name for name in self.roster.classes if name not in settings.earlier_classes],
+            privacy=results["privacy"],
+        )

@@ -53,9 +53,18 @@ def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
         per_domain={name: 100 * tally.correct[name] / tally.total[name] for name in domains},
         images={name: tally.total[name] for name in domains},
         unscored_sites=exchange.dropped,
+        **_old_and_new(tally, domains),
     )
     tallies = {client: Tally.from_metrics(_metrics(reply)) for client, reply in exchange.replies.items()}
     return schedule.detailed(accuracy, tallies)
+
+
+def _old_and_new(tally: Tally, domains: list[str]) -> dict[str, Any]:
+    if not tally.new_total:
+        return {}
+    correct, total, new_correct, new_total = (sum(counts[name] for name in domains) for counts in vars(tally).values())
+    sides = {"new": (new_correct, new_total), "old": (correct - new_correct, total - new_total)}
+    return {f"{side}_classes_accuracy": 100 * right / images for side, (right, images) in sides.items() if images}
 
 
 def _masked_score(asker: Asker, schedule: Schedule, question: Question) -> Accuracy | None:

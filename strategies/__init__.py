@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, MethodOptions
+from fedshift.common.method.server import is_closed_form
 from fedshift.common.outside import load_file
 
 ENTRY_POINT_GROUP = "fedshift.methods"
@@ -34,6 +35,7 @@ _BUILT_IN = {
     "fada": "adaptation.fada:FADA",
     "fedridge-adapt": "adaptation.fedridge_adapt:FedRidgeAdapt",
 }
+_GIVEN: dict[str, type[Method]] = {}  # the classes that Python code has passed in
 
 
 def method_references() -> dict[str, str]:
@@ -43,6 +45,24 @@ def method_references() -> dict[str, str]:
     return built_in | {point.name: point.value for point in installed if point.name not in built_in}
 
 
+def adapter_for(method: type[Method]) -> type[Method]:
+    """The default of `fedshift adapt` for a model of this method."""
+    if hasattr(method.client, "adapt_alone"):
+        return method
+    return find_method("fedridge-adapt" if is_closed_form(method.server) else "shot")
+
+
+def reference_to(method: object) -> str:
+    """What a run's config calls a method's class. This process finds it again even if it cannot be imported."""
+    if not (isinstance(method, type) and issubclass(method, Method) and _is_method(method)):
+        raise UserError(f"A method is a name, or a subclass of IncrementalMethod or AdaptationMethod, not {method!r}.")
+    reference = f"{method.__module__}:{method.__qualname__}"
+    if reference == f"{__name__}.{_BUILT_IN.get(method.name)}":
+        return method.name
+    _GIVEN[reference] = _with_checked_options(method)
+    return reference
+
+
 def is_built_in(reference: str) -> bool:
     return reference in _BUILT_IN
 
@@ -50,6 +70,8 @@ def is_built_in(reference: str) -> bool:
 def find_method(reference: str | None) -> type[Method]:
     """Load a method given as a name, as `my.module:MyMethod` or as `my_file.py:MyMethod`."""
     reference = reference or _DEFAULT
+    if reference in _GIVEN:
+        return _GIVEN[reference]
     if reference in _BUILT_IN:  # Looking through the installed packages is slow.
         reference = f"{__name__}.{_BUILT_IN[reference]}"
     elif ":" not in reference:
@@ -67,10 +89,15 @@ def find_method(reference: str | None) -> type[Method]:
     methods = {name: value for name, value in vars(module).items() if _is_method(value)}
     if attribute not in methods:
         hint = suggest(attribute, methods) if methods else ""
+        hint += " It was defined in a notebook or a script, so define it again first." * (place == "__main__")
         raise UserError(f"{place} has no subclass of IncrementalMethod or AdaptationMethod named '{attribute}'. {hint}")
-    if not (isinstance(options := methods[attribute].options, type) and issubclass(options, MethodOptions)):
-        raise UserError(f"{attribute}.options must be a subclass of MethodOptions.")
-    return methods[attribute]
+    return _with_checked_options(methods[attribute])
+
+
+def _with_checked_options(method: type[Method]) -> type[Method]:
+    if not (isinstance(method.options, type) and issubclass(method.options, MethodOptions)):
+        raise UserError(f"{method.__name__}.options must be a subclass of MethodOptions.")
+    return method
 
 
 def _is_method(value: object) -> bool:

@@ -14,6 +14,7 @@ from fedshift.common.method import (
     Trunk,
     UserError,
 )
+from fedshift.common.training.statistics import on_grid
 
 RANDOM = {"backbone": "random-conv", "backbone-width": 256, "image-size": 96}
 RANDOM |= {"trainable-blocks": 0, "augment": "none", "min-shard": 5}
@@ -21,8 +22,6 @@ DEMO = {**RANDOM, "backbone-width": 64, "image-size": 48}
 PRETRAINED = {"image-size": 224}
 PRIVATE = {"backbone-width": 32, "expansion": 0}  # The noise grows with the number of features.
 
-# Features are multiples of 1/_GRID, so double precision adds up to 2**21 images with no rounding, in any order.
-_GRID = 2**16
 LOGIT_SCALE = 10  # Regression outputs lie near 0 and 1; this spreads their softmax.
 
 
@@ -37,6 +36,7 @@ class RidgeNet(nn.Module):
 
     projection: Tensor
     ridge: Tensor
+    class_axes = {"head.weight": 0, "head.bias": 0}
 
     def __init__(self, trunk: Trunk, setup: Setup) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class RidgeNet(nn.Module):
         h = (self._with_patches(x) if self.patches else self.trunk(x)).double()
         if self.projection.numel():
             h = F.relu(h @ self.projection.double())
-        return (F.normalize(h, dim=1) * _GRID).round() / _GRID
+        return on_grid(F.normalize(h, dim=1))
 
     def _with_patches(self, x: Tensor) -> Tensor:
         """The class token and the mean patch token, at equal lengths."""

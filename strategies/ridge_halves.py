@@ -1,8 +1,10 @@
 """The two halves that the closed-form methods share. See docs/fedridge.md."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from fedshift.common.method import (
     Client,
@@ -12,6 +14,7 @@ from fedshift.common.method import (
     Server,
     Tensors,
     Update,
+    UserError,
     to_device,
 )
 from fedshift.strategies.ridge import RidgeNet, RidgeOptions
@@ -65,6 +68,16 @@ _REVEALS = "the sum of the features' outer products, and each class's feature su
 STATISTICS = {"statistics": Sent(_REVEALS, reduce="sum", like=_shapes, audit=_audit, sensitivity=SENSITIVITY)}
 
 
+def _for_classes(record: Tensors, old: Sequence[str], new: Sequence[str]) -> Tensors:
+    """The same sums for another list of classes. One that `old` lacks has no images."""
+
+    def rearranged(rows: Tensor) -> Tensor:
+        return torch.stack([rows[old.index(name)] if name in old else torch.zeros_like(rows[0]) for name in new])
+
+    gram = rearranged(record["gram"]) if record["gram"].ndim == 2 else record["gram"]
+    return {"gram": gram, "sums": rearranged(record["sums"].T).T.contiguous(), "counts": rearranged(record["counts"])}
+
+
 class UploadingClient(Client):
     def upload(self) -> Update:
         is_balanced = self.settings.class_weight == "balanced"
@@ -83,15 +96,44 @@ class SummingServer(Server[RidgeOptions, RidgeNet]):
             return "its class counts do not add up to its images"
         return None
 
+    def summary_of_features(self) -> Tensors | None:
+        return self.state.get("statistics")
+
+    def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
+        for key in state.keys() & {"statistics", "released"}:
+            state[key] = _for_classes(state[key], self.settings.earlier_classes, self.setup.classes)
+        super().inherit(weights, state)
+
     def finish_stage(self, replies: Replies) -> Tensors | None:
-        total, key = replies.totals["statistics"], "released" if replies.noise else "statistics"
-        for name, earlier in self.state.get(key, {}).items():
-            total[name] += earlier
-        self.state[key] = total
-        if not replies.noise:
-            return self.weights | solve(Statistics.weighted(total), self.options.ridge)
-        noise = math.hypot(replies.noise, float(self.state.get("noise", {}).get("deviation", 0)))
-        statistics, ridge = from_release(total, noise)
-        self.state["noise"] = {"deviation": torch.tensor(noise, dtype=torch.float64)}
+        self._add(replies.totals["statistics"], replies.noise, sign=1)
+        return self._solved()
+
+    def withdraw(self, contributions: Sequence[tuple[Replies, Sequence[str]]]) -> list[int]:
+        """A class goes with its last images, unless the user has listed it, or noise hides the counts."""
+        classes = self.setup.classes
+        for replies, its_classes in contributions:
+            self._add(_for_classes(replies.totals["statistics"], its_classes, classes), replies.noise, sign=-1)
+        kept = list(range(len(classes)))
+        if not (self.settings.epsilon or self.settings.classes):
+            kept = self.state["statistics"]["counts"].nonzero()[:, 0].tolist()
+            self.state["statistics"] = _for_classes(self.state["statistics"], classes, [classes[k] for k in kept])
+        if len(kept) < 2:
+            raise UserError("Fewer than two classes would be left, so there would be no model.")
+        self.weights = self._solved()
+        return kept
+
+    def _add(self, record: Tensors, noise: float, sign: int) -> None:
+        """Under differential privacy the noisy sums are kept as they were released, with the size of their noise."""
+        key = "released" if noise else "statistics"
+        earlier = self.state.get(key, {})
+        self.state[key] = {name: earlier.get(name, 0) + sign * tensor for name, tensor in record.items()}
+        if noise:
+            variance = float(self.state.get("noise", {}).get("deviation", 0)) ** 2 + sign * noise**2
+            self.state["noise"] = {"deviation": torch.tensor(math.sqrt(variance), dtype=torch.float64)}
+
+    def _solved(self) -> Tensors:
+        if "released" not in self.state:
+            return self.weights | solve(Statistics.weighted(self.state["statistics"]), self.options.ridge)
+        statistics, ridge = from_release(self.state["released"], float(self.state["noise"]["deviation"]))
         self.state["statistics"] = statistics.as_record()
         return self.weights | solve(statistics, ridge if self.options.ridge == "auto" else self.options.ridge)

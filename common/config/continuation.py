@@ -8,8 +8,12 @@ from fedshift.common.config.reading import FileSettings
 from fedshift.common.config.request import CONFIG_FILE, Request, read_config
 from fedshift.common.config.settings import keys_with
 from fedshift.common.errors import UserError
+from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import load_results
 from fedshift.common.scenarios import find_scenario
+from fedshift.common.scenarios.incremental import Incremental
+
+_ONE_CLIENT = {"clients": 1, "clients-per-round": 1, "new-clients": 1, "transition": 0}  # for each domain, as before
 
 
 def continuing(request: Request) -> Request:
@@ -18,8 +22,13 @@ def continuing(request: Request) -> Request:
         return request
     run = Path(request.get("init-from"))
     results = load_results(run)
-    if "init-from" not in find_scenario(results.scenario).keys:
-        raise UserError(f"--init-from continues an incremental run, but the scenario of {run} is {results.scenario}.")
+    scenario = find_scenario(results.scenario)
+    if scenario.family != Incremental.family:
+        raise UserError(
+            f"--init-from continues an incremental or cross-silo run, but the scenario of {run} is {scenario.name}."
+        )
+    if RunFolder(run).site_weights.exists() and not scenario.has_tasks:
+        raise UserError(f"The sites of the simulation in {run} have weights of their own, so it cannot be continued.")
     if results.status != "completed":
         raise UserError(f"The run in {run} has not finished. Continue it with --resume first.")
     earlier = read_config(run / CONFIG_FILE)
@@ -27,7 +36,7 @@ def continuing(request: Request) -> Request:
         if (value := request.get(key)) is not None and key in earlier and not _same(value, earlier[key]):
             raise UserError(f"A run in --init-from keeps its {key}, which was {earlier[key]}, not {value}.")
 
-    stale = {"domains", "order", "reading"}
+    stale = {"domains", "order", "reading", "deal-classes"} | (scenario.keys - Incremental().keys)
     if request.get("data") not in (None, earlier.get("data")):  # These describe the earlier files.
         stale |= keys_of(FileSettings) - {"skip-unreadable", "group-by"}
     if request.get("dataset") not in (None, earlier["dataset"]):
@@ -42,7 +51,11 @@ def continuing(request: Request) -> Request:
     if method and ":" not in method and ":" not in earlier["method"] and method != earlier["method"]:
         raise UserError(f"The run in --init-from used {earlier['method']}, so it cannot go on with {method}.")
     inherited = {key: value for key, value in earlier.items() if key not in stale}
-    learnt = {"earlier-domains": list(results.domains), "earlier-classes": list(results.classes)}
+    inherited |= {"scenario": Incremental.name, "growing-classes": True}
+    if not scenario.has_tasks and (request.get("engine") or inherited.get("engine")) != "deployment":
+        inherited |= _ONE_CLIENT
+    trained = [name for name in results.domains if name != results.hold_out]
+    learnt = {"earlier-domains": trained, "earlier-classes": list(results.classes)}
     return replace(request, layers=[inherited, *request.layers, learnt])
 
 

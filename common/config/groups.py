@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
-from fedshift.common.config.options import Group, Limit, Role, setting, split_names
+from fedshift.common.config.options import Before, Group, Limit, Role, setting, split_names
 
 Augment = Literal["none", "crop", "crop-flip"]
 Rate = Annotated[float, Limit(1000)]
@@ -61,6 +61,9 @@ class Execution(Group):
     tensorboard: bool = setting(False, "Also log to `tensorboard/` in the run folder.", *_OPERATIONAL)
     allow_per_image: bool = setting(
         False, "Consent to a method that sends values describing single images.", Role.SITE, *_OPERATIONAL
+    )
+    keep_contributions: bool = setting(
+        True, "A closed-form run keeps each site's sums, so that it can be [withdrawn](lifecycle.md).", *_OPERATIONAL
     )
     min_shard: int = setting(0, "A client with fewer images withholds them. A real site may raise it.", ge=0)
 
@@ -119,7 +122,7 @@ class Training(Group):
 
 
 class RareClasses(Group):
-    """Rare classes and probabilities."""
+    """Rare classes, probabilities and evidence."""
 
     class_weight: Literal["none", "balanced"] = setting(
         "none", "`balanced` makes every class [count equally](study.md#rare-classes) in training.", Role.KEPT
@@ -139,6 +142,11 @@ class RareClasses(Group):
         le=1,
     )
     positive_class: str | None = setting(None, "The class that `sensitivity` is for; by default the rarer.")
+    evidence: bool = setting(
+        False,
+        "Gather [evidence without labels](adapting.md#evidence-without-labels) at the end. True in adaptation.",
+        *_OPERATIONAL,
+    )
 
 
 class Privacy(Group):
@@ -199,6 +207,17 @@ class Arrivals(Group):
     init_from: str | None = setting(None, "The run that this one [continues](runs.md#adding-a-domain-later).")
     earlier_domains: tuple[str, ...] = setting((), "The domains that this run has learnt.", Role.INTERNAL)
     earlier_classes: tuple[str, ...] = setting((), "Its classes.", Role.INTERNAL)
+    growing_classes: Annotated[bool, Before(False)] = setting(
+        True, "A class [arrives](lifecycle.md#new-classes) with the first domain that has it.", Role.SAME_ROW
+    )
+    deal_classes: bool = setting(False, "Deal a benchmark's classes out evenly, so that each task brings new ones.")
+    class_tasks: tuple[int, ...] = setting(
+        (), "The task in which each class arrives, if they differ.", Role.INTERNAL, Role.SAME_ROW
+    )
+
+    def awaited(self, task: int) -> list[bool]:
+        """For each class, whether it has yet to arrive in that task. Empty if all come with the first."""
+        return [arrival > task for arrival in self.class_tasks]
 
 
 class Silos(Group):

@@ -44,7 +44,10 @@ def sort_keys(
         if key not in own_keys:
             hint = suggest(key, own_keys) if own_keys and key not in scenario.keys else "Take it out of [options]."
             raise UserError(f"'{key}' is not one of {method.name}'s own options. {hint}")
-    own = values_before(method.options) if is_stored(layer) else {}
+    own: dict[str, Any] = {}
+    if is_stored(layer):
+        own = values_before(method.options)
+        common = {key: value for key, value in values_before(Settings).items() if key in scenario.keys} | common
     own |= {key: value for key, value in layer.items() if key not in common and key != "options"}
     return common, own | _table(layer)
 

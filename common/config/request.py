@@ -27,6 +27,7 @@ AS_BEFORE: dict[str, dict[str, Any]] = {
     "precision": {"precision": "fp32", "split-lists": False},
     "reading": {"reading": 1, "pixel-rule": 1, "group-by": "none"},
     "cache-precision": {"cache-precision": "plain"},
+    "evidence": {"evidence": False},
 }
 
 

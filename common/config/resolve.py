@@ -58,7 +58,7 @@ class Config:
 
     def completed_by(self, roster: Roster) -> "Config":
         """Fill in what only the data can tell."""
-        found = roster.model_dump(include={"domains", "target", "hold_out"})
+        found = roster.model_dump(include={"domains", "target", "hold_out", "class_tasks"})
         if self.settings.epsilon and self.settings.privacy_unit is None:
             found["privacy_unit"] = "group" if roster.has_groups else "image"
         return replace(self, settings=self.settings.model_copy(update=found))

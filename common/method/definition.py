@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fedshift.common.config.options import MethodOptions
 from fedshift.common.method.client import AdaptationClient, Client
@@ -48,6 +49,11 @@ class Method:
     def local_weights(self, model: Any) -> Iterable[str]:
         """The names in the model's state dict that stay at each site. They never travel."""
         return ()
+
+    def features_of(self, model: Any, x: Tensor) -> Tensor:
+        """The vectors by which images count as alike: by default the backbone's features, at unit length."""
+        trunk = next((module for module in model.modules() if isinstance(module, Trunk)), model)
+        return F.normalize(trunk(x), dim=1)
 
 
 class IncrementalMethod(Method):

@@ -1,11 +1,10 @@
 """The server half of a method."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from logging import INFO
 from typing import ClassVar, Generic
 
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
@@ -16,6 +15,7 @@ from fedshift.common.method.context import Model, Options, Setup, Turn
 from fedshift.common.method.reduction import Reducer
 from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average
+from fedshift.common.models.axes import declared_axes, extended
 from fedshift.common.wire import WEIGHTS, Tensors, pack, unpack_all
 
 
@@ -43,13 +43,31 @@ class Server(Strategy, Generic[Options, Model]):
         return self.settings.rounds
 
     def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
-        """Take over from the run in `init-from`. A tensor with a row per domain keeps its rows, and gains new ones."""
+        """Take over from the run in `init-from`. The weights gain untrained entries for new classes and tasks."""
+        self.weights, self.state = self.grown(weights, self.weights), state
+
+    def grown(self, record: Tensors, fresh: Tensors) -> Tensors:
+        """A record with the names of weights, extended from `fresh` along the axes that the network declares."""
         before, now = len(self.settings.earlier_domains), len(self.settings.domains)
-        for name in weights.keys() & self.weights.keys():
-            old, new = weights[name], self.weights[name]
-            if old.ndim and old.shape == (before, *new.shape[1:]) and new.shape[:1] == (now,):
-                weights[name] = torch.cat([old, new[before:]])
-        self.weights, self.state = weights, state
+        by_class, by_task = declared_axes(self.model, "class_axes"), declared_axes(self.model, "task_axes")
+        record = dict(record)
+        for name in record.keys() & fresh.keys():
+            old, new = record[name], fresh[name]
+            if name in by_task and old.shape[by_task[name]] == 1 < new.shape[by_task[name]]:
+                old = old.repeat_interleave(before, by_task[name])  # The earlier domains were one task.
+            # A method that declares no axis for a weight is taken to have a row per task if the sizes say so.
+            seems_by_task = old.shape[:1] == (before,) and new.shape[:1] == (now,)
+            axis = by_class.get(name, by_task.get(name, 0 if seems_by_task else None))
+            record[name] = old if axis is None else extended(old, new, axis)
+        return record
+
+    def withdraw(self, contributions: Sequence[tuple[Replies, Sequence[str]]]) -> list[int]:
+        """Take a site's totals out of `state`, set `weights` anew, and return the places of the classes that remain.
+
+        Each contribution comes with the class list that it was made for. Only a method whose labelled clients send
+        sums that depend on no weights can do this; fedshift keeps the contributions of one that overrides it.
+        """
+        raise NotImplementedError
 
     def begin_task(self) -> None:
         """Called before the first round of each task. It may change `weights` and `state`."""
@@ -65,6 +83,10 @@ class Server(Strategy, Generic[Options, Model]):
     def finish_stage(self, replies: Replies) -> Tensors | None:
         """The new global weights, or None to keep them. There is at least one reply."""
         return replies.totals.get(WEIGHTS)
+
+    def summary_of_features(self) -> Tensors | None:
+        """The sums of the training images' features, if the method keeps them. Otherwise the clients are asked."""
+        return None
 
     def expected(self, client: str) -> dict[str, Tensors | None]:
         """The records that a reply must hold, each with tensors of the right shapes, or None for any shapes."""
@@ -155,6 +177,10 @@ def returns_of(server: type[Server], stage: str) -> Mapping[str, Sent]:
     """A stage that is not declared returns what the first declared one does."""
     named = [declared for declared in server.declared_stages if declared.name == stage]
     return (named or server.declared_stages)[0].returns
+
+
+def is_closed_form(server: type[Server]) -> bool:
+    return server.withdraw is not Server.withdraw
 
 
 def takes_whole_replies(server: type[Server]) -> bool:

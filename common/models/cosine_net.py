@@ -10,6 +10,7 @@ class CosineNet(nn.Module):
     """A backbone and a classifier on its unit-length features. The classifier's rows are class prototypes."""
 
     temperature = 0.05
+    class_axes = {"directions": 0, "lengths": 0}
 
     def __init__(self, trunk: Trunk, classes: int) -> None:
         super().__init__()

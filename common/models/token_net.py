@@ -37,6 +37,7 @@ class TokenNet(nn.Module):
     """A backbone, a frozen random tokeniser, one attention block and a linear classifier."""
 
     tokeniser: Tensor
+    class_axes = {"classifier.weight": 0, "classifier.bias": 0}
 
     def __init__(self, trunk: Trunk, width: int, classes: int) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from fedshift.common.files import first_bytes
 
 
 class Prediction(NamedTuple):
-    path: Path
+    path: Path  # For an image in memory, its place among those that were given: Path("0"), and so on.
     label: str
     confidence: float
 
@@ -30,14 +30,14 @@ def labelled(paths: Sequence[Path], classes: Sequence[str], probabilities: Any, 
 
 def holds_predictions(path: Path) -> bool:
     columns = ",".join(Prediction._fields).encode()
-    return first_bytes(path, len(columns) + 3).startswith((columns + b"\r\n", columns + b",p_"))
+    return first_bytes(path, len(columns) + 3).startswith((columns + b"\r\n", columns + b",p_", columns + b",un"))
 
 
-def as_csv(predictions: Iterable[Prediction], probabilities: Mapping[str, Sequence[float]] | None = None) -> bytes:
-    """The prefix of a path keeps it a valid path. `probabilities` has a column for each class."""
-    writer, columns = csv.writer(buffer := io.StringIO()), probabilities or {}
-    writer.writerow([*Prediction._fields, *(f"p_{name}" for name in columns)])
+def as_csv(predictions: Iterable[Prediction], more: Mapping[str, Sequence[object]] | None = None) -> bytes:
+    """The prefix of a path keeps it a valid path. `more` are further columns, by their titles."""
+    writer, columns = csv.writer(buffer := io.StringIO()), more or {}
+    writer.writerow([*Prediction._fields, *columns])
     for row, (path, label, confidence) in enumerate(predictions):
-        by_class = [column[row] for column in columns.values()]
-        writer.writerow([inert(str(path), "./"), inert(label), f"{confidence:.6f}", *by_class])
+        further = [column[row] for column in columns.values()]
+        writer.writerow([inert(str(path), "./"), inert(label), f"{confidence:.6f}", *further])
     return buffer.getvalue().encode(errors="surrogateescape")

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
+from fedshift.common.record.evidence import Evidence
+from fedshift.common.record.history import Event
 from fedshift.common.record.scores import Evaluation
 from fedshift.common.text import counted
 
@@ -26,6 +28,10 @@ class Accuracy(BaseModel):
     # With a site held out: at the other sites, and at that one.
     seen_accuracy: float | None = None
     unseen_accuracy: float | None = None
+
+    # In a task that brings new classes: on their images, and on those of the classes before them.
+    new_classes_accuracy: float | None = None
+    old_classes_accuracy: float | None = None
 
     task: int | None = None  # in a checkpoint, since a task may go unscored
 
@@ -50,6 +56,7 @@ class Results(BaseModel, extra="allow"):
     seed: int
     domains: tuple[str, ...]
     classes: tuple[str, ...] = ()
+    class_tasks: tuple[int, ...] = ()
     earlier_domains: tuple[str, ...] = ()
 
     scored_on: str = "target"
@@ -64,6 +71,8 @@ class Results(BaseModel, extra="allow"):
     unseen_accuracy: float | None = None
 
     evaluation: Evaluation | None = None
+    evidence: Evidence | None = None
+    history: list[Event] = []
 
     seconds: float = 0.0
     bytes_up: int = 0
@@ -103,6 +112,24 @@ def load_results(folder: Path) -> Results:
     except ValidationError as error:
         key = error.errors()[0]["loc"][0]
         raise UserError(f"{folder / RESULTS_FILE} is damaged: its '{key}' is missing or wrong.") from None
+
+
+def history_of(folder: Path) -> list[Event]:
+    """Fedshift 0.1 kept none, so its runs count as one step. A site's own copy of a model has no results at all."""
+    if not (folder / RESULTS_FILE).exists():
+        return []
+    results = load_results(folder)
+    return results.history or [
+        Event(
+            action="trained",
+            run=folder.absolute().name,
+            method=results.method,
+            versions=["0.1.0"],
+            domains=list(results.domains),
+            sites=sorted(results.devices) if (folder / "sites.json").exists() else [],
+            classes=list(results.classes),
+        )
+    ]
 
 
 def mark_ended(folder: Path, status: str, reason: str) -> None:

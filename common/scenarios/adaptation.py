@@ -54,6 +54,7 @@ class Adaptation(Scenario):
 
     def defaults(self, preset: str, dataset: str, asked: Callable[[str], Any]) -> dict[str, Any]:
         values = super().defaults(preset, dataset, asked)
+        values["evidence"] = True
         values.setdefault("threads", min(cores(), 4))  # The target trains alone, so it gets more than one core.
         if asked("engine") == "deployment":  # There the domains are the sites.
             values["domains"] = ()
@@ -72,6 +73,9 @@ class Adaptation(Scenario):
         accuracy = "no labels" if results.target_accuracy is None else f"{results.target_accuracy:.2f}"
         table = [["method", "target", "last-round accuracy (%)"], [results.method, str(results.target), accuracy]]
         closing = Closing("", table)
+        if results.evidence:
+            closing.lines += results.evidence.describe()
+            closing.warnings += results.evidence.warnings
         if results.target_accuracy is None:
             command = f"fedshift predict {shlex.quote(str(folder))} IMAGES --csv FILE"
             closing.lines.append(f"To label the target's images: {command}")

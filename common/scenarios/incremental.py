@@ -12,6 +12,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.record.results import Accuracy, Results, Step
 from fedshift.common.scenarios.base import Closing, Columns
 from fedshift.common.scenarios.supervised import SupervisedScenario
+from fedshift.common.text import some
 
 
 def incremental_figures(steps: Sequence[Step]) -> dict[str, float | None]:
@@ -27,6 +28,16 @@ def incremental_figures(steps: Sequence[Step]) -> dict[str, float | None]:
     pooled = [step.pooled_accuracy for step in steps]
     forgetting = fmean(drops) if drops else 0.0 if len(steps) == 1 else None
     return {"avg": fmean(pooled), "last": pooled[-1], "forgetting": forgetting}
+
+
+def _of_new_classes(step: Step, results: Results) -> str | None:
+    task = results.domains.index(step.domain)
+    new = [name for name, arrival in zip(results.classes, results.class_tasks, strict=False) if arrival == task]
+    if not (task and new):
+        return None
+    figures = {"them": step.new_classes_accuracy, "the older classes": step.old_classes_accuracy}
+    known = [f"{value:.2f} on {name}" for name, value in figures.items() if value is not None]
+    return f"{step.domain} brought the classes {some(new)}." + (f" Accuracy then: {', '.join(known)}." if known else "")
 
 
 class Incremental(SupervisedScenario):
@@ -48,6 +59,10 @@ class Incremental(SupervisedScenario):
     def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
         if bool(settings.init_from) != bool(settings.earlier_domains):
             raise UserError("earlier-domains is read from the run in --init-from, and cannot be set by itself.")
+        if settings.deal_classes and (settings.deployed or settings.init_from):
+            raise UserError(
+                "deal-classes is for a simulated benchmark in one run. Real domains bring their own classes."
+            )
         if settings.deployed or settings.clients_per_round <= settings.clients:
             return settings
         if chosen_in("clients") > chosen_in("clients-per-round"):
@@ -62,6 +77,8 @@ class Incremental(SupervisedScenario):
 
     def figures(self, settings: Settings, scores: list[Accuracy]) -> dict[str, Any]:
         figures = super().figures(settings, scores) | incremental_figures(self._steps(settings, scores))
+        if settings.class_tasks:
+            figures["class_tasks"] = settings.class_tasks
         if settings.init_from:
             figures |= settings.model_dump(include={"init_from", "earlier_domains"})
         return figures
@@ -76,6 +93,7 @@ class Incremental(SupervisedScenario):
         closing = Closing(f"{results.method}: {results.scored_on} accuracy (%)", table)
         forgetting = "unknown" if results.forgetting is None else f"{results.forgetting:.2f}"
         closing.lines.append(f"Avg {results.avg:.2f}   Last {results.last:.2f}   Forgetting {forgetting}")
+        closing.lines += filter(None, (_of_new_classes(step, results) for step in results.steps))
         final = results.steps[-1].per_domain
         if final and (unscored := [name for name in results.domains if name not in final]):
             names = ", ".join(unscored)

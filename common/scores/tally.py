@@ -10,9 +10,13 @@ from typing import Any
 class Tally:
     correct: Counter[str] = field(default_factory=Counter)
     total: Counter[str] = field(default_factory=Counter)
+    # The part of each that is of classes which are new in this task
+    new_correct: Counter[str] = field(default_factory=Counter)
+    new_total: Counter[str] = field(default_factory=Counter)
 
     def as_metrics(self) -> dict[str, Any]:
-        return {f"{kind}/{domain}": counts[domain] for domain in self.total for kind, counts in vars(self).items()}
+        kinds = list(vars(self)) if self.new_total else ["correct", "total"]
+        return {f"{kind}/{domain}": vars(self)[kind][domain] for domain in self.total for kind in kinds}
 
     @classmethod
     def from_metrics(cls, metrics: Mapping[str, Any]) -> "Tally":
@@ -25,6 +29,11 @@ class Tally:
         return tally
 
     def is_possible(self) -> bool:
-        if not all(isinstance(count, int) for count in (*self.correct.values(), *self.total.values())):
+        if not all(isinstance(count, int) for counts in vars(self).values() for count in counts.values()):
             return False
-        return all(total > 0 and 0 <= self.correct[domain] <= total for domain, total in self.total.items())
+        return all(
+            total > 0
+            and 0 <= self.new_correct[domain] <= self.new_total[domain]
+            and 0 <= self.correct[domain] - self.new_correct[domain] <= total - self.new_total[domain]
+            for domain, total in self.total.items()
+        )

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from fedshift.common.classes import arrival_tasks
 from fedshift.common.config.settings import Settings
 from fedshift.common.names import match_domain
 from fedshift.common.sites import retained, trained_on
@@ -34,6 +35,10 @@ class IncrementalDealer(Dealer):
         tested = [name for name in order if name in rows and len(rows[name][1])]
         scored = [{name: rows[name][1] for name in tested if name in order[: task + 1]} for task in range(len(order))]
         return domains, Holdings(train, scored, rows_for("calibration", rows))
+
+    def class_tasks(self, corpus: Corpus) -> tuple[int, ...]:
+        held = {name: [corpus.classes[label] for label in np.unique(d.labels)] for name, d in corpus.domains.items()}
+        return arrival_tasks(corpus.classes, corpus.order, held, self.settings)
 
     def arrived(self, rows: Rows, task: int) -> Rows:
         return {name: part for name, part in rows.items() if name == self.settings.domains[task]}
@@ -88,7 +93,7 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
 def _even_parts(rows: np.ndarray, domain: Domain, count: int, rng: np.random.Generator) -> list[np.ndarray]:
     if domain.groups is None:
         return np.array_split(rows, count)
-    return deal_groups(rows, domain.labels, domain.groups, np.ones(count), rng, least=0)
+    return deal_groups(rows, domain.strata, domain.groups, np.ones(count), rng, least=0)
 
 
 def _cut_by_lot(lots: np.ndarray, split: Split, shares: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -102,16 +107,16 @@ def _cut(
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Each receiver's training rows, and the rows that it scores."""
     if domain.groups is None:
-        shards = shard(split.train, domain.labels, shares, rng)
+        shards = shard(split.train, domain.strata, shares, rng)
         return shards, np.split(rng.permutation(split.scored), apportion(len(split.scored), shares).cumsum()[:-1])
-    shards = deal_groups(split.train, domain.labels, domain.groups, shares, rng, least=MINIMUM_SHARD)
+    shards = deal_groups(split.train, domain.strata, domain.groups, shares, rng, least=MINIMUM_SHARD)
     if min(map(len, shards)) < MINIMUM_SHARD:
         groups = len(np.unique(domain.groups[split.train]))
         raise TooManyClientsError(
             f"The {groups} training groups of '{name}' cannot go to {len(shares)} clients, since a group stays whole. "
             f"Use --scenario cross-silo, or --set clients={max(1, groups // 2)} --set new-clients=0 --set transition=1"
         )
-    return shards, deal_groups(split.scored, domain.labels, domain.groups, shares, rng, least=0)
+    return shards, deal_groups(split.scored, domain.strata, domain.groups, shares, rng, least=0)
 
 
 def _require_images_for(receivers: int, name: str, splits: dict[str, Split], settings: Settings) -> None:

@@ -33,21 +33,20 @@ def compare(
     assignments: options.Assignments = None,
 ) -> int:
     """For each site: training alone, federated, pooled, and as an unseen site. Run it again to resume."""
-    from fedshift.common.machine import cores
     from fedshift.launch.supervisor import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)
+    from fedshift.comparing import default_settings
     from fedshift.launch.quiet import QuietRuns
 
     given = options.request_of(None, assignments, None, False, data=data, method=method, domains=domains).layers[-1]
-    settings = {"engine": "inline", "threads": min(cores(), 8) if given.get("engine") != "ray" else 1} | given
-    return show_comparison(settings, out, folds, stop_after, QuietRuns())
+    return show_comparison(default_settings(given), out, folds, stop_after, QuietRuns())
 
 
 def show_comparison(
     settings: dict[str, Any], out: Path, folds: int, stop_after: int | None, carry_out: Callable[["Request"], object]
 ) -> int:
-    from fedshift.compare import COMPARISON_FILE, Comparison
+    from fedshift.comparing import COMPARISON_FILE, Comparison
     from fedshift.report.comparison import CAPTION, FIGURES, comparison_table, findings
     from fedshift.terminal import plain_console, print_table
 

@@ -38,8 +38,8 @@ class _OfTheDataOnly(Silent):
 class QuietRuns:
     """Inline runs share this process, and so its start-up. The first says how it has read the data."""
 
-    def __init__(self) -> None:
-        self._observer: type[Observer] = _OfTheDataOnly
+    def __init__(self, silent: bool = False) -> None:
+        self._observer: type[Observer] = Silent if silent else _OfTheDataOnly
 
     def __call__(self, request: Request) -> None:
         job = plan(request, find_method)

@@ -129,6 +129,9 @@ def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
                 notes.append(f"{path} is left out: its status is {status}.")
                 continue
             record = Record(run)
+            if (history := record.results.history) and history[-1].action != "trained":
+                notes.append(f"{path} is left out: it has no scores of its own. See `fedshift record`.")
+                continue
             key = json.dumps([record.results.method, record.settings, record.config.get("options")], sort_keys=True)
             alike = _with_the_same_data(record, sorted_runs.setdefault(record.benchmark, {}).setdefault(key, []))
         except (UserError, KeyError) as error:

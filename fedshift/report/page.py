@@ -15,6 +15,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.scores.verdict import CAPTION, scores_table, warnings_about
 from fedshift.report import figures
 from fedshift.report.groups import Benchmark, Group, Record
+from fedshift.report.model_record import ModelRecord
 from fedshift.report.tables import as_html, table_of
 
 _HEAD = """<!doctype html>
@@ -26,7 +27,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: white }
 body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 3rem; border-top: 1px solid #ccd; padding-top: 1rem; overflow-wrap: anywhere }
 h3 { margin: 1.8rem 0 0 } p { color: #556; margin: .3rem 0 .6rem } img { max-width: 100% }
-.wide { overflow-x: auto } table { border-collapse: collapse }
+pre { white-space: pre-wrap } .wide { overflow-x: auto } table { border-collapse: collapse }
 th, td { padding: .25rem .7rem; text-align: left; vertical-align: top; border-bottom: 1px solid #dde }
 td:not(:last-child), .n { white-space: nowrap } .n { text-align: right; font-variant-numeric: tabular-nums }
 </style>
@@ -50,7 +51,7 @@ def as_page(benchmarks: list[Benchmark], notes: list[str], inspected: int, devic
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables have the name in full.
         for number, benchmark in enumerate(benchmarks):
             parts += [f'<h2 id="b{number}">{escape(benchmark.title)}</h2>', as_html(table_of(benchmark))]
-            parts += [_scores(group) for group in benchmark.groups]
+            parts += [_scores(group) + _record(group) for group in benchmark.groups]
             parts += [_picture(title, draw, benchmark) for title, draw in _OF_BENCHMARKS.items()]
             best = sorted(benchmark.groups, key=_score, reverse=True)[:inspected]
             parts += [_inspection(group, device) for group in best]
@@ -68,6 +69,12 @@ def _scores(group: Group) -> str:
     table = "".join(f"<tr>{line}" for line in lines)
     remarks = "".join(f"<p>{escape(remark)}</p>" for remark in (CAPTION, *warnings_about(evaluation)))
     return f"<h3>Final scores: {escape(_name(group, record))}</h3><div class=wide><table>{table}</table></div>{remarks}"
+
+
+def _record(group: Group) -> str:
+    lines = "\n".join(ModelRecord.of(group.first.run.folder).describe()[:-1])
+    title = f"The model's record: {_name(group, group.first)}"
+    return f"<details><summary>{escape(title)}</summary><pre>{escape(lines)}</pre></details>"
 
 
 def _name(group: Group, record: Record) -> str:

@@ -9,10 +9,13 @@ from torch.optim import Optimizer
 from fedshift.common.method import Batch, Trunk
 
 WIDTH = 256
+_NORMALISED = "parametrizations.weight.original0", "parametrizations.weight.original1"
 
 
 class BottleneckNet(nn.Module):
     """A backbone, a linear bottleneck with BatchNorm, and a weight-normalised classifier."""
+
+    class_axes = {f"classifier.{name}": 0 for name in ("bias", *_NORMALISED)}
 
     def __init__(self, trunk: Trunk, classes: int) -> None:
         super().__init__()

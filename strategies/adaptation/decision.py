@@ -32,6 +32,8 @@ def joint_labels(clusters: list[Clusters], shares: Tensor) -> Tensor:
 
 
 class DecisionClient(SourceFreeClient):
+    network = WeightedEnsemble
+
     def adapt_members(self) -> None:
         self.self_train(self.model)
 

@@ -66,6 +66,8 @@ def scatter(features: Tensor, clusters: int) -> Tensor:
 
 
 class Network(nn.Module):
+    class_axes = {"classifier.weight": 0, "classifier.bias": 0}
+
     def __init__(self, trunk: Trunk, classes: int) -> None:
         super().__init__()
         self.trunk, self.disentangler, self.classifier = trunk, mlp(trunk.width, 2 * WIDTH), nn.Linear(WIDTH, classes)

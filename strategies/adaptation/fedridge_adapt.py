@@ -140,3 +140,6 @@ class FedRidgeAdapt(AdaptationMethod):
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return RidgeNet(trunk, setup)
+
+    def features_of(self, model: RidgeNet, x: Tensor) -> Tensor:
+        return model.features(x)

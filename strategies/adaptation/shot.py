@@ -4,13 +4,17 @@ Liang, Hu and Feng, "Do We Really Need to Access the Source Data? Source Hypothe
 Domain Adaptation", ICML 2020.
 """
 
+from functools import partial
+from typing import Any
+
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedshift.common.method import Batch
+from fedshift.common.method import Batch, UserError
+from fedshift.strategies.adaptation.bottleneck import BottleneckNet
 from fedshift.strategies.adaptation.parts import entropy
-from fedshift.strategies.adaptation.source_free import SourceFreeClient, SourceFreeMethod, SourceFreeOptions
+from fedshift.strategies.adaptation.source_free import Ensemble, SourceFreeClient, SourceFreeMethod, SourceFreeOptions
 
 
 class Options(SourceFreeOptions):
@@ -24,6 +28,22 @@ def shot_loss(logits: Tensor, labels: Tensor, pseudo_weight: float) -> Tensor:
 
 
 class SHOTClient(SourceFreeClient):
+    def adapt_alone(self) -> None:
+        """SHOT needs only features and logits, so it also adapts the one network of another method."""
+        if isinstance(self.model, Ensemble):
+            self.adapt()
+            return
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise UserError("shot trains the layers below the classifier, but in this model they are all frozen.")
+        self.member = self.model
+        self.adapt_member()
+
+    def survey(self, network: Any) -> tuple[Tensor, Tensor]:
+        if isinstance(network, BottleneckNet):
+            return super().survey(network)
+        features = self.data.outputs(network, partial(SHOT().features_of, network))
+        return features, self.data.outputs(network).softmax(1)
+
     def relabel(self) -> None:
         self.labels = self.clusters(self.member).similarity().argmax(1)
 

@@ -25,6 +25,7 @@ from fedshift.common.method import (
     Tensors,
     Trunk,
     Update,
+    UserError,
     select,
     to_device,
 )
@@ -84,6 +85,7 @@ class SourceFreeClient(AdaptationClient):
     """Subclasses define `relabel` and `target_loss`, which work on `member`."""
 
     member: BottleneckNet
+    network: type[Ensemble] = Ensemble
 
     def train(self) -> Update:
         """Train this source's network with label smoothing, and send the epoch that did best on a held-out tenth."""
@@ -107,6 +109,11 @@ class SourceFreeClient(AdaptationClient):
         self.fit(loss, optimizer, annealed(optimizer, self.epochs(kept, self.options.source_epochs, keep_if_best)))
         keep_if_best()
         return Update(self.name, len(self.data), {"weights": best})
+
+    def adapt_alone(self) -> None:
+        if not isinstance(self.model, self.network):
+            raise UserError("That method adapts only a model that it has trained itself. Use --method shot.")
+        self.adapt()
 
     def adapt(self) -> Update:
         for member in self.model.members:

@@ -10,6 +10,10 @@ from torch import nn
 from fedshift.common.method import IncrementalMethod, Setup, Trunk
 
 
+class Network(nn.Sequential):
+    class_axes = {"head.weight": 0, "head.bias": 0}
+
+
 class FedAvg(IncrementalMethod):
     """Federated averaging of a backbone and a linear head."""
 
@@ -18,4 +22,4 @@ class FedAvg(IncrementalMethod):
     mixed_precision = True
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
-        return nn.Sequential(OrderedDict(trunk=trunk, head=nn.Linear(trunk.width, len(setup.classes))))
+        return Network(OrderedDict(trunk=trunk, head=nn.Linear(trunk.width, len(setup.classes))))

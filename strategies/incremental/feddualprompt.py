@@ -41,6 +41,7 @@ class Network(TokenNet):
         self.general = nn.Parameter(uniform(options.prompt_length, 2 * self.width))
         self.experts = TaskTable(uniform(tasks, options.prompt_length, 2 * self.width))
         self.keys = new_keys(tasks, self.width) if options.pool else None
+        self.task_axes = {"keys": 0} if options.pool else {}
 
     def prompted(self, x: Tensor, task: int | None) -> tuple[Tensor, Tensor]:
         """The logits and the mean cosine to the key. With no `task`, each image takes the nearest seen key."""

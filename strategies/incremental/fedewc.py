@@ -70,6 +70,11 @@ class EWCServer(Server):
     fisher = Sent("the mean squared gradient of each weight, once per task", reduce="mean", like=_like_parameters)
     declared_stages = (Stage("train", "sampled"), Stage("measure", "sampled", returns={"fisher": fisher}))
 
+    def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
+        """Nothing holds the weights of a new class."""
+        zeros = {name: torch.zeros_like(tensor) for name, tensor in self.weights.items()}
+        super().inherit(weights, {name: self.grown(record, zeros) for name, record in state.items()})
+
     def stages(self) -> list[Stage]:
         return super().stages()[: 2 if self.turn.round == self.rounds else 1]
 

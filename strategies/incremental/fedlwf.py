@@ -31,7 +31,11 @@ class LwFClient(Client[Options]):
         loss = F.cross_entropy(logits, batch.y)
         if self.teacher is None:
             return loss
-        distillation = distillation_loss(logits, self.teacher(batch.x), self.options.temperature)
+        taught = self.teacher(batch.x)
+        if self.settings.class_tasks:  # The teacher knows only the classes of the earlier tasks.
+            known = [label for label, task in enumerate(self.settings.class_tasks) if task < self.turn.task]
+            logits, taught = logits[:, known], taught[:, known]
+        distillation = distillation_loss(logits, taught, self.options.temperature)
         return loss + self.options.distil_weight * distillation
 
 

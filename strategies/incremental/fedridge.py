@@ -4,7 +4,7 @@ It builds on RanPAC (McDonnell et al., NeurIPS 2023), Fed3R (Fanì et al., ICML 
 See docs/fedridge.md.
 """
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedshift.common.method import IncrementalMethod, Setup, Stage, Trunk
 from fedshift.strategies.ridge import (
@@ -46,3 +46,6 @@ class FedRidge(IncrementalMethod):
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return RidgeNet(trunk, setup)
+
+    def features_of(self, model: RidgeNet, x: Tensor) -> Tensor:
+        return model.features(x)

@@ -10,6 +10,7 @@ class TaskTable(nn.Module):
     """`newest` is saved with the weights, so a model knows by itself how many tasks it has seen."""
 
     newest: Tensor
+    task_axes = {"rows": 0}
 
     def __init__(self, rows: Tensor) -> None:
         super().__init__()

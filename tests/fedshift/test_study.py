@@ -14,7 +14,7 @@ from fedshift.client_app.site import SimulatedSite
 from fedshift.common.errors import UserError
 from fedshift.common.method import Images
 from fedshift.common.wire import pack, unpack
-from fedshift.compare import Comparison
+from fedshift.comparing import Comparison
 from fedshift.datasets.folders import image_files
 from fedshift.predict import Predictor
 from tests.support.helpers import configure, set_flags, short_settings

@@ -126,10 +126,7 @@ def test_what_cannot_go_on_is_explained(run, tmp_path, values, message):
     assert not (tmp_path / "second" / "config.toml").exists()
 
 
-def test_a_new_domain_may_lack_classes_but_not_add_one(run, own_digits, tmp_path):
+def test_a_new_domain_may_lack_classes(run, own_digits, tmp_path):
     first = run("fedridge", RIDGE | {"domains": "plain"})
     shutil.rmtree(own_digits / "slanted" / "0")
     assert go_on(first, tmp_path / "a", data=str(own_digits), domains="slanted").results["classes"] == list("0123")
-    (own_digits / "tinted" / "3").rename(own_digits / "tinted" / "nine")
-    with pytest.raises(UserError, match="has no class 'nine'"):
-        go_on(first, tmp_path / "b", data=str(own_digits))

@@ -1,5 +1,7 @@
 """The closed-form head against scikit-learn, and each shard counted once."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ from sklearn.neighbors import kneighbors_graph
 
 from fedshift.client_app.site import SimulatedSite
 from fedshift.common.errors import RunError
-from fedshift.common.method import Update
+from fedshift.common.method import Replies, Update
 from fedshift.common.record.tensor_files import load_groups
 from fedshift.strategies.adaptation.fedridge_adapt import (
     Options,
@@ -67,6 +69,35 @@ def test_any_split_and_order_gives_the_pooled_head(order, tasks, ridge, expansio
     used = sorted(set(order) - set(rest))
     assert_is_pooled(weights, client.model.features(x[used]), labels[used], 3, ridge)
     assert same(weights, halves("fedridge", settings, count=1)[0].aggregate([upload(used)]))
+
+
+@given(
+    st.lists(st.sets(st.sampled_from("abcde"), min_size=2).map(sorted), min_size=2, max_size=4),
+    st.sets(st.integers(0, 3), max_size=2),
+)
+def test_any_order_of_domains_and_classes_and_any_withdrawal_give_the_pooled_head(domains, leaving):
+    """Each domain continues the run before it, with the classes that it happens to have."""
+    config = configure(**short_settings("fedridge", RANDOM | {"backbone-width": 1, "ridge": 0.1}))
+    classes, server, sent = (), None, []
+    for task, held in enumerate(domains):
+        settings = config.settings.model_copy(update={"earlier_classes": classes})
+        classes += tuple(name for name in held if name not in classes)
+        setup, _, model = replace(config, settings=settings).build(classes)
+        earlier, server = server, config.method.server(setup, model)
+        if earlier:
+            server.inherit(earlier.weights, earlier.state)
+        x, names = torch.randn(9, 8, 1, 1, generator=torch.Generator().manual_seed(task)), (held * 5)[:9]
+        record = measure(model, tensor_images(x, torch.tensor([classes.index(name) for name in names]))).as_record()
+        sent.append((Replies({"statistics": record}, []), classes, model.features(x), names))
+        server.weights = server.finish_stage(sent[-1][0])
+
+    leaving = leaving & set(range(len(domains) - 1))
+    kept = [classes[place] for place in server.withdraw([sent[task][:2] for task in leaving])]
+    staying = [each for task, each in enumerate(sent) if task not in leaving]
+    names = [name for *_, names in staying for name in names]
+    assert set(kept) == set(names)
+    features, labels = torch.cat([each[2] for each in staying]), torch.tensor([kept.index(name) for name in names])
+    assert_is_pooled(server.weights, features, labels, len(kept), 0.1)
 
 
 @pytest.mark.parametrize("noise", [0.3, 3.0])

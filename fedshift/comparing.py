@@ -14,6 +14,7 @@ from fedshift.common.config.request import CONFIG_FILE, Request, read_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
+from fedshift.common.machine import cores
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import Results, flaws, load_results
 from fedshift.common.scenarios.cross_silo import CrossSilo
@@ -28,6 +29,11 @@ FORMAT_VERSION = 1
 ARMS = ("alone", "federated", "pooled", "unseen")
 GAPS = (("federated", "alone"), ("federated", "pooled"), ("unseen", "alone"))
 _OURS = ("scenario", "hold-out", "pooled", "folds", "fold")
+
+
+def default_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """A simulated comparison runs in one process, on all the cores."""
+    return {"engine": "inline", "threads": min(cores(), 8) if given.get("engine") != "ray" else 1} | given
 
 
 @dataclass
@@ -45,7 +51,13 @@ class Comparison:
     def __post_init__(self) -> None:
         if clash := [key for key in _OURS if key in self.settings]:
             raise UserError(f"`compare` sets '{clash[0]}' itself.")
-        self.settings = {"method": FOR_STUDIES, **self.settings, "scenario": CrossSilo.name, "folds": self.folds}
+        self.settings = {
+            "method": FOR_STUDIES,
+            "keep-contributions": False,
+            **self.settings,
+            "scenario": CrossSilo.name,
+            "folds": self.folds,
+        }
         settings = plan(Request([self.settings]), find_method).config.settings
         if settings.secure_aggregation:
             raise UserError("A comparison trains and scores each site alone, which secure aggregation would forbid.")

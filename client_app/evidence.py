@@ -1,0 +1,66 @@
+"""A client's part in the evidence without labels. No method's client half runs here."""
+
+from functools import partial
+
+import torch
+from flwr.app import RecordDict
+from torch import Tensor, nn
+
+from fedshift.client_app.order import Order
+from fedshift.client_app.site import Site
+from fedshift.common.activity import activity
+from fedshift.common.errors import UserError
+from fedshift.common.method import Images, Method
+from fedshift.common.privacy.rules import SCORES
+from fedshift.common.scores.calibration import Calibration
+from fedshift.common.scores.evidence import observe
+from fedshift.common.training.seeds import seeded
+from fedshift.common.training.statistics import Statistics, on_grid
+from fedshift.common.wire import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors, pack
+from fedshift.datasets.population import count
+
+_MOST_IMAGES = 2000  # in a client's summary
+
+
+def summarise(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
+    """The sums of the final model's features over the client's training images, whatever their class."""
+    activity.begin("summing up its features")
+    settings = site.config.settings
+    if not settings.evidence or settings.secure_aggregation or settings.epsilon:
+        raise UserError("this run's settings allow no summary of its features")
+    site.policy.check_unprotected({SUMMARY})
+    rows = {name: part for task in site.population[order.client].train for name, part in task.items()}
+    if count(rows) < settings.min_shard:
+        return RecordDict()
+    with seeded(settings.seed, "summary", order.client):
+        images = site.images(rows, labelled=False).sample(_MOST_IMAGES)
+        features = features_of(site.config.method, site.own_model(order, received[WEIGHTS]), images)
+    statistics = Statistics.empty(features.shape[1], 1)
+    statistics.add(on_grid(features), torch.zeros(len(features), dtype=torch.int64))
+    return RecordDict({SUMMARY: pack(statistics.as_record())})
+
+
+def examine(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
+    """What the target can tell of the final model from its own images."""
+    activity.begin("gathering evidence")
+    if not site.config.settings.evidence or order.client != site.config.settings.target:
+        raise UserError("only the target of a run with evidence=true gives evidence")
+    if SUMMARY in received:
+        site.keep_summary(received[SUMMARY])
+    site.policy.check_unprotected({SCORES})
+    images, model = site.images(site.training_rows(order), labelled=False), site.own_model(order, received[WEIGHTS])
+    calibration = order.calibration or Calibration()
+    with seeded(site.config.settings.seed, "evidence"):
+        after = labels_of(model, images, calibration)
+        before = labels_of(site.own_model(order, received[START]), images, calibration) if START in received else None
+        features = features_of(site.config.method, model, images)
+    record = observe(features, before, after, len(site.corpus.classes), received.get(SUMMARY))
+    return RecordDict({EVIDENCE: pack(record)})
+
+
+def features_of(method: type[Method], model: nn.Module, images: Images) -> Tensor:
+    return images.outputs(model, partial(method().features_of, model)).cpu().double().nan_to_num()
+
+
+def labels_of(model: nn.Module, images: Images, calibration: Calibration) -> Tensor:
+    return torch.from_numpy(calibration.decide(images.outputs(model).nan_to_num())[1])

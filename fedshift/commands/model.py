@@ -1,0 +1,124 @@
+"""The commands that take a finished run's model: `predict`, `adapt`, `withdraw` and `record`."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedshift.commands import options
+from fedshift.commands.options import text
+from fedshift.common.errors import UserError
+from fedshift.common.files import Output
+from fedshift.common.text import shown, shown_lines
+from fedshift.launch.exits import reports_errors
+
+Finished = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")]
+NewFolder = Annotated[Path, text("DIR", "A new folder for the new model.")]
+
+
+@reports_errors
+def predict(
+    run: Finished,
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images, folders of them, or manifests.")],
+    csv: Annotated[Path | None, text("FILE", "Write the columns path, label and confidence here.")] = None,
+    site: options.Site = None,
+    device: options.Device = "auto",
+    skip_unreadable: Annotated[bool, typer.Option("--skip-unreadable", help="Name them, and label the rest.")] = False,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column p_<class> for each.")] = False,
+    unfamiliar: Annotated[bool, typer.Option("--unfamiliar", help="Flag images unlike the training images.")] = False,
+    assignments: options.FileAssignments = None,
+) -> None:
+    """Label images with a run's final model."""
+    from fedshift.common.record.predictions import as_csv, holds_predictions
+    from fedshift.common.scores.familiarity import UNFAMILIAR
+    from fedshift.predict import Predictor
+    from fedshift.terminal import plain_console
+
+    files = options.file_settings(assignments, **({"skip-unreadable": True} if skip_unreadable else {}))
+    if csv is not None and csv.resolve() in [path.resolve() for path in paths]:
+        raise UserError(f"{csv} is also an input. Choose another name for --csv.")
+    output = Output(csv, "--csv", holds_predictions) if csv else None
+    options.prepare_device(device)
+    with plain_console(stderr=True).status("Labelling the images"):
+        predictor = Predictor(run, device, site)
+        predictions, by_class, remarks, distances = predictor.predict_files(paths, files, unfamiliar)
+
+    columns: dict[str, Sequence[Any]] = {}
+    if probabilities:
+        columns |= {f"p_{name}": column for name, column in by_class.items()}
+    if unfamiliar:
+        flags = ["yes" if distance >= UNFAMILIAR else "no" for distance in distances]
+        columns |= {"unfamiliar": flags, "distance": distances}
+        remarks.append(f"{flags.count('yes'):,} of {len(flags):,} images are unlike any seen in training.")
+    if output is None:
+        _print_rows(predictions, columns)
+    else:
+        output.write(as_csv(predictions, columns))
+        print(f"Wrote {len(predictions)} predictions to {csv}", file=sys.stderr)
+    counts = Counter(prediction.label for prediction in predictions)
+    for remark in (*remarks, "Predicted: " + ", ".join(f"{shown(name)} {counts[name]:,}" for name in by_class)):
+        print(remark, file=sys.stderr)
+
+
+def _print_rows(predictions: Sequence[tuple[Path, str, float]], columns: dict[str, Sequence[Any]]) -> None:
+    if columns:
+        print("path", "label", "confidence", *map(shown, columns), sep="\t")
+    for row, (path, label, confidence) in enumerate(predictions):
+        further = [column[row] for column in columns.values()]
+        cells = [cell if isinstance(cell, str) else f"{cell:.6f}" for cell in further]
+        print(shown(path), shown(label), f"{confidence:.3f}", *cells, sep="\t")
+
+
+@reports_errors
+def adapt(
+    run: Finished,
+    data: Annotated[Path, text("PATH", "One site's images: a folder or a manifest. No label is read.")],
+    out: NewFolder,
+    method: Annotated[str | None, text("M", "A method that needs no source; by default one that fits.")] = None,
+    site: options.Site = None,
+    device: options.Device = "auto",
+    assignments: options.Assignments = None,
+) -> None:
+    """Adapt a finished model to a new site's unlabelled images, on this machine alone."""
+    from fedshift.adapt import adapt
+    from fedshift.terminal import plain_console
+
+    options.prepare_device(device)
+    given = options.request_of(None, assignments, None, False, method=method, device=device).layers[-1]
+    with plain_console(stderr=True).status("Adapting"):
+        adapted = adapt(run, data, out, given, site)
+    lines = [*adapted.remarks, *adapted.evidence.describe()]
+    lines += [f"Warning: {warning}" for warning in adapted.evidence.warnings]
+    lines.append(f"Adapted with {adapted.method}. The model and predictions.csv are in {out}")
+    print(shown_lines("\n".join(lines)))
+
+
+@reports_errors
+def withdraw(
+    run: Finished,
+    domain: Annotated[str, text("NAME", "The domain or the site that leaves.")],
+    out: NewFolder,
+) -> None:
+    """Make the model that a closed-form run would have given without one site. No image is read."""
+    from fedshift.withdraw import withdraw
+
+    print(shown_lines("\n".join(withdraw(run, domain, out))))
+
+
+@reports_errors
+def record(run: Finished, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """Show which sites, classes, runs and withdrawals are behind a model, with its scores and privacy settings."""
+    from fedshift.report.model_record import ModelRecord
+    from fedshift.terminal import plain_console, print_scores
+
+    found = ModelRecord.of(run)
+    if as_json:
+        print(json.dumps(found.model_dump(mode="json"), indent=2))
+        return
+    print(shown_lines("\n".join(found.describe())))
+    if found.evaluation:
+        print_scores(plain_console(), found.evaluation)

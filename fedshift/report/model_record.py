@@ -1,0 +1,67 @@
+"""A model's record: what is behind it, in one place. Nothing here imports torch."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from fedshift.common.record.evidence import Evidence
+from fedshift.common.record.history import Event
+from fedshift.common.record.results import history_of, load_results
+from fedshift.common.record.scores import Evaluation
+
+_VERBS = {"trained": "trained on", "adapted": "adapted to", "withdrew": "withdrew"}
+
+
+class ModelRecord(BaseModel):
+    status: str
+    backbone: str
+    domains: list[str]  # whose images are in the model now
+    sites: list[str]
+    classes: list[str]
+    history: list[Event]
+    evaluation: Evaluation | None
+    evidence: Evidence | None
+
+    @classmethod
+    def of(cls, folder: Path) -> Self:
+        results, history = load_results(folder), history_of(folder)
+        domains, sites = dict[str, None](), dict[str, None]()
+        for event in history:
+            for present, names in ((domains, event.domains), (sites, event.sites)):
+                for name in names:
+                    if event.action == "withdrew":
+                        present.pop(name, None)
+                    else:
+                        present[name] = None
+        known = results.model_dump(include={"status", "backbone", "classes", "evaluation", "evidence"})
+        return cls(**known, domains=list(domains), sites=list(sites), history=history)
+
+    def describe(self) -> list[str]:
+        """All but the table of scores."""
+        lines = [f"Status: {self.status}", f"Backbone: {self.backbone}", f"Domains: {', '.join(self.domains)}"]
+        lines += [f"Sites: {', '.join(self.sites)}"] if self.sites else []
+        lines += [f"Classes: {', '.join(self.classes)}", "History:"]
+        lines += [f"  {number}. {_describe(event)}" for number, event in enumerate(self.history, 1)]
+        lines += [*self.evidence.describe(), *self.evidence.warnings] if self.evidence else []
+        return [*lines, "Scores:" if self.evaluation else "Scores: none. `fedshift evaluate` gives them."]
+
+
+def _describe(event: Event) -> str:
+    what = ", ".join(event.domains) or "a part of its domains"
+    parts = [f"{event.run}: {event.method} {_VERBS[event.action]} {what}"]
+    if event.sites:
+        parts.append(f"at {', '.join(event.sites)}")
+    if event.classes:
+        parts.append(f"{'removing' if event.action == 'withdrew' else 'adding'} the classes {', '.join(event.classes)}")
+    if event.action == "trained":
+        parts.append(_protection(event))
+    return f"{'; '.join(parts)}; fedshift {', '.join(event.versions)}."
+
+
+def _protection(event: Event) -> str:
+    privacy = event.privacy
+    used = ["secure aggregation"] if privacy.get("secure_aggregation") else []
+    if privacy.get("epsilon"):
+        used.append(f"ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g} for each {privacy['unit']}")
+    return f"with {' and '.join(used)}" if used else "without secure aggregation or differential privacy"

@@ -1,0 +1,173 @@
+"""Taking a site or a domain out of a closed-form run. docs/lifecycle.md says what that can and cannot undo."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fedshift.common.config.request import Request, read_config
+from fedshift.common.config.resolve import Config, resolve
+from fedshift.common.errors import UserError, suggest
+from fedshift.common.files import write_atomically
+from fedshift.common.method import Replies, Server
+from fedshift.common.method.server import is_closed_form
+from fedshift.common.names import match_domain
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.history import Event
+from fedshift.common.record.model_file import ModelHeader, load_model, save_model
+from fedshift.common.record.results import load_results, read_results, write_results
+from fedshift.common.record.tensor_files import load_groups, save_tensors
+from fedshift.common.text import some
+from fedshift.common.version import VERSION
+from fedshift.report.model_record import ModelRecord
+from fedshift.retraining import retraining
+from fedshift.server_app.checkpoint import Progress, load_checkpoint, save_checkpoint
+from fedshift.server_app.contributions import Contribution
+from fedshift.server_app.deployment import Enrolment
+from fedshift.strategies import find_method
+
+_LASTING = {"status", "method", "scenario", "dataset", "preset", "backbone", "seed", "hold_out", "privacy"}
+
+
+def withdraw(run: Path, asked: str, out: Path) -> list[str]:
+    """Return what the user should know of the new model."""
+    source, folder = RunFolder(run.absolute()), RunFolder(out.absolute())
+    if load_results(run).status != "completed":
+        raise UserError(f"The run in {run} has not finished. Continue it with --resume first.")
+    if not source.checkpoint.exists():
+        raise UserError(f"{run} has no checkpoint. Withdraw from the run that trained this model, and adapt again.")
+    folder.require_unused()
+    record = ModelRecord.of(source.path)
+    if (name := match_domain(asked, [*record.domains, *record.sites])) is None:
+        raise UserError(
+            f"The model has no domain or site '{asked}'. {suggest(asked, {*record.domains, *record.sites})}"
+        )
+    if [name] in (record.domains, record.sites):
+        raise UserError(f"{name} is all that the model has learnt from. Delete the run instead.")
+    config = resolve(Request([read_config(source.config)]), find_method)
+    return _Withdrawal(source, folder, config, record, name).carry_out()
+
+
+@dataclass
+class _Withdrawal:
+    source: RunFolder
+    folder: RunFolder
+    config: Config
+    record: ModelRecord
+    name: str  # of a real site, which stands for all its domains, or else of a domain
+
+    def carry_out(self) -> list[str]:
+        if not is_closed_form(self.config.method.server):
+            raise self._refusal(f"{self.config.method.name} mixes every site into all its weights")
+        progress, weights, state = load_checkpoint(self.source.checkpoint)
+        leaving = [] if self.name == self.config.settings.target else self._leaving(progress.contributions)
+        staying = [part for part in progress.contributions if part not in leaving]
+        header = load_model(self.source.model)[1]
+        setup, _, model = self.config.build(header.classes, header.architecture)
+        server = self.config.method.server(setup, model)
+        server.weights, server.state = weights, state
+        kept = server.withdraw([(self._sums_of(part), part.classes) for part in leaving])
+
+        classes = tuple(header.classes[place] for place in kept)
+        event = self._event(leaving, staying, [name for name in header.classes if name not in classes])
+        with self.folder.claimed(resume=False):
+            self._save_state(server, progress, staying, event)
+            save_model(
+                self.folder.model, server.weights, ModelHeader(classes=classes, architecture=header.architecture)
+            )
+            self._save_description(event, classes, kept)
+        return self._remarks(event, header)
+
+    def _leaving(self, contributions: list[Contribution]) -> list[Contribution]:
+        is_site = self.name in self.record.sites
+        leaving = [part for part in contributions if self.name in (part.sites if is_site else part.domains)]
+        runs = [event for event in self.record.history if self.name in (event.sites if is_site else event.domains)]
+        kept = {domain for part in contributions for domain in part.domains}
+        is_whole = bool(leaving) and all(kept & set(run.domains) for run in runs)
+        if (is_site and any(len(part.sites) > 1 for part in leaving)) or (
+            not is_whole and any(run.privacy.get("secure_aggregation") for run in runs)
+        ):
+            raise self._refusal(
+                f"Under secure aggregation the server never learnt the sums of {self.name}. A model without them, "
+                "beside this one, would reveal them, so real sites help to make it only if that site consents"
+            )
+        if not (leaving and (is_whole or self.name in self.config.settings.domains)):
+            raise self._refusal(f"This run has not kept the sums of {self.name}, or it sent none")
+        if not is_site and (mixed := [part for part in leaving if len(part.domains) > 1]):
+            raise self._refusal(f"{mixed[0].sites[0]} sent {some(mixed[0].domains)} as one sum, so only it can leave")
+        return leaving
+
+    def _refusal(self, reason: str) -> UserError:
+        advice = retraining(self.source, self.config.settings, self.name, self.folder.path)
+        return UserError(f"{reason}. The model must be retrained without {self.name}{advice}")
+
+    def _sums_of(self, part: Contribution) -> Replies:
+        return Replies(load_groups(self.source.contributions / part.file)[0], [], part.noise)
+
+    def _event(self, leaving: list[Contribution], staying: list[Contribution], classes: list[str]) -> Event:
+        """A target goes too: its adaptation began from the sums that have changed."""
+        named = {self.name, self.config.settings.target}
+        gone = named | {name for part in leaving for name in (*part.domains, *part.sites)}
+        domains = gone - {name for part in staying for name in part.domains}
+        sites = gone - {name for part in staying for name in part.sites}
+        return Event(
+            action="withdrew",
+            run=self.folder.path.name,
+            method=self.config.method.name,
+            versions=[VERSION],
+            domains=[name for name in self.record.domains if name in domains],
+            sites=[name for name in self.record.sites if name in sites],
+            classes=classes,
+        )
+
+    def _save_state(self, server: Server, progress: Progress, staying: list[Contribution], event: Event) -> None:
+        """All that a later withdrawal or `--init-from` needs, and nothing that the leaver has had a part in."""
+        source, folder = self.source, self.folder
+        folder.contributions.mkdir()
+        for part in staying:
+            shutil.copyfile(source.contributions / part.file, folder.contributions / part.file)
+        if source.frozen.exists():
+            shutil.copyfile(source.frozen, folder.frozen)
+        if source.enrolment.exists():
+            enrolment = Enrolment.model_validate_json(source.enrolment.read_bytes())
+            enrolment.reports = {name: report for name, report in enrolment.reports.items() if name not in event.sites}
+            write_atomically(folder.enrolment, enrolment.model_dump_json(indent=2).encode())
+        if summary := server.summary_of_features():
+            save_tensors(folder.summary, summary)
+        cut = {name: value for name, value in progress.cut.items() if name not in event.domains}
+        carried = progress.model_dump(include={"method", "frozen", "earlier_rounds", "rounds"})
+        save_checkpoint(folder.checkpoint, server, Progress(**carried, images="", cut=cut, contributions=staying))
+
+    def _save_description(self, event: Event, classes: tuple[str, ...], kept: list[int]) -> None:
+        settings, earlier = self.config.settings, read_results(self.source.path)
+        domains = [name for name in settings.domains if name not in event.domains]
+        results = {key: earlier[key] for key in earlier.keys() & _LASTING} | {"domains": domains, "classes": classes}
+        results["history"] = [each.model_dump() for each in (*self.record.history, event)]
+        write_results(self.folder.path, dict(sorted(results.items())))
+
+        awaited = settings.awaited(len(settings.domains) - 1) or [False] * (max(kept) + 1)
+        changes = {
+            "domains": tuple(domains),
+            "sites": tuple(name for name in settings.sites if name not in event.sites),
+            "class_tasks": tuple(len(domains) * awaited[place] for place in kept) if any(awaited) else (),
+            "init_from": None,
+            "earlier_domains": (),
+            "earlier_classes": (),
+        }
+        self.folder.write_config(replace(self.config, settings=settings.model_copy(update=changes)).as_table())
+
+    def _remarks(self, event: Event, header: ModelHeader) -> list[str]:
+        lines = [f"The model in {self.folder.path} is that of the sums without {self.name}."]
+        if event.classes:
+            lines.append(f"These classes had no other images, and are gone: {some(event.classes)}.")
+        if target := set(event.domains) & {self.config.settings.target} - {self.name}:
+            lines.append(f"It is the sources' own head. {some(target)} must adapt it again, with `fedshift adapt`.")
+        if header.calibration:
+            lines.append(f"It has no calibration or threshold, since images of {self.name} may have gone into those.")
+        if self.config.settings.epsilon:
+            lines.append("It is made from sums that were already released, so it spends no privacy budget.")
+        return [
+            *lines,
+            "It has no scores yet; `fedshift evaluate` gives them.",
+            f"{self.source.path} still holds what {self.name} sent, and so does every model that was handed out. "
+            "Together with the new model, those reveal its sums. Delete or replace them.",
+        ]

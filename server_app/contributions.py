@@ -1,0 +1,56 @@
+"""What each site or domain has added to a closed-form run, kept so that it can be taken out again."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel
+
+from fedshift.common.config.settings import Settings
+from fedshift.common.method import Replies, Update
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.tensor_files import save_groups
+from fedshift.common.roster import Roster
+from fedshift.common.wire import Tensors
+
+
+class Contribution(BaseModel):
+    """Its sums are in `file`, in the run's folder of contributions."""
+
+    file: str
+    domains: tuple[str, ...]
+    sites: tuple[str, ...]  # real ones; several if the server has only their total
+    classes: tuple[str, ...]  # of the run that it was made in
+    noise: float = 0.0
+
+
+@dataclass
+class Keeper:
+    """It serves one stage. `domain` is that of the task, or None if all domains train together."""
+
+    folder: RunFolder
+    settings: Settings
+    roster: Roster
+    domain: str | None
+    _kept: dict[str, Contribution] = field(default_factory=dict)
+
+    def keep_own(self, update: Update) -> None:
+        """A client's own sums. The shards of a simulated domain are kept as one, since there may be thousands."""
+        if self.settings.deployed or self.domain is None:
+            self._keep([update.client], update.records)
+
+    def finish(self, replies: Replies, clients: list[str]) -> list[Contribution]:
+        if self._kept:
+            noise = replies.noise / len(self._kept) ** 0.5
+            return [self._kept[name].model_copy(update={"noise": noise}) for name in sorted(self._kept)]
+        if self.domain is None:  # A masked sum over all sites has no parts.
+            return []
+        return [self._keep(clients, replies.totals).model_copy(update={"noise": replies.noise})]
+
+    def _keep(self, clients: list[str], records: dict[str, Tensors]) -> Contribution:
+        domains = (self.domain,) if self.domain else self.roster.held.get(clients[0], tuple(clients))
+        sites = tuple(clients) if self.settings.deployed else ()
+        file = f"{hashlib.sha256(ascii((domains, sites)).encode()).hexdigest()[:16]}.safetensors"
+        self.folder.contributions.mkdir(exist_ok=True)
+        save_groups(self.folder.contributions / file, records)
+        self._kept[clients[0]] = Contribution(file=file, domains=domains, sites=sites, classes=self.roster.classes)
+        return self._kept[clients[0]]

@@ -1,0 +1,114 @@
+"""Gathering the evidence without labels. It changes no weight, and a run goes on without whatever is missing."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+
+from fedshift.common.method import Server, Turn, average
+from fedshift.common.method.weights import RunningSum
+from fedshift.common.record.evidence import Evidence
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.tensor_files import load_tensors, save_tensors
+from fedshift.common.scores.calibration import Calibration
+from fedshift.common.scores.evidence import evidence_of, template
+from fedshift.common.wire import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors, all_finite, mismatch, pack, unpack_all
+from fedshift.server_app.asking import Asker, Question
+from fedshift.server_app.checkpoint import Progress
+from fedshift.server_app.schedule import Schedule
+
+
+@dataclass
+class Inquiry:
+    schedule: Schedule
+    server: Server
+    folder: RunFolder
+
+    @property
+    def _targets(self) -> list[str]:
+        return self.schedule.audiences(Turn()).get("target", []) if self.schedule.settings.evidence else []
+
+    def note_the_start(self, progress: Progress, is_last_round: bool) -> None:
+        """After each round, keep the model that adaptation is compared with: the last that the target has no part in.
+
+        If the target trains from the first round on, the mean of the sources' last models stands in for it.
+        """
+        sources = [update.records.get(WEIGHTS, {}) for update in getattr(self.server, "source_updates", [])]
+        for target in self._targets:
+            if target not in progress.devices:
+                save_tensors(self.folder.start, self.server.weights)
+            elif is_last_round and sources and not self.folder.start.exists():
+                save_tensors(self.folder.start, self.server.weights | average(sources))
+
+    def summarise(self, asker: Asker) -> Tensors | None:
+        """Save the sums of the training images' features. Under privacy settings no client is asked for them."""
+        settings, summary = self.schedule.settings, self.server.summary_of_features()
+        if summary is None and settings.evidence and not (settings.secure_aggregation or settings.epsilon):
+            summary = self._collect_summary(asker)
+        if summary:
+            save_tensors(self.folder.summary, summary)
+        return summary
+
+    def examine(self, asker: Asker, summary: Tensors | None, calibration: Calibration | None) -> Evidence | None:
+        classes, found = self.schedule.roster.classes, []
+        images = {m.name: m.train[0] for m in self.schedule.roster.members if m.name in self._targets}
+        records = {SUMMARY: summary} if summary else {}
+        if self.folder.start.exists():
+            records[START] = load_tensors(self.folder.start)[0]
+
+        def take(client: str, record: Tensors) -> str | None:
+            if mismatch(record, template(len(classes))) or record["after"].sum() != images[client]:
+                return f"its evidence is not that of its {images[client]} images"
+            found.append(evidence_of(record, classes))
+            return None
+
+        order = {"calibration": calibration.model_dump_json()} if calibration else {}
+        self._ask(asker, EVIDENCE, images, records, order, take)
+        return found[0] if found else None
+
+    def _collect_summary(self, asker: Asker) -> Tensors:
+        members, total = self.schedule.roster.members, RunningSum()
+        images = {m.name: max(m.train) for m in members if any(m.train) and m.name not in self._targets}
+
+        def take(client: str, record: Tensors) -> str | None:
+            if not record:  # It has fewer images than min-shard.
+                return None
+            if mismatch(record, total.result() or _like_a_summary(len(record.get("sums", ())))) or record["counts"] < 1:
+                return "its summary is not that of any images"
+            total.add(record)
+            return None
+
+        self._ask(asker, SUMMARY, images, {}, {}, take)
+        return total.result()
+
+    def _ask(
+        self,
+        asker: Asker,
+        kind: str,
+        images: dict[str, int],
+        records: dict[str, Tensors],
+        order: dict[str, str],
+        take: Callable[[str, Tensors], str | None],
+    ) -> None:
+        if not images:
+            return
+        arrays = {name: pack(record) for name, record in {WEIGHTS: self.server.weights, **records}.items()}
+
+        def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
+            for name, node in nodes.items():
+                content = RecordDict({"config": ConfigRecord({**config, "client": name}), **arrays})
+                yield Message(content, node, f"{MessageType.EVALUATE}.{kind}", ttl=asker.federation.timeout + 60)
+
+        def fault(client: str, reply: Message) -> str | None:
+            received, reply.content = unpack_all(reply.content), RecordDict()
+            return take(client, received.get(kind, {})) if all_finite(received) else "it sent NaN or infinity"
+
+        exchange = asker.ask(Question(images, {"stage": kind} | order, write, fault, lambda so_far: 0))
+        if exchange.dropped:
+            asker.federation.observer.warn(f"The {kind} at the end of the run leaves out {exchange.explain()}")
+
+
+def _like_a_summary(width: int) -> Tensors:
+    shapes = {"gram": [width * (width + 1) // 2], "sums": [width, 1], "counts": [1]}
+    return {name: torch.empty(shape, dtype=torch.float64) for name, shape in shapes.items()}

@@ -1,0 +1,117 @@
+"""Taking a site out of a model, and the record of what is behind one."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+import torch
+
+import fedshift
+from fedshift.common.errors import UserError
+from fedshift.common.record.tensor_files import load_groups
+from fedshift.withdraw import withdraw
+from tests.support.helpers import ROOT, Finished, go_on, same
+from tests.support.inputs import cli
+from tests.support.sites import ONE_EACH, TWO_AND_ONE
+
+RIDGE = {"backbone": "random-conv", "min-shard": 0}
+TOGETHER = RIDGE | {"scenario": "cross-silo"}
+
+
+def without(finished, name):
+    withdraw(finished.folder, name, out := finished.folder.with_name(f"{finished.folder.name}-{name}"))
+    return Finished(out)
+
+
+@pytest.mark.parametrize("settings", [RIDGE, TOGETHER, TOGETHER | {"class-weight": "balanced"}])
+def test_the_model_is_that_of_a_run_without_the_site_and_its_class(run, own_digits, tmp_path, settings):
+    (own_digits / "slanted/3").rename(own_digits / "slanted/1b")
+    settings = settings | {"data": str(own_digits)}
+    whole, expected = run("fedridge", settings), run("fedridge", settings | {"domains": "plain,tinted"})
+    moved = own_digits.rename(tmp_path / "elsewhere")
+    left = without(whole, "slanted")
+    assert (left.folder / "model.safetensors").read_bytes() == (expected.folder / "model.safetensors").read_bytes()
+    assert fedshift.load(left.folder).predict(moved) == fedshift.load(expected.folder).predict(moved)
+    assert len(list((left.folder / "contributions").iterdir())) == 2
+
+
+def test_a_model_goes_on_after_a_withdrawal_and_its_record_tells_all(run, digits, tmp_path):
+    first = run("fedridge", RIDGE | {"domains": "plain,slanted"})
+    third = go_on(without(first, "plain"), tmp_path / "third", domains="tinted")
+    shutil.rmtree(first.folder)
+    assert same(third.weights, run("fedridge", RIDGE | {"domains": "slanted,tinted"}).weights)
+    last = without(third, "slanted")
+    assert same(last.weights, run("fedridge", RIDGE | {"domains": "tinted"}).weights)
+
+    record = json.loads(cli("record", last.folder, "--json").stdout)
+    told = [(event["action"], event["domains"]) for event in record["history"]]
+    assert told == [
+        ("trained", ["plain", "slanted"]),
+        ("withdrew", ["plain"]),
+        ("trained", ["tinted"]),
+        ("withdrew", ["slanted"]),
+    ]
+    assert record["domains"] == ["tinted"] and record["evaluation"] is None
+    assert "withdrew plain" in (printed := cli("record", third.folder).stdout) and "balanced accuracy" in printed
+    assert cli("report", third.folder, "--html", tmp_path / "page.html", "--inspect", 0).exit_code == 0
+    assert "withdrew plain" in (tmp_path / "page.html").read_text()
+    with pytest.raises(UserError, match="nothing to resume"):
+        go_on(None, last.folder, resume=True)
+
+
+def test_a_run_of_the_first_release_has_a_record():
+    assert "reffil trained on plain, slanted" in cli("record", ROOT / "tests/released/finished").stdout
+
+
+@pytest.mark.parametrize("scenario", ["cross-silo", "incremental"])
+def test_a_real_site_leaves_with_all_its_domains(sites, scenario):
+    federation = sites(TWO_AND_ONE | {"c": ["slanted"]})
+    settings = RIDGE | {"scenario": scenario}
+    whole = federation.run("fedridge", settings)
+    assert same(without(whole, "a").weights, federation.run("fedridge", settings | {"sites": "b,c"}, out="bc").weights)
+    assert same(without(whole, "b").weights, federation.run("fedridge", settings | {"sites": "a,c"}, out="ac").weights)
+    assert json.loads((federation.folder / "run-b/sites.json").read_text())["reports"].keys() == {"a", "c"}
+    assert Finished(federation.folder / "run-b").results["domains"] == whole.results["domains"]
+    if scenario == "cross-silo":
+        with pytest.raises(UserError, match="as one sum"):
+            without(whole, "tinted")
+
+
+def test_a_source_leaves_the_other_sources_head(run):
+    whole = run("fedridge-adapt", RIDGE)
+    alone = run("fedridge-adapt", RIDGE | {"domains": "plain,tinted"})
+    assert same(without(whole, "slanted").weights, alone.model("start"))
+    assert same(without(whole, "tinted").weights, whole.model("start"))
+
+
+def test_under_a_budget_only_what_was_released_is_used(run):
+    whole = run("fedridge", TOGETHER | {"epsilon": 5})
+    before, after = (
+        load_groups(each.folder / "checkpoint.safetensors")[0] for each in (whole, without(whole, "plain"))
+    )
+    staying = [load_groups(path)[0]["statistics"] for path in whole.folder.parent.glob("*-plain/contributions/*")]
+    torch.testing.assert_close(after["state/released"]["gram"], staying[0]["gram"] + staying[1]["gram"])
+    assert after["state/noise"]["deviation"] == pytest.approx(before["state/noise"]["deviation"] * (2 / 3) ** 0.5)
+
+
+def test_masked_sums_are_not_opened(sites, run):
+    masked = sites(ONE_EACH).with_keys().run("fedridge", TOGETHER | {"secure-aggregation": True})
+    with pytest.raises(UserError, match=r"would reveal them(.|\n)*deploy run .* --sites plain,tinted"):
+        without(masked, "slanted")
+    assert not (masked.folder / "contributions").exists() and not masked.folder.with_name("run-slanted").exists()
+    by_task = run("fedridge", RIDGE | {"secure-aggregation": True})
+    assert same(without(by_task, "plain").weights, run("fedridge", RIDGE | {"domains": "slanted,tinted"}).weights)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"), [("finetune", {}), ("fedridge", RIDGE | {"keep-contributions": False})]
+)
+def test_any_other_run_gets_the_command_that_retrains_it(run, tmp_path, method, settings):
+    whole = run(method, settings | {"engine": "inline"})
+    refused = cli("withdraw", whole.folder, "--domain", "slanted", "--out", tmp_path / "new run")
+    assert refused.exit_code == 2 and "must be retrained" in refused.stderr
+    assert cli(*shlex.split(refused.stderr.splitlines()[-1])[1:]).exit_code == 0
+    assert same(Finished(tmp_path / "new run").weights, run(method, settings | {"domains": "plain,tinted"}).weights)
+    with pytest.raises(UserError, match="Did you mean 'slanted'"):
+        without(whole, "slantet")
