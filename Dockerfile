@@ -1,5 +1,5 @@
 # One image for the server and the sites:  docker build -t fedshift:local .
-# docs/image.md explains the arguments.
+# docs/guides/image.md explains the arguments.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 

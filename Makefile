@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-quick test-containers test-oldest lint install install-dev
+.PHONY: demo test test-quick test-containers test-oldest lint docs install install-dev
 
 demo: install
 	"$(BIN)/fedshift" run
@@ -34,6 +34,9 @@ lint: install-dev
 	"$(BIN)/python" scripts/link_package.py
 	cd build/typing && "$(BIN)/mypy" --config-file ../../pyproject.toml -p fedshift
 	cd build/typing && "$(BIN)/mypy" --config-file ../../pyproject.toml ../../examples ../../scripts ../../benchmarks
+
+docs: install-dev
+	"$(BIN)/mkdocs" build --strict
 
 install: $(VENV)/.installed
 install-dev: $(VENV)/.installed-dev

@@ -1,4 +1,4 @@
-# A demo federation on one machine: a server and three sites, over TLS. See docs/deployment.md.
+# A demo federation on one machine: a server and three sites, over TLS. See docs/guides/deployment.md.
 #   docker compose up                                                     # on CPUs
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up     # sites on the GPU
 # The services extend those that `fedshift deploy init` puts into each machine's bundle.

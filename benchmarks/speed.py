@@ -1,4 +1,4 @@
-"""Training images a second, and start-up time, of fedshift, stock Flower, pfl and bare compute. See docs/speed.md.
+"""Training images a second, and start-up time, of fedshift, stock Flower, pfl and bare compute.
 
 Usage: python benchmarks/speed.py [--data office-caltech10.tar.gz] [--repeats 3] [--json]
 It needs `pip install pfl`.

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -129,8 +129,11 @@ def _deal_classes(dataset: Dataset, ids: dict[str, int], classes: int) -> None:
     """Each domain keeps the classes of the tasks before it, and brings its even share of the others."""
     for task, name in enumerate(dataset.domains, 1):
         arrived = max(2, math.ceil(classes * task / len(dataset.domains)))
-        wanted = {label for label, place in ids.items() if place < arrived}
-        dataset.keep(name, lambda item: item.label in wanted, formats.OTHER_CLASS)  # noqa: B023
+        _keep_classes(dataset, name, {label for label, place in ids.items() if place < arrived})
+
+
+def _keep_classes(dataset: Dataset, domain: str, labels: Container[str]) -> list[Item]:
+    return dataset.keep(domain, lambda item: item.label is None or item.label in labels, formats.OTHER_CLASS)
 
 
 def with_ranks(domains: dict[str, Domain], classes: tuple[str, ...], settings: Settings) -> dict[str, Domain]:
@@ -150,7 +153,7 @@ def decode_domains(
     domains, unreadable = {}, dict[str, str]()
     listed_labels = {label for labels in dataset.labels.values() for label in labels if label in ids}
     for name in dataset.domains:
-        items = dataset.keep(name, lambda item: item.label is None or item.label in ids, formats.OTHER_CLASS)
+        items = _keep_classes(dataset, name, ids)
         pixels, bad = cached_pixels([item.path for item in items], side, reading)
         unreadable.update(bad)
         items = dataset.keep(name, lambda item: item.path not in unreadable, formats.UNREADABLE)

@@ -95,10 +95,10 @@ class Survey:
         """Pass over every file below the roots that is not among the `images` in use."""
 
         def pass_over(path: str, reason: str) -> None:
-            if path not in images and path not in self.used:
-                self.passed_over[reason if other_domains.isdisjoint(path.split("/")) else formats.OTHER_DOMAIN].append(
-                    path
-                )
+            if path in images or path in self.used:
+                return
+            is_of_another_domain = not other_domains.isdisjoint(path.split("/"))
+            self.passed_over[formats.OTHER_DOMAIN if is_of_another_domain else reason].append(path)
 
         self.passed_over[formats.OTHER_DOMAIN] += [
             item.path for name in other_domains for item in self.rows.get(name, [])

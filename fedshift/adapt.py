@@ -1,4 +1,4 @@
-"""Adapting a finished model to one site's unlabelled images, on this machine alone. See docs/adapting.md."""
+"""Adapting a finished model to one site's unlabelled images, on this machine alone. See docs/guides/adapting.md."""
 
 import shutil
 from dataclasses import dataclass

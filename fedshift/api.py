@@ -36,14 +36,17 @@ class Run:
 
     @property
     def results(self) -> dict[str, Any]:
+        """What results.json holds."""
         return read_results(self.folder)
 
     @property
     def config(self) -> dict[str, Any]:
+        """Every setting of the run."""
         return read_config(self.folder / CONFIG_FILE)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
+        """A dict for each finished round."""
         path = self.folder / "metrics.jsonl"
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         return [json.loads(line) for line in lines if line.endswith(b"\n")]
@@ -98,7 +101,10 @@ class Run:
 
 
 def load(folder: str | PathLike[str], device: str = "auto", site: str | None = None) -> Run:
-    """`device` is where the run predicts: auto, cpu or cuda. `site` says whose weights, if each site keeps some."""
+    """Open a run folder.
+
+    `device` is where the run predicts: auto, cpu or cuda. `site` says whose weights, if each site keeps some.
+    """
     return Run(folder, device, site)
 
 

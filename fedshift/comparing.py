@@ -1,4 +1,4 @@
-"""The first question of a study: what does each site gain by federating? docs/study.md describes the answer."""
+"""The first question of a study: what does each site gain by federating? docs/guides/study.md describes the answer."""
 
 import filecmp
 import json
@@ -93,7 +93,8 @@ class Comparison:
         name = f"fold-{fold}/{arm}" + (f"-{quote(site, safe='')}" if site else "")
         cell, folder = Cell(name, self.settings | changes | {"fold": fold}), self.out / name
         state = state_of(cell, folder)
-        self.say(f"Fold {fold} of {self.folds}: {arm}{f', {site}' if site else ''}" + " (done)" * (state == "finished"))
+        title = f"Fold {fold} of {self.folds}: {arm}" + (f", {site}" if site else "")
+        self.say(f"{title} (done)" if state == "finished" else title)
         if state == "new":
             self.carry_out(Request([cell.settings], folder))
         elif state == "broken" or again:

@@ -1,4 +1,4 @@
-"""Many runs from one TOML file. docs/experiments.md describes it."""
+"""Many runs from one TOML file. docs/guides/experiments.md describes it."""
 
 import hashlib
 import itertools

@@ -1,4 +1,4 @@
-"""Taking a site or a domain out of a closed-form run. docs/lifecycle.md says what that can and cannot undo."""
+"""Taking a site or a domain out of a closed-form run. docs/guides/lifecycle.md says what that can and cannot undo."""
 
 import shutil
 from dataclasses import dataclass, replace
@@ -144,11 +144,12 @@ class _Withdrawal:
         results["history"] = [each.model_dump() for each in (*self.record.history, event)]
         write_results(self.folder.path, dict(sorted(results.items())))
 
-        awaited = settings.awaited(len(settings.domains) - 1) or [False] * (max(kept) + 1)
+        awaited = settings.awaited(len(settings.domains) - 1)
+        class_tasks = [len(domains) if awaited[place] else 0 for place in kept] if any(awaited) else []
         changes = {
             "domains": tuple(domains),
             "sites": tuple(name for name in settings.sites if name not in event.sites),
-            "class_tasks": tuple(len(domains) * awaited[place] for place in kept) if any(awaited) else (),
+            "class_tasks": tuple(class_tasks),
             "init_from": None,
             "earlier_domains": (),
             "earlier_classes": (),

@@ -1,18 +1,41 @@
-"""Rebuild the tables of docs/settings.md from the settings' own fields.
+"""Rebuild the generated parts of docs/reference/ from the code.
 
 Usage: python scripts/reference.py
 """
 
+import inspect
+import os
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+import typer
 from pydantic.fields import FieldInfo
 
+import fedshift
+from fedshift.cli import app
 from fedshift.common.config.options import Group, Role, dashed, roles_of
 from fedshift.common.config.settings import IN_EVERY_SCENARIO
 from fedshift.common.scenarios import SCENARIOS
+from fedshift.testing import check_method
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/settings.md"
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+REFERENCE = DOCS / "reference"
+
+
+def row(*cells: str) -> str:
+    return f"| {' | '.join(cell.replace('|', '&#124;') for cell in cells)} |"
+
+
+def with_paths(description: str) -> str:
+    """A setting's description links to a page by its name alone."""
+
+    def path_of(link: re.Match[str]) -> str:
+        (page,) = DOCS.rglob(link[0])
+        return os.path.relpath(page, REFERENCE)
+
+    return re.sub(r"(?<=\]\()[\w-]+\.md", path_of, description)
 
 
 def default_of(field: FieldInfo) -> str:
@@ -23,22 +46,70 @@ def default_of(field: FieldInfo) -> str:
     return f"`{field.default:g}`" if isinstance(field.default, float) else f"`{str(field.default).lower()}`"
 
 
-def section(group: type[Group]) -> str:
+def group_section(group: type[Group]) -> str:
     lines = [f"### {str(group.__doc__).removesuffix('.')}", ""]
     if scenarios := [name for name, scenario in SCENARIOS.items() if group in scenario.groups]:
         lines += [f"Scenario: {', '.join(scenarios)}.", ""]
     lines += ["| Key | Default | Meaning | Notes |", "|---|---|---|---|"]
     for name, field in group.model_fields.items():
         roles = "; ".join(role for role in roles_of(group)[dashed(name)] if role != Role.SAME_ROW)
-        lines.append(f"| `{dashed(name)}` | {default_of(field)} | {field.description} | {roles} |")
+        lines.append(row(f"`{dashed(name)}`", default_of(field), with_paths(str(field.description)), roles))
     return "\n".join(lines)
 
 
-def rebuilt(page: str) -> str:
-    groups = dict.fromkeys([*IN_EVERY_SCENARIO, *(group for each in SCENARIOS.values() for group in each.groups)])
-    tables = "\n\n".join(map(section, groups))
-    return re.sub(r"(?s)(?<=<!-- settings -->\n).*?(?=<!-- end -->)", lambda _: f"{tables}\n", page)
+def settings() -> Iterator[str]:
+    of_scenarios = [group for scenario in SCENARIOS.values() for group in scenario.groups]
+    return map(group_section, dict.fromkeys([*IN_EVERY_SCENARIO, *of_scenarios]))
+
+
+def command_sections(command: Any, words: str) -> Iterator[str]:
+    if hasattr(command, "commands"):
+        for name, below in command.commands.items():
+            yield from () if below.hidden else command_sections(below, f"{words} {name}")
+        return
+    lines = [f"## {words}", "", command.help, "", "| Argument | Meaning |", "|---|---|"]
+    for parameter in (each for each in command.params if not each.hidden):
+        flag = parameter.opts[0] if parameter.opts[0].startswith("--") else ""
+        spelt = " ".join(filter(None, [flag, (parameter.metavar or "").replace("|", "/")]))
+        needed = " Required." if flag and parameter.required else ""
+        meaning = (parameter.help or "").replace("<", "&lt;")
+        lines.append(row(f"`{spelt}`", f"{meaning}{needed}"))
+    yield "\n".join(lines)
+
+
+def command_line() -> Iterator[str]:
+    return command_sections(typer.main.get_command(app), "fedshift")
+
+
+def described(name: str, thing: Any) -> str:
+    parameters = inspect.signature(thing).parameters.values() if inspect.isfunction(thing) else None
+    if parameters is not None:
+        bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+        return f"## {name}\n\n`{name}{inspect.Signature(bare)}`\n\n{inspect.getdoc(thing)}"
+    return f"## {name}\n\n{inspect.getdoc(thing)}"
+
+
+def python_interface() -> Iterator[str]:
+    for name in sorted(fedshift.__all__, key=lambda name: name[0].isupper()):
+        yield described(f"fedshift.{name}", getattr(fedshift, name))
+        members = vars(fedshift.Run).items() if name == "Run" else ()
+        yield from (described(f"Run.{key}", member) for key, member in members if not key.startswith("_"))
+    yield described("fedshift.testing.check_method", check_method)
+
+
+PAGES: dict[Path, Callable[[], Iterator[str]]] = {
+    REFERENCE / "settings.md": settings,
+    REFERENCE / "command-line.md": command_line,
+    REFERENCE / "python-interface.md": python_interface,
+}
+
+
+def rebuilt(page: Path) -> str:
+    before, _, rest = page.read_text(encoding="utf-8").partition("<!-- generated -->\n")
+    sections = "\n\n".join(PAGES[page]())
+    return f"{before}<!-- generated -->\n{sections}\n{rest[rest.index('<!-- end -->') :]}"
 
 
 if __name__ == "__main__":
-    PAGE.write_text(rebuilt(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(rebuilt(page), encoding="utf-8")

@@ -9,6 +9,7 @@ from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import Agreement, match_domain
 from fedshift.common.roster import Account, Member, Roster
 from fedshift.common.sites import DomainReport, SiteReport
+from fedshift.common.text import some
 
 Held = dict[str, dict[str, DomainReport]]  # site -> the run's name for a domain -> what the site has of it
 
@@ -36,19 +37,14 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
     agreed = {name: {agreement.spellings[label] for label in labels} for name, labels in classes.items() if labels}
     for name, labels in agreed.items():
         others = set().union(*(agreed[other] for other in agreed if other != name))
-        if (
-            labels
-            and others
-            and not labels & others
-            and len(labels) > 1
-            and not (settings.classes or settings.init_from)
-        ):
+        stands_apart = len(labels) > 1 and others and not labels & others
+        if stands_apart and not (settings.classes or settings.init_from):
             raise UserError(
                 f"{name} shares no class with the other sites: it has {', '.join(sorted(labels)[:5])}, and they have "
                 f"{', '.join(sorted(others)[:5])}. Rename its class folders, or list all the classes in `classes`."
             )
         if name != target and (lacking := [label for label in agreement.classes if label not in labels]):
-            notes.append(f"{name} has no images of: {', '.join(lacking[:10])}{', …' * (len(lacking) > 10)}")
+            notes.append(f"{name} has no images of: {some(lacking, 10)}")
     cuts = {domain: [parts[domain].cut for parts in held.values() if domain in parts] for domain in domains}
     return Roster(
         class_tasks=_arrivals(casting, agreement, settings) if casting.has_tasks else (),

@@ -89,7 +89,8 @@ def find_method(reference: str | None) -> type[Method]:
     methods = {name: value for name, value in vars(module).items() if _is_method(value)}
     if attribute not in methods:
         hint = suggest(attribute, methods) if methods else ""
-        hint += " It was defined in a notebook or a script, so define it again first." * (place == "__main__")
+        if place == "__main__":
+            hint = "It was defined in a notebook or a script, so define it again first."
         raise UserError(f"{place} has no subclass of IncrementalMethod or AdaptationMethod named '{attribute}'. {hint}")
     return _with_checked_options(methods[attribute])
 

@@ -1,4 +1,4 @@
-"""The network and the presets that the closed-form methods share. See docs/fedridge.md."""
+"""The network and the presets that the closed-form methods share. See docs/explanation/fedridge.md."""
 
 from typing import Annotated, Literal
 

@@ -1,4 +1,4 @@
-"""The two halves that the closed-form methods share. See docs/fedridge.md."""
+"""The two halves that the closed-form methods share. See docs/explanation/fedridge.md."""
 
 import math
 from collections.abc import Sequence

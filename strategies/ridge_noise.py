@@ -1,6 +1,6 @@
 """The closed-form statistics under differential privacy: what a client releases, and what the server makes of it.
 
-docs/privacy.md derives the sensitivity. All that the server does here is post-processing, and costs no privacy.
+docs/guides/privacy.md derives the sensitivity. All that the server does here is post-processing, and costs no privacy.
 """
 
 import math

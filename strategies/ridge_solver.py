@@ -1,4 +1,4 @@
-"""Ridge regression from sums of feature statistics. See docs/fedridge.md."""
+"""Ridge regression from sums of feature statistics. See docs/explanation/fedridge.md."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md."""
+"""The rules of docs/explanation/architecture.md."""
 
 import ast
 import re
@@ -109,7 +109,7 @@ def test_no_test_imports_another_or_a_benchmark():
 def test_the_table_of_methods_is_complete():
     rows = {
         line.split("`")[1]: line
-        for line in (ROOT / "docs/methods.md").read_text().splitlines()[::-1]
+        for line in (ROOT / "docs/reference/methods.md").read_text().splitlines()[::-1]
         if line.startswith("| `")
     }
     for name in method_references():

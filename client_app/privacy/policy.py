@@ -11,7 +11,7 @@ from fedshift.common.privacy.rules import SCORES
 
 
 class Policy(BaseModel):
-    """docs/privacy.md describes the keys. The defaults insist on nothing."""
+    """docs/guides/privacy.md describes the keys. The defaults insist on nothing."""
 
     model_config = MethodOptions.model_config
 

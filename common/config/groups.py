@@ -1,4 +1,4 @@
-"""The common settings, in groups. scripts/reference.py writes the tables of docs/settings.md from them."""
+"""The common settings, in groups. scripts/reference.py writes their reference page from them."""
 
 from typing import Annotated, Literal
 
@@ -204,7 +204,7 @@ class Arrivals(Group):
     concentration: Annotated[float, Limit(1e9, least=1e-3)] = setting(
         1.0, "Of the Dirichlet distribution of shard sizes. Lower is more uneven.", gt=0
     )
-    init_from: str | None = setting(None, "The run that this one [continues](runs.md#adding-a-domain-later).")
+    init_from: str | None = setting(None, "The run that this one [continues](lifecycle.md#adding-a-domain).")
     earlier_domains: tuple[str, ...] = setting((), "The domains that this run has learnt.", Role.INTERNAL)
     earlier_classes: tuple[str, ...] = setting((), "Its classes.", Role.INTERNAL)
     growing_classes: Annotated[bool, Before(False)] = setting(

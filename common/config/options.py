@@ -24,7 +24,7 @@ class MethodOptions(BaseModel):
 
 
 class Group(BaseModel):
-    """Common settings that belong together. The docstring introduces them in docs/settings.md."""
+    """Common settings that belong together. The docstring introduces them in docs/reference/settings.md."""
 
     model_config = MethodOptions.model_config
 

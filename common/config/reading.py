@@ -1,4 +1,4 @@
-"""The settings that say how a user's files are read. docs/data.md explains them."""
+"""The settings that say how a user's files are read. docs/guides/data.md explains them."""
 
 import codecs
 from typing import Literal

@@ -88,7 +88,7 @@ class Config:
             except MissingPartError as part:
                 raise UserError(
                     f"{self.method.name} needs a backbone with {part}, but {self.settings.backbone} gives only "
-                    "features. Choose another backbone or another method; docs/backbones.md says which go together."
+                    "features. Choose another backbone or method; docs/guides/backbones.md says which go together."
                 ) from None
 
     def build(self, classes: tuple[str, ...], saved: Architecture | None = None) -> tuple[Setup, Backbone, nn.Module]:

@@ -1,4 +1,4 @@
-"""A backbone's frozen blocks at the speed of the processor. docs/backbones.md explains the precisions."""
+"""A backbone's frozen blocks at the speed of the processor. docs/guides/backbones.md explains the precisions."""
 
 import copy
 import functools

@@ -1,1 +1,1 @@
-"""Secure aggregation and differential privacy: what the server and the sites share of them. See docs/privacy.md."""
+"""Secure aggregation and differential privacy: what the server and the sites share of them."""

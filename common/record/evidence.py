@@ -8,7 +8,7 @@ _MOST_CLASSES = 8  # that are printed
 
 
 class Evidence(BaseModel):
-    """Shares are in percent, and None stands for unknown. docs/adapting.md defines each figure."""
+    """Shares are in percent, and None stands for unknown. docs/guides/adapting.md defines each figure."""
 
     images: int
     distance: float | None

@@ -1,4 +1,4 @@
-"""A run's folder. docs/runs.md describes its files."""
+"""A run's folder. docs/guides/runs.md describes its files."""
 
 import json
 from collections.abc import Iterator, Mapping

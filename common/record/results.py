@@ -1,4 +1,4 @@
-"""results.json. docs/runs.md describes its keys. Nothing here imports torch."""
+"""results.json. docs/guides/runs.md describes its keys. Nothing here imports torch."""
 
 import json
 from collections.abc import Mapping, Sequence

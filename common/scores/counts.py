@@ -1,6 +1,6 @@
 """All that a site sends about its held-out images: counts of a fixed shape, which add up across sites.
 
-docs/study.md explains the figures that follow from them, and docs/trust.md what they reveal.
+docs/guides/study.md explains the figures that follow from them, and docs/explanation/trust.md what they reveal.
 """
 
 from dataclasses import dataclass, fields

@@ -16,7 +16,7 @@ _NEIGHBOURS = 10
 _MOST_POINTS = 5000  # among which neighbours are sought
 _UNKNOWN = -1.0
 
-# These were chosen on the development targets that docs/adapting.md names.
+# These were chosen on the development targets that docs/guides/adapting.md names.
 LEAST_AGREEMENT = 0.5
 MOST_CHANGED = 0.2
 MOST_UNFAMILIAR = 0.9

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -119,6 +120,18 @@ def _findings(report: dict[str, Any]) -> dict[str, list[str]]:
         "Duplicates across domains": duplicates("across_domains"),
         "Duplicates with different labels": duplicates("across_classes"),
     }
+
+
+@app.command()
+@reports_errors
+def demo(out: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")]) -> None:
+    """Write the demo's images as <domain>/<class>/<image> folders, to try the other commands on."""
+    from fedshift.datasets.demo import demo_folder
+
+    if out.exists():
+        raise UserError(f"{out} exists. Name a new folder.")
+    shutil.copytree(demo_folder(), out)
+    print(f"Wrote the domains {some(sorted(path.name for path in out.iterdir()))} to {out}")
 
 
 @app.command()

@@ -84,7 +84,9 @@ def as_latex(table: Table) -> str:
         return "".join(_LATEX.get(char, char) for char in " ".join(text.split()))
 
     header, *rows = [" & ".join(map(plain, line)) + r" \\" for line in table.cells()]
-    columns = "llll" + "r" * len(table.figures) + "p{4cm}" * (len(table.cells()[0]) > 4 + len(table.figures))
+    columns = "llll" + "r" * len(table.figures)
+    if len(table.cells()[0]) > len(columns):
+        columns += "p{4cm}"
     top = [r"\begin{table}", r"\centering", rf"\caption{{{plain(table.title)}. {plain(table.caption)}}}"]
     body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*top, *body, r"\end{tabular}", r"\end{table}", ""])
@@ -96,7 +98,7 @@ def as_html(table: Table) -> str:
 
     def line(cells: list[str], tag: str) -> str:
         return "".join(
-            f"<{tag}{' class=n' * (n in numeric)}>{html.escape(cell)}</{tag}>" for n, cell in enumerate(cells)
+            f"<{tag}{' class=n' if n in numeric else ''}>{html.escape(cell)}</{tag}>" for n, cell in enumerate(cells)
         )
 
     body = "".join(f"<tr>{line(row, 'td')}</tr>" for row in rows)

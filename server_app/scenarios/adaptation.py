@@ -48,8 +48,10 @@ def _target(reports: dict[str, SiteReport], asked: str | None) -> str:
 
 def _pooled(name: str, parts: dict[str, DomainReport], is_target: bool) -> Member:
     train, scored = sum(part.train for part in parts.values()), sum(part.scored for part in parts.values())
-    calibration = 0 if is_target else sum(part.calibration for part in parts.values())
-    train -= 0 if is_target else sum(part.spared for part in parts.values())
+    calibration = 0
+    if not is_target:
+        scored, calibration = 0, sum(part.calibration for part in parts.values())
+        train -= sum(part.spared for part in parts.values())
     if train < 2:
         raise UserError(f"{name} has {train} training images; it needs 2 or more.")
-    return Member(name=name, train=(train,), arrived=(train,), scored=(scored * is_target,), calibration=calibration)
+    return Member(name=name, train=(train,), arrived=(train,), scored=(scored,), calibration=calibration)

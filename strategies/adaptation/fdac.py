@@ -1,6 +1,6 @@
 """FDAC: the target contrasts its latent features with the source models', and matches the sources' prototypes.
 
-"Model-Contrastive Federated Domain Adaptation". See docs/fdac.md, which maps its equations to this code.
+"Model-Contrastive Federated Domain Adaptation". See docs/explanation/fdac.md, which maps its equations to this code.
 """
 
 from typing import Any, Literal, Self

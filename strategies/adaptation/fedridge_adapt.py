@@ -1,7 +1,7 @@
 """FedRidge for adaptation: the sources upload their statistics once, and the target refits on its own pseudo-labels.
 
 The labels are smoothed as in Zhou et al., "Learning with Local and Global Consistency", NeurIPS 2003.
-See docs/fedridge.md.
+See docs/explanation/fedridge.md.
 """
 
 import copy

@@ -1,7 +1,7 @@
 """FedRidge: every shard uploads its feature statistics once, and the server solves for the head of joint training.
 
 It builds on RanPAC (McDonnell et al., NeurIPS 2023), Fed3R (Fanì et al., ICML 2024) and AFL (arXiv:2405.16240).
-See docs/fedridge.md.
+See docs/explanation/fedridge.md.
 """
 
 from torch import Tensor, nn

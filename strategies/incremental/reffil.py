@@ -1,6 +1,6 @@
 """RefFiL: clients share the class means of generated prompts, and learn from the clustered prompts of all.
 
-"Rehearsal-free Federated Domain-incremental Learning", arXiv:2405.13900v1. See docs/reffil.md.
+"Rehearsal-free Federated Domain-incremental Learning", arXiv:2405.13900v1. See docs/explanation/reffil.md.
 """
 
 from typing import Annotated, Literal

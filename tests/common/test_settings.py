@@ -1,6 +1,5 @@
 import json
 import re
-import runpy
 import tomllib
 
 import pytest
@@ -129,17 +128,8 @@ def test_flower_run_config_is_unset_by_default_and_reaches_every_setting():
     assert resolve(from_run_config(given, ROOT), find_method) == expected
 
 
-def test_the_reference_page_is_what_the_fields_give():
-    script = runpy.run_path(str(ROOT / "scripts/reference.py"))
-    page = script["PAGE"].read_text(encoding="utf-8")
-    assert script["rebuilt"](page) == page
-
-
 def test_every_setting_is_documented():
-    pages = "".join(
-        (ROOT / "docs" / name).read_text()
-        for name in ("settings.md", "methods.md", "reffil.md", "fdac.md", "fedridge.md")
-    )
+    pages = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     keys = keys_of(Settings).union(*(keys_of(find_method(name).options) for name in method_references()))
     assert [key for key in sorted(keys) if f"`{key}`" not in pages and f"`{key}=" not in pages] == []
 

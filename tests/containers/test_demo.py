@@ -1,4 +1,4 @@
-"""The demo of docs/deployment.md, with the commands as they stand there."""
+"""The demo of docs/guides/deployment.md, with the commands as they stand there."""
 
 import json
 import re
@@ -13,7 +13,7 @@ def test_the_demo_completes_its_runs_and_keeps_them(tmp_path):
     (offline := tmp_path / "offline.json").write_text(json.dumps({"networks": {"default": {"internal": True}}}))
     demo = Project(f"fedshift-test-{secrets.token_hex(4)}", ROOT, [ROOT / "docker-compose.yml", offline], {})
     documented = re.search(
-        r"^docker compose (exec server .*--dataset demo.*)$", (ROOT / "docs/deployment.md").read_text(), re.M
+        r"^docker compose (exec server .*--dataset demo.*)$", (ROOT / "docs/guides/deployment.md").read_text(), re.M
     )
     try:
         demo.compose("up", "--detach")

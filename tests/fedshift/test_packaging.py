@@ -92,7 +92,7 @@ def test_looking_up_flowers_components_imports_nothing_of_ours():
 def test_the_version_and_the_images_packages_agree_with_the_project():
     """The image installs fedshift without looking at its dependencies."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert project["version"] == VERSION
+    assert project["version"] == VERSION and f"\nversion: {VERSION}\n" in (ROOT / "CITATION.cff").read_text()
     pins = dict(
         re.findall(
             r"([\w-]+)==([\w.]+)", (ROOT / "docker/requirements.txt").read_text() + (ROOT / "Dockerfile").read_text()

@@ -60,7 +60,7 @@ def test_methods_that_cannot_be_loaded_are_explained(tmp_path):
 def test_the_code_in_the_guide_runs(tmp_path, monkeypatch):
     """Blocks that begin with a file's name are written to it; then the guide's own tests are called."""
     blocks = re.findall(
-        r"```python\n# (\S+\.py)\n(.*?)```", guide := (ROOT / "docs/writing-a-method.md").read_text(), re.S
+        r"```python\n# (\S+\.py)\n(.*?)```", guide := (ROOT / "docs/guides/writing-a-method.md").read_text(), re.S
     )
     assert len(blocks) == guide.count("```python")
     for name, code in blocks:

@@ -1,0 +1,45 @@
+site_name: fedshift
+site_dir: build/site
+theme:
+  name: readthedocs
+  highlightjs: false
+exclude_docs: "*.dot"
+validation:
+  omitted_files: warn
+  anchors: warn
+  links:
+    not_found: ignore # Some links lead into the source. The tests check those.
+nav:
+  - index.md
+  - Tutorials:
+      - tutorials/hospital-study.md
+      - tutorials/new-method.md
+  - Guides:
+      - guides/data.md
+      - guides/runs.md
+      - guides/study.md
+      - guides/adapting.md
+      - guides/lifecycle.md
+      - guides/backbones.md
+      - guides/deployment.md
+      - guides/image.md
+      - guides/privacy.md
+      - guides/experiments.md
+      - guides/python.md
+      - guides/writing-a-method.md
+      - guides/upgrading.md
+  - Reference:
+      - reference/glossary.md
+      - reference/methods.md
+      - reference/settings.md
+      - reference/command-line.md
+      - reference/python-interface.md
+      - results.md
+      - reference/speed.md
+  - Explanation:
+      - explanation/scenarios.md
+      - explanation/trust.md
+      - explanation/fedridge.md
+      - explanation/reffil.md
+      - explanation/fdac.md
+      - explanation/architecture.md
