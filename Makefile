@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test test-quick test-containers test-oldest lint docs install install-dev
+.PHONY: demo test test-quick image test-containers test-oldest lint docs install install-dev
 
 demo: install
 	"$(BIN)/fedshift" run
@@ -14,9 +14,11 @@ test: install-dev
 test-quick: install-dev
 	"$(BIN)/pytest" -n 2 -m "not slow" $(ARGS)
 
-# Needs a Docker engine with Compose. Where no image can be pulled, set BASE_IMAGE to one from scripts/base_image.
-test-containers: install-dev
+# These need a Docker engine with Compose. Where no image can be pulled, set BASE_IMAGE to one from scripts/base_image.
+image:
 	docker build --tag fedshift:test $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) .
+
+test-containers: install-dev image
 	FEDSHIFT_IMAGE=fedshift:test "$(BIN)/pytest" tests/containers $(ARGS)
 
 # The tests at the lower bounds of pyproject.toml, in an environment of their own. Flower brings uv along.

@@ -99,7 +99,8 @@ def test_a_deployed_run_matches_the_simulation_and_the_target_keeps_its_model(ri
     assert [row["label"] for row in rows] == [p.label for p in Predictor(kept).predict([Path(r["path"]) for r in rows])]
     assert len(rows) == 24 and not list(rig.server.mounts["/state"].rglob("*.png"))
     sent = [json.loads(line) for line in (state / "sent.jsonl").read_text().splitlines()]
-    assert [entry["stage"] for entry in sent] == ["query", "query", "adapt", "evaluate", "score", "query.deliver"]
+    stages = ["query", "query", "adapt", "evaluate", "score", "evidence", "query.deliver"]
+    assert [entry["stage"] for entry in sent] == stages
     assert all(service.is_healthy() for service in (rig.server, *rig.sites.values()))
 
 
