@@ -144,7 +144,7 @@ def test_the_seed_alone_decides_the_weights(run):
 
 @pytest.mark.parametrize("fatal_round", [1, 2, 3, 6], ids=["first", "boundary", "mid-task", "last"])
 def test_a_run_that_dies_while_saving_resumes_exactly(run, tmp_path, monkeypatch, fatal_round):
-    whole, out, sync = run("reffil"), tmp_path / "broken", files.os.fsync
+    whole, out, sync = run("reffil", out=tmp_path / "whole/run"), tmp_path / "broken/run", files.os.fsync
 
     def fail(descriptor):
         metrics = out / "metrics.jsonl"
