@@ -27,14 +27,15 @@ class Target:
     labels: Tensor
 
 
-def features_by_domain(settings: dict[str, Any]) -> dict[str, tuple[Tensor, Tensor]]:
-    """The features and labels of all of each domain's images."""
+def features_by_domain(settings: dict[str, Any], most: int | None = None) -> dict[str, tuple[Tensor, Tensor]]:
+    """The features and labels of each domain's images, or of a random sample of `most`."""
     site = SimulatedSite(resolve(Request([FEATURES | settings]), find_method))
     model: Any = site.fresh_model()
     found = {}
     for name, domain in site.corpus.domains.items():
-        images = site.images({name: np.arange(len(domain.labels))}, False)
-        found[name] = images.outputs(model, model.features), torch.from_numpy(domain.labels).long()
+        rows = np.sort(np.random.default_rng(0).permutation(len(domain.labels))[:most])
+        features = site.images({name: rows}, labelled=False).outputs(model, model.features)
+        found[name] = features, torch.from_numpy(domain.labels[rows]).long()
     return found
 
 

@@ -16,10 +16,9 @@ _NEIGHBOURS = 10
 _MOST_POINTS = 5000  # among which neighbours are sought
 _UNKNOWN = -1.0
 
-# These were chosen on the development targets that docs/guides/adapting.md names.
-LEAST_AGREEMENT = 0.5
-MOST_CHANGED = 0.2
-MOST_UNFAMILIAR = 0.9
+# These were chosen on the development targets that docs/results.md names.
+LEAST_AGREEMENT = 0.75
+MOST_CHANGED = 0.15
 
 
 def template(classes: int) -> Tensors:
@@ -69,11 +68,9 @@ def evidence_of(record: Tensors, classes: Sequence[str]) -> Evidence:
 def _doubts(evidence: Evidence) -> list[str]:
     reasons = []
     if evidence.agreement < LEAST_AGREEMENT:
-        reasons.append("similar images do not get the same label")
+        reasons.append("similar images often get different labels")
     if (evidence.changed or 0) > MOST_CHANGED * evidence.images:
         reasons.append(f"adaptation changed more than {MOST_CHANGED:.0%} of them")
-    if (evidence.unfamiliar or 0) > 100 * MOST_UNFAMILIAR:
-        reasons.append("nearly all the images are unlike the sources'")
     if len(found := [name for name, share in evidence.shares_after.items() if share]) == 1:
         reasons.append(f"every image is labelled {some(found)}")
     return reasons

@@ -1,18 +1,30 @@
 """FedRidge for adaptation: the sources upload their statistics once, and the target refits on its own pseudo-labels.
 
-The labels are smoothed as in Zhou et al., "Learning with Local and Global Consistency", NeurIPS 2003.
 See docs/explanation/fedridge.md.
 """
 
 import copy
 import math
+from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedshift.common.method import AdaptationMethod, Replies, Sent, Setup, Stage, Tensors, Trunk, Update, select
+from fedshift.common.method import (
+    AdaptationMethod,
+    Before,
+    Replies,
+    Sent,
+    Setup,
+    Stage,
+    Tensors,
+    Trunk,
+    Update,
+    UserError,
+    select,
+)
 from fedshift.strategies.ridge import (
     DEMO,
     LOGIT_SCALE,
@@ -22,84 +34,111 @@ from fedshift.strategies.ridge import (
     RidgeNet,
     RidgeOptions,
 )
+from fedshift.strategies.ridge_graph import NeighbourGraph
 from fedshift.strategies.ridge_halves import STATISTICS, SummingServer, UploadingClient
+from fedshift.strategies.ridge_shift import separation, site_offset, with_equal_classes
 from fedshift.strategies.ridge_solver import Statistics, solve
 
-_PROPAGATION_STEPS = 15
 _HEAD = Sent("the refitted head", like=lambda server, client: select(server.weights, "head.", "ridge"))
+
+# These were chosen on the development targets.
+_LEAST_SEPARATION = 0.05
+_LEAST_AGREEMENT = 0.6
+_SURE = 0.8  # An image keeps a label that it had with this probability at the start.
 
 
 class Options(RidgeOptions):
+    cautious: Annotated[bool, Before(False)] = True
     refits: int = Field(5, ge=1)
     alignment: float = Field(0.5, ge=0, le=1)
     neighbours: int = Field(10, ge=1)
     smoothing: float = Field(0.9, ge=0, lt=1)
 
 
-def neighbour_graph(features: Tensor, count: int) -> Tensor:
-    """D^-½ (A + Aᵀ) D^-½, sparse, where A links each image to its nearest by the cube of their centred cosine."""
-    points, size = F.normalize(features - features.mean(0), dim=1).float(), len(features)
-    weights, ends = [], []
-    for start in range(0, size, 1024):
-        similarity = points[start : start + 1024] @ points.T
-        similarity.diagonal(start).fill_(-torch.inf)
-        nearest = similarity.topk(min(count, size - 1), dim=1)
-        weights.append(nearest.values.clamp(min=0).pow(3).flatten())
-        ends.append(nearest.indices)
-    targets = torch.cat(ends)
-    pairs = torch.stack(
-        [torch.arange(size, device=points.device).repeat_interleave(targets.shape[1]), targets.flatten()]
-    )
-    pairs, values = torch.cat([pairs, pairs.flip(0)], dim=1), torch.cat(weights * 2).double()
-    scale = values.new_zeros(size).index_add_(0, pairs[0], values).clamp(min=1e-12).rsqrt()
-    return torch.sparse_coo_tensor(
-        pairs, values * scale[pairs].prod(0), (size, size), check_invariants=False
-    ).coalesce()
+def confident_weights(probabilities: Tensor, share: float, power: float = 0) -> Tensor:
+    """Keep the most confident `share` of each predicted class. A class weighs as its size to this `power`.
 
-
-def propagate(graph: Tensor, probabilities: Tensor, smoothing: float) -> Tensor:
-    smoothed = probabilities
-    for _ in range(_PROPAGATION_STEPS):
-        smoothed = smoothing * torch.sparse.mm(graph, smoothed) + (1 - smoothing) * probabilities
-    return smoothed / smoothed.sum(1, keepdim=True)
-
-
-def confident_weights(probabilities: Tensor, share: float) -> Tensor:
-    """Keep the most confident `share` of each predicted class. Every class weighs the same, and all weights sum to 1.
-
-    So a rare class is heard, but no class is made to claim a given number of images.
+    So a rare class is heard, but no class is made to claim a given number of images. All weights sum to 1.
     """
     confidence, labels = probabilities.max(1)
     weights = torch.zeros_like(confidence)
     for label in labels.unique():
         members = (labels == label).nonzero()[:, 0]
         kept = confidence[members].argsort(descending=True, stable=True)[: math.ceil(share * len(members))]
-        weights[members[kept]] = 1 / len(kept)
+        weights[members[kept]] = len(members) ** power / len(kept)
     return weights / weights.sum()
 
 
-def self_train(sources: Statistics, head: Tensors, features: Tensor, options: Options) -> Tensors:
-    """Refit the sources' `head` on their statistics and a growing share of the target, which weighs as much."""
-    count, graph = sources.counts.sum(), neighbour_graph(features, options.neighbours)
-    # The gap between the means comes partly from the target's looks, and partly from its other mix of classes.
-    shift = options.alignment * (features.mean(0) - sources.sums.sum(1) / count)
-    aligned, ridge = features - shift, float(head["ridge"])
-    for refit in range(1, options.refits + 1):
-        scores = F.linear(aligned, head["head.weight"].double(), head["head.bias"].double())
-        probabilities = propagate(graph, (LOGIT_SCALE * scores).softmax(1), options.smoothing)
-        both = copy.deepcopy(sources)
-        both.add(aligned, probabilities.argmax(1), count * confident_weights(probabilities, refit / options.refits))
-        head = solve(both, ridge)
+def _scores(head: Tensors, features: Tensor) -> Tensor:
+    return LOGIT_SCALE * F.linear(features, head["head.weight"].double(), head["head.bias"].double())
+
+
+def _refit(sources: Statistics, ridge: float, features: Tensor, labels: Tensor, weights: Tensor) -> Tensors:
+    """The target weighs as much as all the sources."""
+    both = copy.deepcopy(sources)
+    both.add(features, labels, sources.counts.sum() * weights)
+    return solve(both, ridge)
+
+
+def _taking_off(shift: Tensor, head: Tensors) -> Tensors:
+    """From a head for shifted features to one for the features as they are."""
     return head | {"head.bias": head["head.bias"] - head["head.weight"] @ shift.float()}
+
+
+def self_train(sources: Statistics, head: Tensors, features: Tensor, options: Options) -> Tensors:
+    """Refit the sources' `head` on their statistics and a growing share of the target, come what may."""
+    graph, ridge = NeighbourGraph(features, options.neighbours), float(head["ridge"])
+    shift = options.alignment * (features.mean(0) - sources.mean)
+    aligned = features - shift
+    for refit in range(1, options.refits + 1):
+        probabilities = graph.propagate(_scores(head, aligned).softmax(1), options.smoothing)
+        weights = confident_weights(probabilities, refit / options.refits)
+        head = _refit(sources, ridge, aligned, probabilities.argmax(1), weights)
+    return _taking_off(shift, head)
+
+
+def self_train_cautiously(sources: Statistics, head: Tensors, features: Tensor, options: Options) -> Tensors:
+    """Assume nothing of the target's mix of classes, and trust neighbours only as far as they agree."""
+    sources, ridge = with_equal_classes(sources), float(head["ridge"])
+    head, offset = solve(sources, ridge), site_offset(sources, ridge, features.mean(0))
+    if separation(sources) < _LEAST_SEPARATION:  # Classes that form no clusters cannot correct the rest of an offset.
+        return _taking_off(offset, head)
+
+    graph, shift = NeighbourGraph(features, options.neighbours), options.alignment * offset
+    aligned = features - shift
+    scores = _scores(head, aligned)
+    start, agreement = scores.softmax(1), graph.agreement(scores)
+    if agreement < _LEAST_AGREEMENT:
+        return _taking_off(shift, head)
+
+    is_sure = start.amax(1, keepdim=True) > _SURE
+    for refit in range(1, options.refits + 1):
+        smoothed = graph.propagate(_scores(head, aligned).softmax(1), min(agreement, 1) * options.smoothing)
+        probabilities = torch.where(is_sure, start, smoothed)
+        # At equal weights, the few images that are mistaken for a missing class would count as much as a real one.
+        weights = confident_weights(probabilities, refit / options.refits, power=0.5)
+        head = _refit(sources, ridge, aligned, probabilities.argmax(1), weights)
+    return _taking_off(shift, head)
 
 
 class AdaptingClient(UploadingClient):
     def adapt(self) -> Update:
-        features = self.data.outputs(self.model, self.model.features)
-        sources = Statistics.weighted(self.received["statistics"])
-        return Update(
-            self.name, len(features), {"weights": self_train(sources, self.received["weights"], features, self.options)}
-        )
+        head = self._adapted(Statistics.weighted(self.received["statistics"]), self.received["weights"])
+        return Update(self.name, len(self.data), {"weights": head})
+
+    def adapt_alone(self) -> None:
+        """It starts from the sources' own head, even if the model has been adapted before."""
+        if not isinstance(self.model, RidgeNet):
+            raise UserError("fedridge-adapt adapts only a closed-form model. Use --method shot.")
+        if "summary" not in self.received:
+            raise UserError("This model comes without summary.safetensors. Ask for a copy of the server's run folder.")
+        sources = Statistics.weighted(self.received["summary"])
+        head = self._adapted(sources, solve(sources, float(self.model.ridge)))
+        self.model.load_state_dict(head, strict=False)
+
+    def _adapted(self, sources: Statistics, head: Tensors) -> Tensors:
+        train = self_train_cautiously if self.options.cautious else self_train
+        return train(sources, head, self.data.outputs(self.model, self.model.features), self.options)
 
 
 class AdaptingServer(SummingServer):

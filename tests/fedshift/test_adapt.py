@@ -73,5 +73,5 @@ def test_the_closed_form_method_needs_a_closed_form_model_and_its_sums(run, digi
     finished = run("fedridge", RANDOM | SOURCES)
     for name in ("summary", "checkpoint"):
         (finished.folder / f"{name}.safetensors").unlink()
-    with pytest.raises(UserError, match="summary.safetensors"):
+    with pytest.raises(UserError, match="comes without summary"):
         adapt(finished.folder, digits / "tinted", tmp_path / "new", {})

@@ -63,7 +63,7 @@ def test_a_sound_result_gets_no_warning_and_its_counts_are_right():
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (lambda x, y: (x, y[torch.randperm(300)], y), "similar images do not get the same label"),
+        (lambda x, y: (x, y[torch.randperm(300)], y), "similar images often get different labels"),
         (lambda x, y: (x, y, (y + 1) % 3), "adaptation changed more than"),
         (lambda x, y: (x, y, 0 * y), "every image is labelled"),
     ],

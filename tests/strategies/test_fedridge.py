@@ -19,11 +19,12 @@ from fedshift.common.record.tensor_files import load_groups
 from fedshift.strategies.adaptation.fedridge_adapt import (
     Options,
     confident_weights,
-    neighbour_graph,
-    propagate,
     self_train,
+    self_train_cautiously,
 )
+from fedshift.strategies.ridge_graph import NeighbourGraph
 from fedshift.strategies.ridge_halves import measure
+from fedshift.strategies.ridge_shift import separation, site_offset, with_equal_classes
 from fedshift.strategies.ridge_solver import Statistics, solve
 from tests.support.helpers import Traffic, configure, halves, same, short_settings, tensor_images
 
@@ -182,10 +183,10 @@ def test_propagation_approaches_its_closed_form_on_the_graph_of_nearest_neighbou
     links = kneighbors_graph(features - features.mean(0), 4, metric="cosine").toarray() * cosines.clip(0) ** 3
     links = links + links.T
     expected = links / np.sqrt(np.outer(links.sum(1), links.sum(1)))
-    graph = neighbour_graph(features, 4)
-    np.testing.assert_allclose(graph.to_dense(), expected, atol=1e-5)
+    graph = NeighbourGraph(features, 4)
+    np.testing.assert_allclose(graph.matrix.to_dense(), expected, atol=1e-5)
     limit = np.linalg.solve(np.eye(30) - 0.5 * expected, start.numpy())
-    np.testing.assert_allclose(propagate(graph, start, 0.5), limit / limit.sum(1, keepdims=True), atol=1e-4)
+    np.testing.assert_allclose(graph.propagate(start, 0.5), limit / limit.sum(1, keepdims=True), atol=1e-4)
 
 
 def test_each_predicted_class_weighs_the_same():
@@ -205,6 +206,60 @@ def test_self_training_undoes_a_shift_without_evening_out_a_rare_class():
 
     start = solve(sources, "auto")
     assert accuracy(start) < 0.95 and accuracy(self_train(sources, start, target, Options())) > 0.99
+
+
+def blobs(counts, apart, width=40):
+    labels = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    return apart * torch.eye(len(counts), width).double()[labels] + torch.randn(len(labels), width), labels
+
+
+def sums_of(features, labels, classes=None):
+    statistics = Statistics.empty(features.shape[1], classes or int(labels.max()) + 1)
+    statistics.add(features, labels)
+    return statistics
+
+
+def labelled_by(head, features):
+    return (features.float() @ head["head.weight"].T + head["head.bias"]).argmax(1)
+
+
+def test_equal_classes_and_their_separation_by_hand():
+    """Means of 1 and 7 with a scatter of 2 around them, and a class without images."""
+    even = with_equal_classes(sums_of(torch.tensor([[0.0], [1], [2], [7]]).double(), torch.tensor([0, 0, 0, 2]), 3))
+    assert (even.counts.tolist(), even.sums.tolist()) == ([2, 0, 2], [[2, 0, 14]])
+    assert float(even.scatter) == pytest.approx(2 + 4 * 9) and separation(even) == pytest.approx(36 / 38)
+
+
+def test_another_mix_of_classes_is_no_offset_and_another_look_is():
+    sources = sums_of(*blobs([2000] * 4, apart=5))
+    assert site_offset(sources, 0.1, blobs([3000, 1000, 0, 0], apart=5)[0].mean(0)).norm() < 0.2
+    look = torch.randn(40).double().index_fill(0, torch.arange(4), 0)
+    assert (site_offset(sources, 0.1, sources.mean + look) - look).norm() < 0.2
+
+
+def test_caution_keeps_a_target_with_missing_classes_that_was_harmed_without_it():
+    sources, (target, truth) = sums_of(*blobs([300] * 6, apart=3.5)), blobs([200, 200], apart=3.5)
+    start = solve(sources, "auto")
+    heads = start, *(train(sources, start, target, Options()) for train in (self_train_cautiously, self_train))
+    before, cautious, incautious = (float((labelled_by(head, target) == truth).float().mean()) for head in heads)
+    assert cautious >= before > incautious + 0.02
+
+
+def test_without_clusters_only_the_offset_goes_and_the_ranking_stays():
+    sources, (target, truth) = sums_of(*blobs([1400, 700], apart=1)), blobs([300, 300], apart=1)
+    target = target + 2 * torch.randn(40).index_copy(0, torch.arange(2), torch.tensor([1.0, -1]))
+    start = solve(sources, "auto")
+    adapted = self_train_cautiously(sources, start, target, Options())
+    before, after = (float((labelled_by(head, target) == truth).float().mean()) for head in (start, adapted))
+    assert before < 0.55 and after > 0.72
+    assert cosine_similarity(start["head.weight"][:1], adapted["head.weight"][:1]) > 0.9999
+
+
+@pytest.mark.parametrize("images", [1, 2, 11])
+def test_a_tiny_target_and_a_class_that_no_source_has_give_a_finite_head(images):
+    sources = sums_of(*blobs([50, 50], apart=8), classes=3)
+    head = self_train_cautiously(sources, solve(sources, "auto"), blobs([images], apart=8)[0], Options())
+    assert all(tensor.isfinite().all() for tensor in head.values())
 
 
 def test_adaptation_sends_each_source_once_and_only_a_head_back(run):
