@@ -1,4 +1,4 @@
-"""Keep the small records of finished runs in records/, and rebuild docs/results.md and its picture from them.
+"""Keep the small records of finished runs in records/, and rebuild the published tables and picture from them.
 
 Usage: python scripts/records.py [SWEEP_OUT ...]     A sweep's folder should be named after its file.
 """
@@ -7,9 +7,12 @@ import json
 import re
 import sys
 import tomllib
+from collections import Counter
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -24,9 +27,12 @@ from fedshift.report.groups import Benchmark, Group, collect
 from fedshift.report.tables import Table, as_markdown, table_of
 
 ROOT = Path(__file__).resolve().parent.parent
-RECORDS, PAGE, PICTURE = ROOT / "records", ROOT / "docs/results.md", ROOT / "docs/results.png"
+RECORDS, PICTURE = ROOT / "records", ROOT / "docs/results.png"
+PAGES = ROOT / "docs/results.md", ROOT / "README.md"
 PAPERS: dict[str, dict[str, list[float]]] = tomllib.loads((RECORDS / "papers.toml").read_text(encoding="utf-8"))
 SEEDED = {"Office-Caltech10": "office-caltech10-incremental", "Digits": "digits-incremental"}
+ADAPTED = {"PACS": "pacs-adaptation", "Office-Caltech10": "office-caltech10-adaptation"}
+VARIANTS = "cautious", "incautious"
 
 
 def keep(run: fedshift.Run, folder: Path) -> None:
@@ -86,16 +92,18 @@ def from_scratch(name: str) -> dict[str, Group]:
     return {short_name(g): g for g in groups if g.first.settings["backbone"] in ("resnet10", "random-conv")}
 
 
+def markdown(lines: list[list[str]]) -> str:
+    header, *rows = lines
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
+
+
 def leads() -> str:
     columns = [(title, from_scratch(name), key) for title, name in SEEDED.items() for key in ("avg", "last")]
-    lines = [
-        ["`reffil` minus", *(f"{title}, {key.title()}" for title, _, key in columns)],
-        ["---"] * (len(columns) + 1),
-    ]
+    lines = [["`reffil` minus", *(f"{title}, {key.title()}" for title, _, key in columns)]]
     for rival in sorted(columns[0][1].keys() - {"reffil", "fedridge"}):
         cells = [lead(groups["reffil"], groups[rival], key) if rival in groups else "–" for _, groups, key in columns]
         lines.append([rival, *cells])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return markdown(lines)
 
 
 def comparisons() -> str:
@@ -104,19 +112,95 @@ def comparisons() -> str:
     for method in ("fedridge", "fedavg", "fedbn"):
         found = json.loads((RECORDS / f"ultrasound-{method}.json").read_text(encoding="utf-8"))
         header, *rows = comparison_table(found, "auc")
-        lines += [["Method", "Site", *header[1:]], ["---"] * (len(header) + 1)] if not lines else []
+        lines += [["Method", "Site", *header[1:]]] if not lines else []
         lines += [[f"`{method}`" if row is rows[0] else "", *row] for row in rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return markdown(lines)
+
+
+def suite() -> dict[str, list[dict[str, Any]]]:
+    """The targets of each set in benchmarks/adaptation_suite.py."""
+    return json.loads((RECORDS / "adaptation-suite.json").read_text(encoding="utf-8"))
+
+
+def gain(target: dict[str, Any], variant: str) -> float:
+    return target[variant]["balanced"] - target["start"]["balanced"]
+
+
+def harm() -> str:
+    lines = [["Data", "Targets", "Count", "Start", "Mean gain", "Least gain", "Least gain with `cautious=false`"]]
+    for name, targets in suite().items():
+        for kind in ("whole", "missing", "thinned"):
+            chosen = [target for target in targets if target["kind"] == kind]
+            start = fmean(target["start"]["balanced"] for target in chosen)
+            cautious, incautious = ([gain(target, variant) for target in chosen] for variant in VARIANTS)
+            gains = [f"{x:+.1f}".replace("-", "−") for x in (fmean(cautious), min(cautious), min(incautious))]
+            lines.append([name if kind == "whole" else "", kind, str(len(chosen)), f"{start:.1f}", *gains])
+    return markdown(lines)
+
+
+def warnings() -> str:
+    columns = {
+        "Bad, warned": (True, True),
+        "**Bad, silent**": (True, False),
+        "Good, warned": (False, True),
+        "Good, silent": (False, False),
+    }
+    lines = [["Data", *columns]]
+    for name, targets in suite().items():
+        counts: Counter[tuple[bool, bool]] = Counter()
+        for target, variant in product(targets, VARIANTS):
+            is_bad = target[variant]["balanced"] < 80 or gain(target, variant) < -2
+            counts[is_bad, target[variant]["warned"]] += 1
+        lines.append([name, *(str(counts[outcome]) for outcome in columns.values())])
+    return markdown(lines)
+
+
+def malignant() -> str:
+    """AUC, sensitivity and specificity at each ultrasound target."""
+    groups = benchmark("ultrasound-adaptation").groups
+    targets = sorted(record.config["target"] for record in groups[0].records)
+    lines = [["Method", *targets]]
+    for group in groups:
+        cells = {}
+        for record in group.records:
+            scores = record.run.results["evaluation"]["overall"]
+            sensitivity, specificity = (scores[rate]["malignant"] for rate in ("sensitivity", "specificity"))
+            cells[record.config["target"]] = f"{scores['auc']:.3f} / {sensitivity:.0f} / {specificity:.0f}"
+        lines.append([f"`{short_name(group)}`", *(cells[target] for target in targets)])
+    return markdown(lines)
+
+
+def headlines() -> str:
+    """The README's table."""
+    lines = [["Benchmark", "Closed form", "The paper's method", "Its plain baseline"]]
+    for title, name in SEEDED.items():
+        groups = from_scratch(name)
+        cells = [
+            f"`{method}` {fmean(record.results.last or 0.0 for record in groups[method].records):.1f}"
+            for method in ("fedridge", "reffil", "finetune")
+        ]
+        lines.append([f"{title}: domains arrive in turn, and nothing is pretrained", *cells])
+    for title, name in ADAPTED.items():
+        means = mean_over_targets(name)
+        cells = [f"`{method}` {means[method]:.1f}" for method in ("fedridge-adapt", "fdac", "source-only")]
+        lines.append([f"{title}: a target without labels, on a pretrained network", *cells])
+    return markdown(lines)
+
+
+def mean_over_targets(name: str) -> dict[str, float]:
+    whole = [group for group in benchmark(name).groups if len(group.records) == 4]
+    return {short_name(g): fmean(record.results.target_accuracy or 0.0 for record in g.records) for g in whole}
 
 
 def rebuilt(page: str) -> str:
     """Fill each `<!-- records/NAME -->` block with that folder's table, and the others by the function of that name."""
+    tables = {table.__name__: table for table in (leads, comparisons, harm, warnings, malignant, headlines)}
 
     def fill(block: re.Match[str]) -> str:
-        table = accuracies(block[2]) if block[2] else {"leads": leads, "comparisons": comparisons}[block[1]]()
+        table = accuracies(block[2]) if block[2] else tables[block[1]]()
         return f"<!-- {block[1]} -->\n{table}<!-- end -->"
 
-    return re.sub(r"<!-- (records/([\w-]+)|leads|comparisons) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+    return re.sub(r"<!-- (records/([\w-]+)|\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
 def picture() -> Figure:
@@ -127,9 +211,8 @@ def picture() -> Figure:
         panels[f"{title}: after the last domain"] = {
             m: [r.results.last or 0.0 for r in g.records] for m, g in whole.items()
         }
-    adapted = [group for group in benchmark("pacs-adaptation").groups if len(group.records) == 4]
     panels["PACS: mean of four unlabelled targets"] = {
-        short_name(group): [fmean(r.results.target_accuracy or 0.0 for r in group.records)] for group in adapted
+        method: [mean] for method, mean in mean_over_targets(ADAPTED["PACS"]).items()
     }
     figure = Figure((10, 2.6), layout="constrained")
     for axes, (title, scores) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
@@ -150,6 +233,7 @@ if __name__ == "__main__":
         for run in (fedshift.load(path.parent) for path in sweep.glob(f"*/{RESULTS_FILE}")):
             if run.results["status"] == "completed":
                 keep(run, RECORDS / sweep.resolve().name / run.folder.name)
-    PAGE.write_text(rebuilt(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    for page in PAGES:
+        page.write_text(rebuilt(page.read_text(encoding="utf-8")), encoding="utf-8")
     with rc_context(STYLE):
         picture().savefig(PICTURE, dpi=120, metadata={"Software": None})

@@ -19,10 +19,10 @@ script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/records.py")))
 SWEEPS = sorted(folder.name for folder in script.RECORDS.iterdir() if folder.is_dir())
 
 
-def test_the_page_is_what_the_records_give():
-    page = script.PAGE.read_text(encoding="utf-8")
-    assert all(f"<!-- records/{name} -->" in page for name in SWEEPS)
-    assert script.rebuilt(page) == page
+def test_the_pages_are_what_the_records_give():
+    text = "".join(page.read_text(encoding="utf-8") for page in script.PAGES)
+    assert all(f"<!-- records/{name} -->" in text for name in SWEEPS)
+    assert script.rebuilt(text) == text
 
 
 @pytest.mark.parametrize("name", SWEEPS)

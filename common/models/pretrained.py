@@ -26,7 +26,8 @@ ALIASES = {
     "dinov2-base": "facebook/dinov2-base",
     "siglip": "google/siglip-base-patch16-224",
 }
-FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
+FILES = ("config.json", "preprocessor_config.json", "model.safetensors")  # The weights are fetched last.
+_NEEDED = ("config.json", "model.safetensors")
 
 
 def locate(backbone: str) -> Path:
@@ -112,7 +113,7 @@ def _bundled(backbone: str) -> Path | None:
 
 
 def _missing_files(folder: Path) -> list[str]:
-    return [name for name in ("config.json", "model.safetensors") if not (folder / name).is_file()]
+    return [name for name in _NEEDED if not (folder / name).is_file()]
 
 
 def _hub_id(backbone: str) -> str:
@@ -137,19 +138,21 @@ def _hub_id(backbone: str) -> str:
 
 
 def _download(hub_id: str) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, model_info, try_to_load_from_cache
 
     try:
         # The cache comes first, so that a machine which has the weights never calls the hub.
         cached = try_to_load_from_cache(hub_id, "model.safetensors")
         if isinstance(cached, str) and not _missing_files(Path(cached).parent):
             return Path(cached).parent
-        folder = Path(snapshot_download(hub_id, allow_patterns=list(FILES)))
+        # Files are asked for by name, since some mirrors of the hub cannot list a folder.
+        offered = {file.rfilename for file in model_info(hub_id).siblings or []}
+        fetched = {name: Path(hf_hub_download(hub_id, name)) for name in FILES if name in offered}
     except Exception as error:  # The hub client raises errors of several libraries.
         reason = str(error).strip().partition("\n")[0]
     else:
-        if not (missing := _missing_files(folder)):
-            return folder
+        if not (missing := [name for name in _NEEDED if name not in fetched]):
+            return fetched["model.safetensors"].parent
         reason = f"it has no {missing[0]}"
     raise UserError(
         f"Cannot get the backbone '{hub_id}' from the model hub: {reason}\n"

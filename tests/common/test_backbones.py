@@ -187,7 +187,7 @@ def test_a_backbone_that_cannot_be_had_is_an_error(tmp_path, tiny_vit, monkeypat
     def unreachable(*arguments, **more):
         raise OSError("no route")
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
+    monkeypatch.setattr("huggingface_hub.model_info", unreachable)
     folder = shutil.copytree(tiny_vit["backbone"], tmp_path / "deeper")
     config = json.loads((folder / "config.json").read_text())
     config["model_args"]["depth"] = 5

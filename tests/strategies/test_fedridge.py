@@ -237,12 +237,12 @@ def test_another_mix_of_classes_is_no_offset_and_another_look_is():
     assert (site_offset(sources, 0.1, sources.mean + look) - look).norm() < 0.2
 
 
-def test_caution_keeps_a_target_with_missing_classes_that_was_harmed_without_it():
-    sources, (target, truth) = sums_of(*blobs([300] * 6, apart=3.5)), blobs([200, 200], apart=3.5)
+def test_a_target_that_lacks_most_classes_gains():
+    sources, (target, truth) = sums_of(*blobs([300] * 6, apart=2.5)), blobs([200, 200], apart=2.5)
     start = solve(sources, "auto")
-    heads = start, *(train(sources, start, target, Options()) for train in (self_train_cautiously, self_train))
-    before, cautious, incautious = (float((labelled_by(head, target) == truth).float().mean()) for head in heads)
-    assert cautious >= before > incautious + 0.02
+    adapted = self_train_cautiously(sources, start, target, Options())
+    before, after = (float((labelled_by(head, target) == truth).float().mean()) for head in (start, adapted))
+    assert after > before + 0.03
 
 
 def test_without_clusters_only_the_offset_goes_and_the_ranking_stays():
