@@ -13,9 +13,12 @@ from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import kneighbors_graph
 
 from fedshift.client_app.site import SimulatedSite
+from fedshift.common.config.request import gather
+from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError
 from fedshift.common.method import Replies, Update
 from fedshift.common.record.tensor_files import load_groups
+from fedshift.strategies import find_method
 from fedshift.strategies.adaptation.fedridge_adapt import (
     Options,
     confident_weights,
@@ -260,6 +263,13 @@ def test_a_tiny_target_and_a_class_that_no_source_has_give_a_finite_head(images)
     sources = sums_of(*blobs([50, 50], apart=8), classes=3)
     head = self_train_cautiously(sources, solve(sources, "auto"), blobs([images], apart=8)[0], Options())
     assert all(tensor.isfinite().all() for tensor in head.values())
+
+
+def test_a_stored_run_that_names_no_caution_resumes_without_it(run):
+    config = run("fedridge-adapt", RANDOM).folder / "config.toml"
+    assert plan(gather(None, {}, config.parent, resume=True), find_method).config.options.cautious
+    config.write_text(config.read_text().replace("cautious = true\n", ""))
+    assert not plan(gather(None, {}, config.parent, resume=True), find_method).config.options.cautious
 
 
 def test_adaptation_sends_each_source_once_and_only_a_head_back(run):
