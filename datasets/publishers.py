@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatch
 
 from fedshift.common.errors import RunError
-from fedshift.datasets.download import Remote
+from fedshift.datasets.download import HubFile, Remote
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class Repository:
     folder: str = "data"
     pattern: str = "*.parquet"
 
-    def files(self) -> list[Remote]:
-        from huggingface_hub import HfApi, hf_hub_url
+    def files(self) -> list[HubFile]:
+        from huggingface_hub import HfApi
 
         hub = HfApi()
         try:
@@ -24,10 +24,12 @@ class Repository:
         except Exception as error:  # The hub's client has changed its HTTP library, and with it its errors.
             raise RunError(f"Cannot list {self.name} on {hub.endpoint}: {error}") from error
         files = [
-            Remote(
-                hf_hub_url(self.name, file.rfilename, repo_type="dataset", revision=info.sha),
-                f"{self.folder}/{file.rfilename.rpartition('/')[2]}",
-                f"sha256:{file.lfs.sha256}" if file.lfs else None,
+            HubFile(
+                repository=self.name,
+                revision=info.sha,
+                path=file.rfilename,
+                name=f"{self.folder}/{file.rfilename.rpartition('/')[2]}",
+                checksum=f"sha256:{file.lfs.sha256}" if file.lfs else None,
             )
             for file in info.siblings or []
             if fnmatch(file.rfilename, self.pattern)
@@ -45,8 +47,9 @@ class Publication:
     remotes: list[Remote] = field(default_factory=list)
     by_hand: str = ""  # what has no stable source, and how to get it into {folder}
 
-    def files(self) -> list[Remote]:
-        return self.remotes + [file for repository in self.repositories for file in repository.files()]
+    def files(self) -> list[Remote | HubFile]:
+        on_the_hub = [file for repository in self.repositories for file in repository.files()]
+        return [*self.remotes, *on_the_hub]
 
 
 _BU = "http://csr.bu.edu/ftp/visda/2019/multi-source"

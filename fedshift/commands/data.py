@@ -141,21 +141,16 @@ def download(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to put it; by default data/NAME.")] = None,
 ) -> None:
     """Fetch a dataset from its publisher or the hub, or say how to. Run it again to go on after a break."""
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
-
     from fedshift.datasets.download import fetch
     from fedshift.datasets.publishers import PUBLICATIONS
-    from fedshift.terminal import plain_console
 
     if name not in PUBLICATIONS:
         raise UserError(f"There is nothing to download under the name '{name}'. {suggest(name, PUBLICATIONS)}")
     publication, folder = PUBLICATIONS[name], out or Path("data", name)
     print(f"{name}\nCredit: {publication.credit}\nTerms: {publication.terms}\nBy using it you accept these terms.\n")
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), DownloadColumn(), TimeRemainingColumn()
-    for remote in (remotes := publication.files()):
-        with Progress(*columns, console=plain_console(), transient=True) as bar:
-            task = bar.add_task(remote.name, total=None)
-            fetch(remote, folder, lambda done, total: bar.update(task, completed=done, total=total))  # noqa: B023
+    remotes = publication.files()
+    for remote in remotes:
+        fetch(remote, folder)
         print(f"{remote.name}: {'checksum verified' if remote.checksum else 'complete; no checksum is published'}")
     if publication.by_hand:
         print(publication.by_hand.format(folder=shlex.quote(str(folder))))

@@ -17,6 +17,7 @@ from tests.support.helpers import fedshift
 from tests.support.published import parquet
 
 CONTENT = bytes(range(256)) * 2000
+COMMIT = "c" * 40
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -30,6 +31,14 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(content) - start))
         self.end_headers()
         self.wfile.write(content[start:][: server.cut_after])
+
+    def do_HEAD(self):
+        content = self.server.files[self.path]
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
 
     def log_message(self, *arguments):
         pass
@@ -53,10 +62,10 @@ def test_a_broken_transfer_goes_on(server, tmp_path, ranges):
     with pytest.raises(RunError, match="again to go on"):
         fetch(server.remote, tmp_path)
     assert not (tmp_path / "a.zip").exists()
-    server.cut_after, server.ranges, shown = None, ranges, []
-    fetch(server.remote, tmp_path, lambda *progress: shown.append(progress))
+    server.cut_after, server.ranges = None, ranges
     fetch(server.remote, tmp_path)
-    assert (tmp_path / "a.zip").read_bytes() == CONTENT and shown[-1] == (len(CONTENT),) * 2
+    fetch(server.remote, tmp_path)
+    assert (tmp_path / "a.zip").read_bytes() == CONTENT
     assert server.starts == [0, 2**16, 2 * 2**16, 3 * 2**16 * ranges]
 
 
@@ -76,15 +85,15 @@ def test_the_command_fetches_a_dataset_from_a_hub(server, tmp_path):
     parquet(
         tmp_path / "source", {"image": [0, 1], "label": [0, 1], "domain": ["photo", "sketch"]}, {"label": ["a", "b"]}
     )
-    content, name, commit = (tmp_path / "source").read_bytes(), "data/train-00000-of-00001.parquet", "c" * 40
+    content, name = (tmp_path / "source").read_bytes(), "data/train-00000-of-00001.parquet"
     lfs = {"sha256": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 1}
     listing = {
         "id": "flwrlabs/pacs",
-        "sha": commit,
+        "sha": COMMIT,
         "siblings": [{"rfilename": name, "lfs": lfs}, {"rfilename": "README.md"}],
     }
     server.files["/api/datasets/flwrlabs/pacs"] = json.dumps(listing).encode()
-    server.files[f"/datasets/flwrlabs/pacs/resolve/{commit}/{name}"] = content
+    server.files[f"/datasets/flwrlabs/pacs/resolve/{COMMIT}/{name}"] = content
     env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     done = fedshift("data", "download", "pacs", cwd=tmp_path, env=env | {"HF_ENDPOINT": server.url})
     assert done.returncode == 0, done.stderr
