@@ -98,8 +98,12 @@ def _prepared(launch: str) -> dict[Node | None, Site]:
 def _site(order: dict[str, Any], node: Node | None) -> Site:
     sites = _prepared(order["launch"])
     site = sites.pop(node, None)  # If it cannot be made ready, the next message starts anew.
-    sites[node] = _real_site(site, order, node) if node else site or _simulated_site(order)
-    return sites[node]
+    if node:
+        site = _real_site(site, order, node)
+    elif site is None:
+        site = _simulated_site(order)
+    sites[node] = site
+    return site
 
 
 def _simulated_site(order: dict[str, Any]) -> Site:
@@ -125,7 +129,8 @@ def _config_at(node: Node, order: dict[str, Any]) -> Config:
     asked = json.loads(order["settings"])
     if asked.get("engine") != "deployment":
         raise UserError(f"{node.site} is a real site, and takes no part in a simulation. Use `fedshift deploy run`.")
-    ours, theirs = Software.own(), Software.model_validate_json(order.get("software", "{}"))
+    ours = Software.own()
+    theirs = Software.model_validate_json(order.get("software", "{}"))
     if conflict := ours.conflict_with_server(theirs):
         raise UserError(conflict)
     try:
@@ -149,9 +154,8 @@ def _answer(message: Message, context: Context, handle: Handler) -> Message:
     except (UserError, DiskFullError) as error:
         reply = Message(Error(codes.CLIENT_RAISED, f"{REFUSAL}{error}"), reply_to=message)
     except Exception as error:
-        reply = Message(
-            Error(codes.CLIENT_RAISED, discreet(error) if node else traceback.format_exc()), reply_to=message
-        )
+        reason = discreet(error) if node else traceback.format_exc()
+        reply = Message(Error(codes.CLIENT_RAISED, reason), reply_to=message)
     if node is not None:
         log_reply(node, order, reply)
     return reply

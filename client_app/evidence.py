@@ -48,7 +48,8 @@ def examine(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDic
     if SUMMARY in received:
         site.keep_summary(received[SUMMARY])
     site.policy.check_unprotected({SCORES})
-    images, model = site.images(site.training_rows(order), labelled=False), site.own_model(order, received[WEIGHTS])
+    images = site.images(site.training_rows(order), labelled=False)
+    model = site.own_model(order, received[WEIGHTS])
     calibration = order.calibration or Calibration()
     with seeded(site.config.settings.seed, "evidence"):
         after = labels_of(model, images, calibration)

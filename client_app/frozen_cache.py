@@ -24,7 +24,9 @@ class FrozenCache:
     """
 
     def __init__(self, pixels: Pixels, blocks: FastFrozen, device: torch.device) -> None:
-        self._pixels, self._blocks, self._device = pixels, blocks, device
+        self._pixels = pixels
+        self._blocks = blocks
+        self._device = device
         self._shape = self._compute(np.array([0])).shape[1:]
         self._record = 2 * math.prod(self._shape) + _CHECKSUM
         entry = Entry.of("frozen-3", f"{pixels.fingerprint}-{blocks.fingerprint}")

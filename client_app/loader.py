@@ -23,7 +23,8 @@ class Loader:
     corpus: Corpus
 
     def __init__(self, config: Config) -> None:
-        self.config, self.device = config, pick_device(config.settings.device)
+        self.config = config
+        self.device = pick_device(config.settings.device)
         self.feeds = Feeds.on(self.device)
         self._frozen: dict[str, FrozenCache] = {}
 
@@ -36,13 +37,15 @@ class Loader:
         return backbone
 
     def images(self, rows: Rows, labelled: bool) -> Images:
-        names, flat = list(rows), np.concatenate(list(rows.values()))
+        names = list(rows)
+        flat = np.concatenate(list(rows.values()))
         owners = np.repeat(np.arange(len(names)), [len(part) for part in rows.values()])
 
         def read(index: Tensor) -> Tensor:
             if len(names) == 1:
                 return self._stored(names[0], flat[index.numpy()])
-            chosen, owner = flat[index.numpy()], owners[index.numpy()]
+            chosen = flat[index.numpy()]
+            owner = owners[index.numpy()]
             stored = torch.cat([self._stored(names[part], chosen[owner == part]) for part in np.unique(owner)])
             return stored[np.argsort(np.argsort(owner, kind="stable"))]  # back to the order that was asked for
 

@@ -56,10 +56,10 @@ class RealSite(Site):
         """`config` now has the domains and the target that the server has agreed."""
         node = self.node
         node.check_role(config.settings)
-        before, now = self.config.as_table(), config.as_table()
-        if changed := [
-            key for key in before.keys() | now.keys() if key not in _AGREED and before.get(key) != now.get(key)
-        ]:
+        before = self.config.as_table()
+        now = config.as_table()
+        fixed = (before.keys() | now.keys()) - set(_AGREED)
+        if changed := [key for key in fixed if before.get(key) != now.get(key)]:
             raise UserError(f"the server has changed '{min(changed)}' since this site read its images")
         self.run_name, self.terms = charter.run, terms
         if config.settings.secure_aggregation:
@@ -69,7 +69,9 @@ class RealSite(Site):
         if charter.images.get(node.site) != self.data.fingerprint():
             raise UserError("its images or labels have changed since this run began")
         self.corpus, holdings = self.data.join(charter.classes, config.settings)
-        self.config, self.charter, self.population = config, charter, {node.site: holdings}
+        self.config = config
+        self.charter = charter
+        self.population = {node.site: holdings}
         self.folder = RunFolder(node.state / "runs" / charter.run)
 
     @property
@@ -95,10 +97,9 @@ class RealSite(Site):
         is_spared = any(
             match_domain(name or "", [node.site, *self.data.domains]) for name in (settings.target, settings.hold_out)
         )
-        may_pay_less = (settings.domains and len(self.data.domains) > 1) or (
-            self._has_groups and self.config.scenario.has_tasks
-        )
-        if not (is_spared or may_pay_less):
+        may_use_fewer_domains = settings.domains and len(self.data.domains) > 1
+        pays_by_task = self._has_groups and self.config.scenario.has_tasks
+        if not (is_spared or may_use_fewer_domains or pays_by_task):
             sharers = settings.min_group if settings.secure_aggregation else 1
             cost = sharers / min(sharers, node.noise_sharers) / multiplier(settings.epsilon, settings.delta) ** 2
             least = Release(run="", domains=list(self.data.domains), by_group=self._has_groups, cost=cost)
@@ -106,7 +107,8 @@ class RealSite(Site):
 
     def describe(self) -> dict[str, Any]:
         self._refuse_a_hopeless_run()
-        backbone, domains = self.backbone, self.data.report()
+        backbone = self.backbone
+        domains = self.data.report()
         if self.node.withholds_scores:
             domains = {name: report.model_copy(update={"scored": 0}) for name, report in domains.items()}
         report = SiteReport(
@@ -130,7 +132,8 @@ class RealSite(Site):
         if self.charter.earlier_run and not self.folder.sites.exists():
             earlier = RunFolder(self.folder.path.with_name(self.charter.earlier_run)).sites
             if earlier.is_dir():
-                shutil.copytree(earlier, partial := self.folder.path / "sites.partial", dirs_exist_ok=True)
+                partial = self.folder.path / "sites.partial"
+                shutil.copytree(earlier, partial, dirs_exist_ok=True)
                 partial.rename(self.folder.sites)
         return self.folder.sites
 
@@ -140,7 +143,9 @@ class RealSite(Site):
 
     def keep(self, order: Order, weights: Tensors) -> None:
         """Write a folder that `fedshift predict` opens, and at the target, a label for each of its images."""
-        model, backbone, classes = self.own_model(order, weights), self.backbone, self.corpus.classes
+        model = self.own_model(order, weights)
+        backbone = self.backbone
+        classes = self.corpus.classes
         activity.begin("keeping the final model")
         self.folder.path.mkdir(parents=True, exist_ok=True)
         self.folder.write_config(self.config.as_table())

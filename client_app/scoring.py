@@ -10,7 +10,7 @@ from fedshift.client_app.site import Site
 from fedshift.common.activity import activity
 from fedshift.common.privacy.rules import SCORES
 from fedshift.common.scores.calibration import Calibration, losses_by_scale
-from fedshift.common.scores.counts import Counts, count
+from fedshift.common.scores.counts import Counts, add_to, count
 from fedshift.common.scores.records import as_record
 from fedshift.common.scores.tally import Tally
 from fedshift.common.training.seeds import seeded
@@ -21,9 +21,12 @@ def tally(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
     activity.begin("scoring")
     disclosure = Disclosure(site, order, received)
     is_masked = disclosure.masks_scores()
-    model, counted = site.own_model(order, received[WEIGHTS]), Tally()
-    new_classes = [label for label, task in enumerate(site.config.settings.class_tasks) if task == order.task > 0]
-    for domain, rows in (scored := site.population[order.client].scored[order.task]).items():
+    model = site.own_model(order, received[WEIGHTS])
+    counted = Tally()
+    arrivals = site.config.settings.class_tasks if order.task else ()  # In the first task, no class counts as new.
+    new_classes = [label for label, task in enumerate(arrivals) if task == order.task]
+    scored = site.population[order.client].scored[order.task]
+    for domain, rows in scored.items():
         with seeded(site.config.settings.seed, "score", order.client):
             predicted = site.images({domain: rows}, labelled=False).outputs(model).argmax(1).cpu().numpy()
         name = site.dealer.scored_as(order.client, domain)
@@ -44,7 +47,8 @@ def count_scores(site: Site, order: Order, received: dict[str, Tensors]) -> Reco
     activity.begin("scoring the final model")
     disclosure = Disclosure(site, order, received)
     is_masked = disclosure.masks_scores()
-    model, holdings = site.own_model(order, received[WEIGHTS]), site.population[order.client]
+    model = site.own_model(order, received[WEIGHTS])
+    holdings = site.population[order.client]
     calibrates = order.stage == CALIBRATE
     scored = holdings.calibration if calibrates else holdings.scored[order.task]
     if not is_masked and (images := sum(map(len, scored.values()))) < site.policy.min_shard:
@@ -52,12 +56,13 @@ def count_scores(site: Site, order: Order, received: dict[str, Tensors]) -> Reco
     counted: dict[str, Counts] = {}
     losses: dict[str, torch.Tensor] = {}
     for name, rows in scored.items():
-        domain, key = site.corpus.domains[name], SCORES if is_masked else site.dealer.scored_as(order.client, name)
+        domain = site.corpus.domains[name]
+        key = SCORES if is_masked else site.dealer.scored_as(order.client, name)
         with seeded(site.config.settings.seed, "score", order.client):
             logits = site.images({name: rows}, labelled=False).outputs(model).cpu().nan_to_num()
         decided = (order.calibration or Calibration()).decide(logits)
         counts = count(*decided, domain.labels[rows], domain.units(rows))
-        counted[key] = counted[key] + counts if key in counted else counts
+        add_to(counted, key, counts)
         if calibrates:
             losses[key] = losses.get(key, 0) + losses_by_scale(logits, torch.from_numpy(domain.labels[rows]))
     records = {

@@ -107,7 +107,8 @@ class Site(Loader, ABC):
 
     def fresh_model(self, task: int | None = None) -> nn.Module:
         """A copy, so that no client's changes reach the next. It knows the classes of `task`, by default the last."""
-        model, settings = copy.deepcopy(self._untrained), self.config.settings
+        model = copy.deepcopy(self._untrained)
+        settings = self.config.settings
         hide_classes(model, settings.awaited(len(settings.domains) - 1 if task is None else task))
         if settings.compile and can_compile(self.device):
             # Block by block, since methods call into the middle of a trunk.
@@ -119,7 +120,10 @@ class Site(Loader, ABC):
 class SimulatedSite(Site):
     """It holds all the data, and can play any client."""
 
-    policy, identity, run_name, terms = Policy(), Identity(), "simulation", ""
+    policy = Policy()
+    identity = Identity()
+    run_name = "simulation"
+    terms = ""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -18,15 +18,19 @@ from fedshift.datasets.population import count
 
 
 def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
-    name, turn, settings = order.client, Turn(order.task, order.round, order.stage), site.config.settings
-    rows, disclosure = site.training_rows(order), Disclosure(site, order, received)
+    name = order.client
+    turn = Turn(order.task, order.round, order.stage)
+    settings = site.config.settings
+    rows = site.training_rows(order)
+    disclosure = Disclosure(site, order, received)
     disclosure.check_stage()
     if site.policy.strict and not _is_a_stage(turn.stage, site.config.method):
         raise UserError(f"{site.config.method.name} has no stage {turn.stage!a}")
     if count(rows) < settings.min_shard:
         return RecordDict({"metrics": MetricRecord({WITHHELD: count(rows)})})
     activity.begin("training")
-    model, state = site.fresh_model(order.task), site.load_state(order)
+    model = site.fresh_model(order.task)
+    state = site.load_state(order)
     template = model.state_dict()
     own = state.pop(LOCAL, None) or {key: template[key].clone() for key in site.local}
     if WEIGHTS in received:
@@ -66,10 +70,8 @@ def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordD
 def _is_a_stage(name: str, method: type[Method]) -> bool:
     """A method that declares no stages of its own may call any public method of its client half."""
     server = method.server
-    if (
-        server.declared_stages in (Server.declared_stages, AdaptationServer.declared_stages)
-        and server.stages is not Server.stages
-    ):
+    declares_none = server.declared_stages in (Server.declared_stages, AdaptationServer.declared_stages)
+    if declares_none and server.stages is not Server.stages:
         return not name.startswith("_")
     return any(stage.name == name for stage in server.declared_stages)
 

@@ -11,7 +11,9 @@ class Activity:
     moved_at: float = field(default_factory=time.monotonic)
 
     def begin(self, doing: str) -> None:
-        self.doing, self.images, self.moved_at = doing, 0, time.monotonic()
+        self.doing = doing
+        self.images = 0
+        self.moved_at = time.monotonic()
 
     def advance(self, images: int) -> None:
         self.images += images

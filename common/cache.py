@@ -132,5 +132,6 @@ def prune(unused_for: float) -> int:
     for entry in entries():
         if time.time() - entry.last_used() >= unused_for:
             size = entry.size()
-            freed += size if entry.remove() else 0
+            if entry.remove():
+                freed += size
     return freed

@@ -12,7 +12,8 @@ Held = Mapping[str, Collection[str]]  # the class names of each domain or site
 
 def agree_on_classes(held: Held, target: str | None, settings: Settings) -> Agreement:
     """A run that continues another keeps that one's classes in their order, and adds its new ones behind them."""
-    earlier, new = settings.earlier_classes, []
+    earlier = settings.earlier_classes
+    new = []
     if earlier and settings.growing_classes:
         offered = settings.classes or agree(held, reading=settings.reading).classes
         known = agree({"": offered}, fixed=earlier, reading=settings.reading).spellings

@@ -36,8 +36,9 @@ def counted(number: int, noun: str) -> str:
     """As in '1 class' and '1,200 classes'."""
     if number == 1:
         return f"1 {noun}"
-    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}es" if noun.endswith("s") else f"{noun}s"
-    return f"{number:,} {plural}"
+    if noun.endswith("y"):
+        return f"{number:,} {noun[:-1]}ies"
+    return f"{number:,} {noun}es" if noun.endswith("s") else f"{number:,} {noun}s"
 
 
 def listed(heading: str, lines: Iterable[str], most: int = 10) -> str:

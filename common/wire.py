@@ -3,10 +3,11 @@
 import json
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
@@ -46,7 +47,8 @@ def unpack(record: ArrayRecord) -> Tensors:
         tensors = {}
         for name, dtype, shape in layout_of(record):
             size = math.prod(shape)
-            tensors[name], flat[dtype] = flat[dtype][:size].reshape(shape), flat[dtype][size:]
+            tensors[name] = flat[dtype][:size].reshape(shape)
+            flat[dtype] = flat[dtype][size:]
     except (KeyError, TypeError, RuntimeError, EOFError) as error:
         raise ValueError(f"its arrays do not match their layout ({error!r})") from error
     if any(len(rest) for rest in flat.values()):
@@ -56,6 +58,18 @@ def unpack(record: ArrayRecord) -> Tensors:
 
 def unpack_all(content: RecordDict) -> dict[str, Tensors]:
     return {name: unpack(record) for name, record in content.array_records.items()}
+
+
+def addressed(
+    nodes: Mapping[str, int], kind: str, config: Mapping[str, Any], records: Mapping[str, ArrayRecord], timeout: float
+) -> list[Message]:
+    """A message to each client's node. It expires a little after the server has stopped waiting for its reply."""
+    return [
+        Message(
+            RecordDict({"config": ConfigRecord({**config, "client": name}), **records}), node, kind, ttl=timeout + 60
+        )
+        for name, node in nodes.items()
+    ]
 
 
 def size_of(content: RecordDict) -> int:

@@ -14,7 +14,8 @@ from fedshift.common.errors import DiskFullError, UserError
 from fedshift.common.files import files_key, naming_a_full_disk
 
 # An archive may unpack to this much, or to _RATIO times its own size if that is more. Images hardly compress.
-_ALLOWANCE, _RATIO = 2**30, 20
+_ALLOWANCE = 2**30
+_RATIO = 20
 _BLOCK = 4096  # what even an empty file takes, so that millions of them count too
 _UTF8_FLAG = 0x800
 _FAULTS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, KeyError, OSError, RuntimeError)
@@ -25,7 +26,8 @@ def unpacked(archive: Path) -> Path:
 
 
 def _unpack(archive: Path, folder: Path) -> None:
-    limit, total = max(_ALLOWANCE, _RATIO * archive.stat().st_size), 0
+    limit = max(_ALLOWANCE, _RATIO * archive.stat().st_size)
+    total = 0
 
     def admit(name: str, size: int) -> Path:
         """Check a member before any of it is read. Neither library yields more bytes than a member declares."""

@@ -43,11 +43,14 @@ class Pixels:
 
 def cached_pixels(paths: Sequence[str], side: int, reading: Reading = _DEFAULT) -> tuple[Pixels, dict[str, str]]:
     """The pixels of the files that can be read, in order, and why each of the others cannot."""
-    key, is_fresh = f"{files_key(paths)}-{side}-{reading.fit}-{reading.pixel_rule}", False
+    key = f"{files_key(paths)}-{side}-{reading.fit}-{reading.pixel_rule}"
+    is_fresh = False
 
     def fill(folder: Path) -> None:
         nonlocal is_fresh
-        digests, unreadable, is_fresh = bytearray(), {}, True
+        digests = bytearray()
+        unreadable = {}
+        is_fresh = True
         with (folder / "images.u8").open("wb") as file:
             for path, image in zip(paths, decode_each(paths, side, reading), strict=True):
                 if isinstance(image, str):

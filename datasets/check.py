@@ -40,7 +40,8 @@ class Check:
         self.advice: list[str] = []
         self.refusal = self._try_a_run(chose_scenario, chose_clients)
         self.agreement = agree(dataset.labels, fixed=settings.classes, reading=settings.reading)
-        self.pixels, self.unreadable = {}, dict[str, str]()
+        self.pixels = {}
+        self.unreadable = dict[str, str]()
         for name in dataset.domains:
             items = dataset.keep(name, lambda item: self._class(item) != "", formats.OTHER_CLASS)
             self.pixels[name], bad = cached_pixels([item.path for item in items], SIDE, settings)
@@ -90,7 +91,8 @@ class Check:
         }
 
     def _counts(self, items: list[Item]) -> dict[str, Any]:
-        counts, splits = Counter(map(self._class, items)), Counter(item.split for item in items)
+        counts = Counter(map(self._class, items))
+        splits = Counter(item.split for item in items)
         unlabelled = counts.pop(None, 0)
         return {
             "images": len(items),

@@ -19,7 +19,9 @@ def draw_sheet(images: Mapping[str, np.ndarray], rows: Mapping[tuple[str, str], 
     """`rows` has the places in a domain's `images` by domain and class. The ending of `path` chooses the format."""
     labels = sorted({label for _, label in rows})
     labels = labels[:: math.ceil(len(labels) / _MOST_CLASSES) or 1]
-    font, step, top = _font(), SIDE + 2, 26
+    font = _font()
+    step = SIDE + 2
+    top = 26
     left = 16 + round(max((font.getlength(label) for label in labels), default=0))
     block = _SAMPLES * step + 12
     sheet = Image.new("RGB", (left + block * len(images), top + step * len(labels) + 4), (_BACKGROUND,) * 3)
@@ -33,8 +35,9 @@ def draw_sheet(images: Mapping[str, np.ndarray], rows: Mapping[tuple[str, str], 
             for number, row in enumerate(found[:: max(len(found) // _SAMPLES, 1)][:_SAMPLES]):
                 corner = left + column * block + number * step, top + place * step
                 sheet.paste(Image.fromarray(images[name][row]), corner)
+    content = io.BytesIO()
     try:
-        sheet.save(content := io.BytesIO(), Image.registered_extensions()[path.suffix.lower()])
+        sheet.save(content, Image.registered_extensions()[path.suffix.lower()])
     except (KeyError, OSError, ValueError) as error:
         raise UserError(f"Cannot write the contact sheet {path} in that format. Name it FILE.png.") from error
     return content.getvalue()

@@ -104,7 +104,8 @@ class Corpus:
 
 def corpus_of(dataset: Dataset, settings: Settings, choose_target: Callable[[list[str]], str | None]) -> Corpus:
     """Raises a UserError for data that no run with these settings could use."""
-    earlier, listing = settings.earlier_domains, dataset.fingerprint()
+    earlier = settings.earlier_domains
+    listing = dataset.fingerprint()
     dataset.require_every_class(settings.classes)
     if dataset.domains.keys() <= set(earlier):
         raise UserError(f"There is no new domain to learn: the run in --init-from has learnt {', '.join(earlier)}.")
@@ -150,7 +151,8 @@ def decode_domains(
 
     Afterwards the dataset lists only the images that were kept, one for each row, and has passed the others over.
     """
-    domains, unreadable = {}, dict[str, str]()
+    domains = {}
+    unreadable = dict[str, str]()
     listed_labels = {label for labels in dataset.labels.values() for label in labels if label in ids}
     for name in dataset.domains:
         items = _keep_classes(dataset, name, ids)

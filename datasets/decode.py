@@ -31,9 +31,10 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MO
 
 def decode(path: Path | str, side: int, reading: Reading = _DEFAULT) -> np.ndarray:
     with open(path, "rb") as file:  # noqa: PTH123
-        image = (
-            Image.fromarray(read_dicom(path, MOST_PIXELS)) if is_dicom(file) else read_picture(file, reading.pixel_rule)
-        )
+        if is_dicom(file):
+            image = Image.fromarray(read_dicom(path, MOST_PIXELS))
+        else:
+            image = read_picture(file, reading.pixel_rule)
     return as_square(image, side, reading)
 
 

@@ -23,7 +23,9 @@ def demo_folder() -> Path:
 def _write(folder: Path) -> None:
     from sklearn.datasets import load_digits
 
-    digits, domains, rng = load_digits(), CATALOGUE["demo"].domains, np.random.default_rng(0)
+    digits = load_digits()
+    domains = CATALOGUE["demo"].domains
+    rng = np.random.default_rng(0)
     shuffled = rng.permutation(len(digits.target))
     for turn, index in enumerate(shuffled[np.argsort(digits.target[shuffled], kind="stable")]):
         domain = domains[turn % len(domains)]

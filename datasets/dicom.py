@@ -45,5 +45,6 @@ def _brightness(pixels: Any, values: np.ndarray, header: Any) -> np.ndarray:
     elif values.dtype == np.uint8 and header.BitsStored == 8:
         return values / 255
     else:
-        low, high = rescaled.min(), rescaled.max()
+        low = rescaled.min()
+        high = rescaled.max()
     return (rescaled.astype(np.float64) - float(low)) / (float(high) - float(low) or 1)

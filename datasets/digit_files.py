@@ -32,7 +32,8 @@ _MAT_KEYS = {
 
 
 def list_digit_files(survey: Survey, files: list[Path]) -> Listing:
-    by_name, listing = {file.name.lower(): file for file in files}, Listing()
+    by_name = {file.name.lower(): file for file in files}
+    listing = Listing()
     for domain, names in _FORMS:
         if names[0] in by_name:
             listing.setdefault(
@@ -51,7 +52,8 @@ def _records(domain: str, file: Path) -> Iterator[Record]:
         digits = labels.argmax(1) if labels.shape[1:] == (10,) else labels.ravel().astype(int) % 10  # 10 stands for 0.
         for image, digit in zip(images, digits, strict=True):
             pixels = np.squeeze(image * scale).round().clip(0, 255).astype(np.uint8)
-            Image.fromarray(pixels).save(content := io.BytesIO(), "BMP")
+            content = io.BytesIO()
+            Image.fromarray(pixels).save(content, "BMP")
             yield Record(content.getvalue(), domain, str(digit), "test" if test else "train")
 
 

@@ -43,7 +43,8 @@ class Doubt:
 
 def doubt_domains(folders: Folders, top: Path, root: Path) -> Doubt | None:
     """About reading `root`, which is `top` or lies in it, as <domain>/<class>."""
-    survey, classes = folders.survey, folders.class_folders(root)
+    survey = folders.survey
+    classes = folders.class_folders(root)
     wrappers = ["any"] * len(root.relative_to(top).parts)
     outer = _split_level(folders, root)
     inner = ["split"] if any(_has_splits(child.parent, root) for held in classes.values() for child in held) else []
@@ -63,7 +64,8 @@ def doubt_domains(folders: Folders, top: Path, root: Path) -> Doubt | None:
         reason = f"{shown(bare)} has images directly in folders that may be splits or classes"
         return Doubt(reason, [*wrappers, "domain", "class"], [*wrappers, "domain", "split", "class"])
 
-    identifiers, unshared = _are_identifiers(names), _share_few(held)
+    identifiers = _are_identifiers(names)
+    unshared = _share_few(held)
     if not (identifiers or unshared):
         return None
     reason = "the domains would share few or none of their classes"

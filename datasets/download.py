@@ -10,6 +10,7 @@ from filelock import FileLock
 from rich.progress import track
 
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.files import partial_of
 
 _ATTEMPTS = 3
 _PARTIAL_CONTENT, _PAST_THE_END = 206, 416
@@ -60,7 +61,7 @@ class HubFile:
 def fetch(remote: Remote | HubFile, folder: Path) -> None:
     path = folder / remote.name
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_of(path)
     with FileLock(path.with_name(f".{path.name}.lock")):
         if path.exists():
             if not _matches(path, remote.checksum):

@@ -99,14 +99,16 @@ class Folders:
 
     def _inside_images(self, folder: Path) -> Path:
         """The Office datasets keep their classes in a folder `images`."""
-        found, inner = self.survey.entries(folder), folder / "images"
+        found = self.survey.entries(folder)
+        inner = folder / "images"
         if found.folders == [str(inner)] and not found.images and not self.survey.entries(inner).images:
             return self._inside_images(inner)
         return folder
 
     def _items(self, folder: Path, split: Split) -> list[Item]:
         folder = self._inside_images(folder)
-        classes, loose = self.survey.folders(folder), self.survey.entries(folder).images
+        classes = self.survey.folders(folder)
+        loose = self.survey.entries(folder).images
         labelled = [Item(path, child.name, split) for child in classes for path in self.survey.images_of_class(child)]
         if labelled and loose:
             raise UserError(
@@ -121,8 +123,11 @@ class Folders:
         return inner.is_dir() and not self.survey.folders(inner)
 
     def _numbered(self, domain: Path, split: Split) -> list[Item]:
-        folder, items = domain / f"{split}_images", []
-        for path in self.survey.entries(folder).images if folder.is_dir() else []:
+        folder = domain / f"{split}_images"
+        items = []
+        if not folder.is_dir():
+            return []
+        for path in self.survey.entries(folder).images:
             if not (named := re.fullmatch(r"\d+_(\d+)", Path(path).stem)):
                 raise UserError(f"{shown(path)} has no label: the images in {folder.name} are named <number>_<label>.")
             items.append(Item(path, named[1], split))

@@ -17,7 +17,9 @@ _DOCUMENTS = (
 )
 
 # Why a file is passed over. Those in LOSSES may be images that their owner wants used.
-HIDDEN, IGNORED, NO_IMAGE = "hidden or system files", "named by `ignore`", "not images"
+HIDDEN = "hidden or system files"
+IGNORED = "named by `ignore`"
+NO_IMAGE = "not images"
 OTHER_FORMAT, VOLUME = "in a format that is not read", "volumes, which are not read"
 UNLISTED, NO_PLACE = "images that no list names", "images outside the domains' folders"
 OTHER_DOMAIN, OTHER_CLASS = "of domains that were not chosen", "of classes that were not chosen"

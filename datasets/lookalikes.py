@@ -8,7 +8,8 @@ _CHUNK = 1024
 
 def lookalikes(images: np.ndarray, held_out: np.ndarray) -> list[tuple[int, int]]:
     """Pairs of a held-out row and the training row that is most like it. `images` are 64 px wide."""
-    held, train = np.flatnonzero(held_out), np.flatnonzero(~held_out)
+    held = np.flatnonzero(held_out)
+    train = np.flatnonzero(~held_out)
     if not (len(held) and len(train)):
         return []
     known = np.concatenate([_signatures(images[rows]) for rows in _chunks(train)])

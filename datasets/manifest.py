@@ -45,7 +45,8 @@ def listed_images(survey: Survey, manifest: Path) -> list[str]:
 
 def _listed_files(survey: Survey, manifest: Path, table: Table) -> Iterator[tuple[str, dict[str, str], str]]:
     """Each file with its row, and where that stands. A folder stands for the images in it."""
-    finder, lines = _Finder(survey, manifest.parent), dict[str, int]()
+    finder = _Finder(survey, manifest.parent)
+    lines = dict[str, int]()
     for line, row in table.rows:
         where = f"{manifest}, line {line}"
         if not row["path"]:

@@ -46,7 +46,8 @@ def _write(sites: Mapping[Any, Any], folder: Path) -> str:
         before = len(rows)
         try:
             for image, label, group in _examples(data):
-                name, content = f"{number:04d}-{len(rows) - before:08d}.png", as_png(image)
+                name = f"{number:04d}-{len(rows) - before:08d}.png"
+                content = as_png(image)
                 (folder / name).write_bytes(content)
                 digest.update(content)
                 rows.append([name, site, label, group])
@@ -72,7 +73,8 @@ def _examples(data: Any) -> Iterator[Example]:
 
 
 def _of_columns(columns: tuple[Any, ...]) -> Iterator[Example]:
-    images, blank = columns[0], [None] * len(columns[0])
+    images = columns[0]
+    blank = [None] * len(columns[0])
     labels, groups = (blank if column is None else column for column in (*columns, None)[1:3])
     if not len(images) == len(labels) == len(groups):
         raise UserError(f"there are {len(images)} images, but {len(labels)} labels and {len(groups)} groups.")
@@ -87,7 +89,8 @@ def _of_items(dataset: Any) -> Iterator[Example]:
     owner = dataset
     while isinstance(owner, torch.utils.data.Subset):
         owner = owner.dataset
-    for item in (dataset[place] for place in range(len(dataset))) if is_indexed else dataset:
+    items = (dataset[place] for place in range(len(dataset))) if is_indexed else dataset
+    for item in items:
         if isinstance(item, Mapping):
             yield item.get("image"), _name(item.get("label")), _name(item.get("group"))
         else:
@@ -123,9 +126,10 @@ def as_png(image: Any) -> bytes:
     picture = ImageOps.exif_transpose(image) if isinstance(image, Image.Image) else Image.fromarray(_pixels(image))
     if picture.mode in ("I", "F"):
         raise UserError("its pixels are 32-bit, so their range is unknown. Give it with 8 or 16 bits.")
-    (picture if picture.mode in _PNG_MODES else picture.convert("RGB")).save(
-        content := io.BytesIO(), "PNG", compress_level=1
-    )
+    if picture.mode not in _PNG_MODES:
+        picture = picture.convert("RGB")
+    content = io.BytesIO()
+    picture.save(content, "PNG", compress_level=1)
     return content.getvalue()
 
 

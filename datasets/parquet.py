@@ -57,7 +57,8 @@ def _text(table: Any, column: str, values: list[Any]) -> list[str | None]:
     """A column of class numbers has its names in the file's metadata. There, -1 stands for no label."""
     described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     names = described.get("info", {}).get("features", {}).get(column, {}).get("names")
-    return [None if value in (None, -1) else names[value] if names else str(value) for value in values]
+    name_of = names.__getitem__ if names else str
+    return [None if value in (None, -1) else name_of(value) for value in values]
 
 
 def _domains(file: Path) -> list[str]:

@@ -25,7 +25,8 @@ class Splitter:
         train, scored = self.test_split(name, domain)
         own = np.flatnonzero(domain.validation) if not settings.folds else train[:0]
         if settings.validation and len(own):
-            scored, own = own, own[:0]
+            scored = own
+            own = own[:0]
         elif settings.validation:
             train, scored = self._hold_out(name, domain, train, "validation", settings.validation, settings.seed)
         train, calibration = self.calibration_split(name, domain, train, own)
@@ -36,7 +37,8 @@ class Splitter:
         settings = self._settings
         if settings.folds:
             return self._fold(name, domain, settings.folds)
-        train, test = np.flatnonzero(domain.train), np.flatnonzero(domain.test)
+        train = np.flatnonzero(domain.train)
+        test = np.flatnonzero(domain.test)
         if len(test):
             return train, test
         return self._hold_out(name, domain, train, "test", settings.test_fraction, settings.split_seed)

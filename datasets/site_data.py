@@ -54,12 +54,8 @@ class SiteData:
     def join(self, classes: tuple[str, ...], settings: Settings) -> tuple[Corpus, Holdings]:
         """The images under the run's class ids."""
         spellings = agree({"": self.classes}, fixed=classes, reading=settings.reading).spellings
-        ids = np.array(
-            [
-                *(classes.index(spellings[name]) if name in spellings else UNLABELLED for name in self.classes),
-                UNLABELLED,
-            ]
-        )
+        places = [classes.index(spellings[name]) if name in spellings else UNLABELLED for name in self.classes]
+        ids = np.array([*places, UNLABELLED])  # UNLABELLED is −1, so it picks the last entry.
         domains = {name: replace(domain, labels=ids[domain.labels]) for name, domain in self.domains.items()}
         domains, holdings = dealer_for(settings).enrol(self.name, with_ranks(domains, classes, settings))
         return Corpus(domains, classes, settings.target), holdings

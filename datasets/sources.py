@@ -113,8 +113,9 @@ def read_dataset(
     domains = with_groups(survey, domains)
     lost = survey.lost_classes if reading.reading > 1 else []
     dataset = Dataset(data, survey.form, domains, survey.passed_over, lost, [*survey.notes, *warn_of_groups(domains)])
-    for domain, labels in dataset.labels.items() if reading.reading > 1 else ():
-        _require_plain_names([domain, *labels])
+    if reading.reading > 1:
+        for domain, labels in dataset.labels.items():
+            _require_plain_names([domain, *labels])
     return dataset
 
 

@@ -25,8 +25,10 @@ def list_split_lists(survey: Survey, files: list[Path], folders: Locations, root
     for train in files:
         if not (name := _NAME.fullmatch(train.name)):
             continue
-        domain, place = name["domain"], train.parent
-        test, key = place / f"{domain}_test{name['end']}", spelling_key(domain)
+        domain = name["domain"]
+        place = train.parent
+        test = place / f"{domain}_test{name['end']}"
+        key = spelling_key(domain)
         placed = place in roots or place.name in _LIST_FOLDERS or spelling_key(place.name) == key
         folder = partial(Path, place) if (place / f"{domain}_train").is_dir() else folders.get(key)
         if placed and folder and test.is_file() and _is_list(train):
@@ -45,7 +47,9 @@ def _is_list(file: Path) -> bool:
 
 def _read(survey: Survey, domain: str, lists: dict[Split, Path], locate: Callable[[], Path]) -> list[Item]:
     """A class is named after its folder. Only an image that is in none takes the list's number."""
-    folder, key, items = locate(), spelling_key(domain), []
+    folder = locate()
+    key = spelling_key(domain)
+    items = []
     survey.used.update(map(str, lists.values()))
     for split, file in lists.items():
         word = "val" if split == "validation" else split

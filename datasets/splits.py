@@ -71,7 +71,8 @@ def deal_groups(
     np.add.at(content, (member, kind), 1)
     wanted = np.outer(shares.clip(min=1e-9), content.sum(0))
     parts = np.array([placed.get(name, -1) for name in names.tolist()], dtype=np.int64)
-    is_free, filled = parts < 0, np.zeros_like(wanted)
+    is_free = parts < 0
+    filled = np.zeros_like(wanted)
     np.add.at(filled, parts[~is_free], content[~is_free])
     for group in rng.permutation(np.flatnonzero(is_free)):
         parts[group] = (((filled + content[group] / 2) / wanted) @ content[group]).argmin()

@@ -65,7 +65,8 @@ class Survey:
         """The entries of a folder and of all below it, in a fixed order."""
         if (real := os.path.realpath(folder)) in above:  # a link back to a folder above it
             return
-        yield (found := self.entries(folder))
+        found = self.entries(folder)
+        yield found
         for child in found.folders:
             yield from self.below(child, above | {real})
 

@@ -114,7 +114,8 @@ def _holds_splits(lines: list[Line], place: int) -> bool:
 
 
 def _require_one(survey: Survey, manifest: Path, role: str, names: list[str], header: list[str]) -> None:
-    asked, setting = _asked(survey, role), "group-by" if role == "group" else f"{role}-column"
+    asked = _asked(survey, role)
+    setting = "group-by" if role == "group" else f"{role}-column"
     if not names and asked not in (None, _NO_COLUMN):
         raise UserError(f"{manifest} has no column '{asked}', which {setting} names. It has: {some(header, 20)}.")
     if len(set(map(spelling_key, names))) < len(names):

@@ -32,14 +32,11 @@ from fedshift.common.training.pixels import stored_side
 from fedshift.common.training.seeds import seeded
 from fedshift.common.version import VERSION
 from fedshift.common.wire import SUMMARY, WEIGHTS, all_finite
-from fedshift.datasets import formats
 from fedshift.datasets.cache import cached_pixels
 from fedshift.datasets.corpus import UNLABELLED, Corpus, Domain
 from fedshift.datasets.decode import name_unreadable
-from fedshift.datasets.items import Item
 from fedshift.datasets.survey import Survey
-from fedshift.datasets.suspects import warn_of_masks
-from fedshift.predict import Predictor, find_images
+from fedshift.predict import Predictor, find_images, remarks_on
 from fedshift.strategies import adapter_for, find_method
 
 _OF_THE_MODEL = keys_of(Network) - {"cache-frozen", "cache-precision"} | {"preset", "fit", "pixel-rule"}
@@ -83,7 +80,8 @@ def adapt(run: Path, data: Path, out: Path, given: dict[str, Any], site: str | N
 def _config_of_the_adapter(predictor: Predictor, data: Path, given: dict[str, Any]) -> Config:
     if fixed := sorted(given.keys() & (_OF_THE_MODEL | {"dataset", "domains", "scenario", "classes"})):
         raise UserError(f"'{fixed[0]}' comes from the finished model, and cannot be set here.")
-    given, settings = dict(given), predictor.settings.model_dump(by_alias=True)
+    given = dict(given)
+    settings = predictor.settings.model_dump(by_alias=True)
     reference = given.pop("method", None)
     method = find_method(reference) if reference else adapter_for(predictor.method)
     if not hasattr(method.client, "adapt_alone"):
@@ -107,15 +105,14 @@ def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list
     paths = [Path(path) for path in found if path not in unreadable]
     if len(paths) < _LEAST_IMAGES:
         raise UserError(f"Adapting needs {_LEAST_IMAGES} images or more. To label fewer, use `fedshift predict`.")
-    survey.passed_over[formats.UNREADABLE] += unreadable
-    remarks = [*survey.notes, *warn_of_masks({"": [Item(str(path), None) for path in paths]})]
-    remarks += [name_unreadable(unreadable) if unreadable else "", survey.passed_over.describe()]
+    remarks = remarks_on(survey, paths, unreadable)
 
-    loader, none = Loader(config), np.zeros(len(paths), dtype=bool)
+    loader = Loader(config)
+    none = np.zeros(len(paths), dtype=bool)
     loader.backbone = predictor.backbone
     loader.corpus = Corpus({"": Domain(pixels, np.full(len(paths), UNLABELLED), none, none)}, predictor.classes, "")
     order = np.argsort(pixels.digests, kind="stable")
-    return [paths[row] for row in order], loader.images({"": order}, labelled=False), list(filter(None, remarks))
+    return [paths[row] for row in order], loader.images({"": order}, labelled=False), remarks
 
 
 def _train(predictor: Predictor, config: Config, images: Images) -> None:
@@ -144,7 +141,8 @@ def _train(predictor: Predictor, config: Config, images: Images) -> None:
 
 def _save(folder: RunFolder, predictor: Predictor, config: Config, adapted: Adapted) -> None:
     """The folder keeps the run's own config, from which its network is built."""
-    source, target = predictor.folder, config.settings.domains[0]
+    source = predictor.folder
+    target = config.settings.domains[0]
     for file in filter(Path.exists, (source.frozen, source.summary)):
         shutil.copyfile(file, folder.path / file.name)
     header = ModelHeader(classes=predictor.classes, architecture=predictor.backbone.architecture)

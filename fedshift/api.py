@@ -113,7 +113,8 @@ def run(*, out: str | PathLike[str], resume: bool = False, quiet: bool = False, 
 
     `data` may be a dict of datasets or arrays, by site. `method` may be a class, which then runs in this process.
     """
-    values, folder = _values(settings), _path_of(out)
+    values = _values(settings)
+    folder = _path_of(out)
     if isinstance(settings.get("method"), type):
         from fedshift.launch.in_process import run_here
 
@@ -131,7 +132,8 @@ def compare(
     from fedshift.launch.in_process import keeping_the_threads
     from fedshift.launch.quiet import QuietRuns
 
-    values, folder = default_settings(_values(settings | {"data": data})), _path_of(out)
+    values = default_settings(_values(settings | {"data": data}))
+    folder = _path_of(out)
     with keeping_the_threads():
         Comparison(values, folder, folds, QuietRuns(quiet), (lambda line: None) if quiet else print).run()
     return json.loads((folder / COMPARISON_FILE).read_bytes())
@@ -151,7 +153,8 @@ def _run_apart(values: dict[str, Any], folder: Path, resume: bool, quiet: bool) 
                 stop_run(process)
         errors.seek(0)
         if process.returncode:
-            raise (UserError if process.returncode == 2 else RunError)(errors.read().strip().removeprefix("Error: "))
+            reason = errors.read().strip().removeprefix("Error: ")
+            raise UserError(reason) if process.returncode == 2 else RunError(reason)
 
 
 def _values(settings: dict[str, Any]) -> dict[str, Any]:
@@ -186,7 +189,10 @@ def _one_by_one(given: Iterable[Any]) -> Iterator[Any]:
     for each in given:
         shape = tuple(getattr(each, "shape", ()))
         is_grey_batch = len(shape) == 3 and not {shape[0], shape[2]} & {1, 3, 4}
-        yield from each if isinstance(each, list | tuple) or len(shape) == 4 or is_grey_batch else [each]
+        if isinstance(each, list | tuple) or len(shape) == 4 or is_grey_batch:
+            yield from each
+        else:
+            yield each
 
 
 def _as_file(image: Any, spare: Path) -> Path:

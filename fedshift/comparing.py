@@ -18,15 +18,15 @@ from fedshift.common.machine import cores
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import Results, flaws, load_results
 from fedshift.common.scenarios.cross_silo import CrossSilo
-from fedshift.common.scores.counts import Counts
+from fedshift.common.scores.counts import Counts, add_to
 from fedshift.common.scores.metrics import differences, scores_of
 from fedshift.common.scores.records import load_counts
+from fedshift.report.comparison import ARMS
 from fedshift.strategies import FOR_STUDIES, find_method
 from fedshift.sweep import Cell, state_of
 
 COMPARISON_FILE = "comparison.json"
 FORMAT_VERSION = 1
-ARMS = ("alone", "federated", "pooled", "unseen")
 GAPS = (("federated", "alone"), ("federated", "pooled"), ("unseen", "alone"))
 _OURS = ("scenario", "hold-out", "pooled", "folds", "fold")
 
@@ -91,7 +91,8 @@ class Comparison:
     ) -> dict[str, Counts]:
         """Make the run unless it has finished, and add its counts: those of the one `site`, or of all."""
         name = f"fold-{fold}/{arm}" + (f"-{quote(site, safe='')}" if site else "")
-        cell, folder = Cell(name, self.settings | changes | {"fold": fold}), self.out / name
+        cell = Cell(name, self.settings | changes | {"fold": fold})
+        folder = self.out / name
         state = state_of(cell, folder)
         title = f"Fold {fold} of {self.folds}: {arm}" + (f", {site}" if site else "")
         self.say(f"{title} (done)" if state == "finished" else title)
@@ -100,12 +101,13 @@ class Comparison:
         elif state == "broken" or again:
             self.carry_out(Request([read_config(folder / CONFIG_FILE), cell.settings], folder, resume=True))
         self._share_frozen_blocks(RunFolder(folder).frozen)
-        self._runs.append(results := load_results(folder))
+        results = load_results(folder)
+        self._runs.append(results)
         if results.evaluation is None or results.evaluation.unscored_sites:
             raise UserError(f"Not every site has scored {folder}. When all are online, resume that run and go on.")
         counts = {key: each for key, each in load_counts(RunFolder(folder).counts).items() if site in (None, key)}
         for key, each in counts.items():
-            self._counts[arm][key] = self._counts[arm][key] + each if key in self._counts[arm] else each
+            add_to(self._counts[arm], key, each)
         return counts
 
     def _share_frozen_blocks(self, file: Path) -> None:
@@ -117,7 +119,8 @@ class Comparison:
                 file.with_suffix(".link").replace(file)
 
     def _summary(self, folds_done: int) -> dict[str, Any]:
-        first, counts = self._runs[0], self._counts
+        first = self._runs[0]
+        counts = self._counts
         for arm in ARMS:
             for site, each in counts[arm].items():
                 if (each.confusion.sum(1) != counts["federated"][site].confusion.sum(1)).any():

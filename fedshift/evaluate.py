@@ -42,7 +42,8 @@ def evaluate(
 
     counts = {}
     for name, domain in domains.items():
-        images, rows = _images(predictor, domain), np.arange(len(domain.labels))
+        images = _images(predictor, domain)
+        rows = np.arange(len(domain.labels))
         if predictor.local and site is None:
             remarks += _use_own_weights(predictor, name, images)
         decided = predictor.calibration.decide(images.outputs(predictor.model))

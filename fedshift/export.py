@@ -38,7 +38,8 @@ def export_onnx(run: Path, path: Path, device: str = "cpu", site: str | None = N
         raise UserError(f"Exporting needs {error.name}. Install it with: pip install 'fedshift[onnx]'") from error
     output = Output(path, "--onnx", _is_our_export)
     predictor = Predictor(run, device, site)
-    whole, size = nn.Sequential(WholeModel(predictor), nn.Softmax(1)).eval(), predictor.settings.image_size
+    whole = nn.Sequential(WholeModel(predictor), nn.Softmax(1)).eval()
+    size = predictor.settings.image_size
     pixels = torch.randint(256, (5, size, size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     images = (pixels / 255).permute(0, 3, 1, 2).contiguous()
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
@@ -70,10 +71,10 @@ def export_onnx(run: Path, path: Path, device: str = "cpu", site: str | None = N
     except Exception as error:  # A method's network may do anything.
         raise RunError(f"This model cannot be exported: {str(error)[:1500]}") from error
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # Its TF32 would differ by more than we allow.
-        expected, _ = predictor.calibration.decide(
-            predictor.model(predictor.backbone.prepare(pixels.to(predictor.device)))
-        )
-    if not (difference := float(np.abs(found - expected).max())) <= _TOLERANCE:
+        logits = predictor.model(predictor.backbone.prepare(pixels.to(predictor.device)))
+    expected, _ = predictor.calibration.decide(logits)
+    difference = float(np.abs(found - expected).max())
+    if np.isnan(difference) or difference > _TOLERANCE:
         raise RunError(f"onnxruntime's probabilities differ from fedshift's by {difference:.2g}; nothing was written.")
     output.write(content)
     return difference

@@ -59,8 +59,11 @@ class Predictor:
         config = resolve(Request([read_config(folder.config)]), find_method)
         weights, header = load_model(folder.model)
         self.method = config.method
-        self.settings, self.classes, self.device = config.settings, header.classes, pick_device(device)
-        self.calibration, self.local = header.calibration or Calibration(), header.local
+        self.settings = config.settings
+        self.classes = header.classes
+        self.device = pick_device(device)
+        self.calibration = header.calibration or Calibration()
+        self.local = header.local
         _, self.backbone, self.model = config.build(self.classes, header.architecture)
         untrained = self.model.state_dict()
         self._untrained = {name: untrained[name].clone() for name in self.local if name in untrained}
@@ -107,7 +110,9 @@ class Predictor:
                 f"Unfamiliar images cannot be told without {self.folder.summary}. A run writes it if its method is "
                 "closed-form, or with --set evidence=true; a finished run can be resumed with that setting."
             )
-        familiarity, logits, distances = Familiarity(self.summary), [], []
+        familiarity = Familiarity(self.summary)
+        logits = []
+        distances = []
         for x in self._batches(paths, _BATCH, skipped):
             logits.append(self.model(x).cpu())
             distances.append(familiarity.distances(self.method().features_of(self.model, x)))
@@ -133,20 +138,19 @@ class Predictor:
         if with_distances:
             logits, distances = self._logits_and_distances(paths, noted)
         else:
-            logits, distances = self.logits(paths, skipped=noted), torch.empty(0)
+            logits = self.logits(paths, skipped=noted)
+            distances = torch.empty(0)
         probabilities, labels = self.calibration.decide(logits)
         predictions = labelled(
             [path for path in paths if str(path) not in skipped], self.classes, probabilities, labels
         )
-        survey.passed_over[formats.UNREADABLE] += skipped
-        remarks = [*survey.notes, *warn_of_masks({"": [Item(str(path), None) for path in paths]})]
-        remarks += [name_unreadable(skipped) if skipped else "", survey.passed_over.describe()]
         by_class = dict(zip(self.classes, probabilities.T.tolist(), strict=True))
-        return Labelling(predictions, by_class, list(filter(None, remarks)), distances.tolist())
+        return Labelling(predictions, by_class, remarks_on(survey, paths, skipped), distances.tolist())
 
     def _decode(self, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[np.ndarray]:
         """By the pixel rule and the fit that the model was trained with."""
-        side, unreadable = stored_side(self.settings.image_size, self.settings.augment), {}
+        side = stored_side(self.settings.image_size, self.settings.augment)
+        unreadable = {}
         for path, result in zip(paths, decode_each(paths, side, self.settings), strict=True):
             if isinstance(result, str):
                 unreadable[str(path)] = result
@@ -171,6 +175,17 @@ def _weights_of_site(folder: RunFolder, asked: str | None) -> Tensors:
     if (site := match_domain(asked or sites[0], sites)) is None:
         raise UserError(f"This run has no site '{asked}'. {suggest(str(asked), sites)}")
     return load_tensors(folder.weights_of(site))[0]
+
+
+def remarks_on(survey: Survey, paths: Sequence[Path], unreadable: dict[str, str]) -> list[str]:
+    """What the user should know of the files that `find_images` has found."""
+    survey.passed_over[formats.UNREADABLE] += unreadable
+    remarks = [*survey.notes, *warn_of_masks({"": [Item(str(path), None) for path in paths]})]
+    if unreadable:
+        remarks.append(name_unreadable(unreadable))
+    if passed_over := survey.passed_over.describe():
+        remarks.append(passed_over)
+    return remarks
 
 
 def find_images(survey: Survey, given: Sequence[Path]) -> list[Path]:

@@ -34,7 +34,8 @@ class Cell:
 def read_sweep(path: Path, overrides: dict[str, Any]) -> list[Cell]:
     """Every run of the file, with its settings checked. A name depends only on the run's own varied settings."""
     shared = read_config(path)
-    grid, cases = shared.pop("grid", {}), shared.pop("cases", [{}])
+    grid = shared.pop("grid", {})
+    cases = shared.pop("cases", [{}])
     if not (isinstance(cases, list) and all(isinstance(case, dict) for case in cases)):
         raise UserError(f"In {path}, write each case under a heading [[cases]].")
     cells: dict[str, Cell] = {}
@@ -62,19 +63,18 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> list[Cell]:
 def _name(varied: dict[str, Any]) -> str:
     words = []
     for key in sorted(varied, key=lambda key: (key != "dataset", key != "method", key == "seed", key)):
-        value = varied[key]
-        text = (
-            str(value).lower()
-            if isinstance(value, bool)
-            else ",".join(map(str, value))
-            if isinstance(value, list)
-            else str(value)
-        )
+        text = _as_text(varied[key])
         if not re.fullmatch(r"[\w][\w.,+-]{0,40}", text):
             digest = hashlib.sha256(text.encode()).hexdigest()[:6]
             text = f"{re.sub(r'[^A-Za-z0-9]+', '-', text)[-20:].strip('-')}-{digest}"
         words.append(text if key in ("dataset", "method") else f"{key}={text}")
     return "_".join(words) or "run"
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def state_of(cell: Cell, folder: Path) -> str:
@@ -87,15 +87,16 @@ def state_of(cell: Cell, folder: Path) -> str:
     rules |= {key: value for key, value in older.items() if key not in stored.get("options", {})}
     fresh = plan(Request([rules, cell.settings]), find_method).config.as_table()
     plan(Request([stored, fresh], folder, True), find_method)
-    return (
-        "finished" if (folder / RESULTS_FILE).exists() and read_results(folder)["status"] == "completed" else "broken"
-    )
+    is_finished = (folder / RESULTS_FILE).exists() and read_results(folder)["status"] == "completed"
+    return "finished" if is_finished else "broken"
 
 
 def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None]) -> list[str]:
     """Return the names of the runs that failed. Each run has a log beside its folder."""
     out.mkdir(parents=True, exist_ok=True)
-    waiting, failed, ended = deque(cells), [], itertools.count(1)
+    waiting = deque(cells)
+    failed = []
+    ended = itertools.count(1)
     running: dict[str, subprocess.Popen[str]] = {}
 
     def report(name: str, outcome: str) -> None:

@@ -27,12 +27,11 @@ def print_table(console: Console, lines: list[list[str]]) -> None:
         blocks[-1].append(place)
     for block in blocks:
         for row, name in enumerate(columns[0]):
-            cells = [
-                " " * (_GAP + widths[place] - cell_len(columns[place][row])) + columns[place][row] for place in block
-            ]
-            console.print(
-                (set_cell_size(name, widths[0]) + "".join(cells)).rstrip(), style="" if row else "bold", soft_wrap=True
-            )
+            line = set_cell_size(name, widths[0])
+            for place in block:
+                cell = columns[place][row]
+                line += " " * (_GAP + widths[place] - cell_len(cell)) + cell
+            console.print(line.rstrip(), style="" if row else "bold", soft_wrap=True)
         if block is not blocks[-1]:
             console.print()
 

@@ -114,7 +114,8 @@ class _Checks:
     def predicts_independently_of_the_batch(self) -> None:
         with self._check("predicts independently of the batch"):
             site = min(RunFolder(self.scratch / "first").sites_with_weights(), default=None)
-            predictor, paths = Predictor(self.scratch / "first", site=site), image_files(self.data)[::5]
+            predictor = Predictor(self.scratch / "first", site=site)
+            paths = image_files(self.data)[::5]
             together, alone = (predictor.probabilities(paths, batch_size) for batch_size in (len(paths), 1))
             if not torch.allclose(together, alone, atol=1e-4):
                 raise AssertionError("an image's probabilities differ alone and in a batch")
@@ -151,7 +152,8 @@ class _Checks:
     def _copy_demo(self, name: str, per_class: int) -> Path:
         for domain in self.domains:
             for source in (demo_folder() / domain).iterdir():
-                (folder := self.scratch / name / domain / source.name).mkdir(parents=True)
+                folder = self.scratch / name / domain / source.name
+                folder.mkdir(parents=True)
                 for path in image_files(source)[:per_class]:
                     shutil.copy(path, folder)
         return self.scratch / name
@@ -181,6 +183,7 @@ class _Checks:
         return weights
 
     def _require_same_weights(self, name: str, what: str) -> None:
-        first, other = self._weights("first"), self._weights(name)
+        first = self._weights("first")
+        other = self._weights(name)
         if changed := [key for key in first if not torch.equal(first[key], other[key])]:
             raise AssertionError(f"{what} ended with other weights, '{changed[0]}' among them")

@@ -30,7 +30,8 @@ _LASTING = {"status", "method", "scenario", "dataset", "preset", "backbone", "se
 
 def withdraw(run: Path, asked: str, out: Path) -> list[str]:
     """Return what the user should know of the new model."""
-    source, folder = RunFolder(run.absolute()), RunFolder(out.absolute())
+    source = RunFolder(run.absolute())
+    folder = RunFolder(out.absolute())
     if load_results(run).status != "completed":
         raise UserError(f"The run in {run} has not finished. Continue it with --resume first.")
     if not source.checkpoint.exists():
@@ -83,9 +84,9 @@ class _Withdrawal:
         runs = [event for event in self.record.history if self.name in (event.sites if is_site else event.domains)]
         kept = {domain for part in contributions for domain in part.domains}
         is_whole = bool(leaving) and all(kept & set(run.domains) for run in runs)
-        if (is_site and any(len(part.sites) > 1 for part in leaving)) or (
-            not is_whole and any(run.privacy.get("secure_aggregation") for run in runs)
-        ):
+        is_in_a_shared_sum = is_site and any(len(part.sites) > 1 for part in leaving)
+        was_masked = any(run.privacy.get("secure_aggregation") for run in runs)
+        if is_in_a_shared_sum or (was_masked and not is_whole):
             raise self._refusal(
                 f"Under secure aggregation the server never learnt the sums of {self.name}. A model without them, "
                 "beside this one, would reveal them, so real sites help to make it only if that site consents"
@@ -138,7 +139,8 @@ class _Withdrawal:
         save_checkpoint(folder.checkpoint, server, Progress(**carried, images="", cut=cut, contributions=staying))
 
     def _save_description(self, event: Event, classes: tuple[str, ...], kept: list[int]) -> None:
-        settings, earlier = self.config.settings, read_results(self.source.path)
+        settings = self.config.settings
+        earlier = read_results(self.source.path)
         domains = [name for name in settings.domains if name not in event.domains]
         results = {key: earlier[key] for key in earlier.keys() & _LASTING} | {"domains": domains, "classes": classes}
         results["history"] = [each.model_dump() for each in (*self.record.history, event)]
@@ -160,8 +162,9 @@ class _Withdrawal:
         lines = [f"The model in {self.folder.path} is that of the sums without {self.name}."]
         if event.classes:
             lines.append(f"These classes had no other images, and are gone: {some(event.classes)}.")
-        if target := set(event.domains) & {self.config.settings.target} - {self.name}:
-            lines.append(f"It is the sources' own head. {some(target)} must adapt it again, with `fedshift adapt`.")
+        target = self.config.settings.target
+        if target in event.domains and target != self.name:
+            lines.append(f"It is the sources' own head. {target} must adapt it again, with `fedshift adapt`.")
         if header.calibration:
             lines.append(f"It has no calibration or threshold, since images of {self.name} may have gone into those.")
         if self.config.settings.epsilon:

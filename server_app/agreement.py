@@ -28,7 +28,10 @@ class Casting:
 
 
 def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting: Casting) -> Roster:
-    domains, held, target, notes = casting.domains, casting.held, casting.target, list(casting.notes)
+    domains = casting.domains
+    held = casting.held
+    target = casting.target
+    notes = list(casting.notes)
     for name, parts in held.items():
         if name != target and (bare := [domain for domain, part in parts.items() if not part.labelled]):
             raise UserError(f"{name} has unlabelled images in '{bare[0]}'. Only the target of an adaptation run may.")
@@ -95,7 +98,8 @@ def sitting_out(reports: dict[str, SiteReport], held: Held) -> list[str]:
 def _order(reports: dict[str, SiteReport], settings: Settings) -> tuple[str, ...]:
     found: list[str] = []
     for name in sorted(name for report in reports.values() for name, part in report.domains.items() if part.classes):
-        found += [] if match_domain(name, found) else [name]
+        if not match_domain(name, found):
+            found.append(name)
     new = [name for name in settings.domains or found if not match_domain(name, settings.earlier_domains)]
     if absent := [name for name in new if not match_domain(name, found)]:
         raise UserError(f"No site has labelled images of the domain '{absent[0]}'. {suggest(absent[0], found)}")

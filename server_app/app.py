@@ -44,8 +44,9 @@ def main(grid: Grid, context: Context) -> None:
             observer.say(line)
         for warning in warnings_about(results.evaluation):
             observer.warn(warning)
-    for line in () if submitted else results.privacy["statement"]:
-        observer.say(line)
+    if not submitted:
+        for line in results.privacy["statement"]:
+            observer.say(line)
     for flaw in flaws([results]):
         observer.warn(f"These figures have {flaw}.")
     if submitted:

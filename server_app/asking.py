@@ -36,7 +36,8 @@ class Asker:
 
     def ask(self, question: Question, once: bool = False) -> Exchange:
         """Ask each client until it gives a usable reply: `attempts` times, or more while there are too few."""
-        federation, result = self.federation, Exchange()
+        federation = self.federation
+        result = Exchange()
         waiting = dispatch_order(question.images, federation.in_flight)
         for attempt in range(1 if once else max(question.attempts, federation.attempts)):
             lacking = question.needed(result) - len(result.replies)

@@ -46,11 +46,14 @@ class Enrolment(BaseModel):
 
 
 class Deployment(Federation):
-    poll, attempts, in_flight = 0.1, 3, 256
+    poll = 0.1
+    attempts = 3
+    in_flight = 256
     scores_need_all, has_real_sites = False, True
 
     def greet(self) -> Roster:
-        config, stored = self.job.config, RunFolder(self.job.out).enrolment
+        config = self.job.config
+        stored = RunFolder(self.job.out).enrolment
         self.preamble["software"] = Software.own().model_dump_json()
         if self.job.resume and stored.exists():
             self.enrolment = _read(stored)
@@ -104,8 +107,10 @@ class Deployment(Federation):
         self._await(clients, len(clients), min(self.timeout, NODE_WAIT))
 
     def deliver(self, weights: Tensors, order: dict[str, Any], has_local_weights: bool) -> Exchange:
-        names, target = [member.name for member in self.roster.members], self.roster.target
-        result, waiting = Exchange(), names
+        names = [member.name for member in self.roster.members]
+        target = self.roster.target
+        result = Exchange()
+        waiting = names
         for _ in range(self.attempts):
             self.assign([name for name in names if name == target], 1)
             result = result.then(self.exchange(self.deliveries(self.assign(waiting, 0), weights, order)))
@@ -126,7 +131,8 @@ class Deployment(Federation):
     def _reports(self) -> dict[str, SiteReport]:
         if not (expected := self.job.config.settings.sites):
             raise UserError("Name the sites that take part: --set sites=a,b,c.")
-        nodes = self._await(expected, len(expected), patience := min(self.timeout, NODE_WAIT))
+        patience = min(self.timeout, NODE_WAIT)
+        nodes = self._await(expected, len(expected), patience)
         if absent := [name for name in expected if name not in nodes]:
             raise RunError(
                 f"{', '.join(absent)} did not connect within {patience:g} s. A run begins with all its sites; "
@@ -134,18 +140,16 @@ class Deployment(Federation):
             )
         answered = self.exchange((self.query(name, node) for name, node in nodes.items()), _report_fault)
         if left_out := [name for name in expected if name not in answered.replies]:
-            kind = UserError if answered.refused else RunError
-            is_older = any(reason.startswith("Unknown setting") for reason in answered.dropped.values())
-            hint = (
-                f"\nA site that does not know a setting runs a fedshift older than {VERSION}. Upgrade it."
-                if is_older
-                else ""
-            )
-            raise kind(f"{', '.join(left_out)} cannot take part.\n{answered.explain()}{hint}")
+            text = f"{', '.join(left_out)} cannot take part.\n{answered.explain()}"
+            if any(reason.startswith("Unknown setting") for reason in answered.dropped.values()):
+                text += f"\nA site that does not know a setting runs a fedshift older than {VERSION}. Upgrade it."
+            raise UserError(text) if answered.refused else RunError(text)
         return {name: _report(reply) for name, reply in answered.replies.items()}
 
     def _await(self, names: Sequence[str], needed: int, patience: float) -> dict[str, int]:
-        deadline, began, said = time.monotonic() + patience, time.time(), False
+        deadline = time.monotonic() + patience
+        began = time.time()
+        said = False
         while True:
             online = {node.name: node.node_id for node in self.grid.get_nodes()}
             reached = {name: online[name] for name in names if name in online}

@@ -30,7 +30,8 @@ class Exchange:
     def then(self, retry: "Exchange") -> "Exchange":
         """The outcome after those who were dropped have been asked again."""
         replies = dict(sorted((self.replies | retry.replies).items()))
-        up, down = self.bytes_up + retry.bytes_up, self.bytes_down + retry.bytes_down
+        up = self.bytes_up + retry.bytes_up
+        down = self.bytes_down + retry.bytes_down
         return Exchange(
             replies,
             retry.dropped,
@@ -91,9 +92,11 @@ class Pace:
 
 def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, pace: Pace, find_lost: FindLost | None) -> Exchange:
     """Send, and wait for the replies. One that is late or lost, is an error or has a `fault` is dropped."""
-    unsent, result = deque(messages), Exchange()
+    unsent = deque(messages)
+    result = Exchange()
     pending: dict[str, str] = {}  # By message id: the error reply for a lost node does not come from that node.
-    inbox, deadline = Inbox(grid), time.monotonic() + pace.timeout
+    inbox = Inbox(grid)
+    deadline = time.monotonic() + pace.timeout
 
     def send_more() -> None:
         batch = [unsent.popleft() for _ in range(min(len(unsent), pace.in_flight - len(pending)))]

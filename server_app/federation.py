@@ -31,7 +31,9 @@ class Federation(ABC):
     in_flight: int  # the most messages that are unanswered at once
 
     def __init__(self, grid: Grid, job: Job, observer: Observer) -> None:
-        self.grid, self.job, self.observer = grid, job, observer
+        self.grid = grid
+        self.job = job
+        self.observer = observer
         self.timeout = job.config.settings.round_timeout
         # What every message carries, so that a node needs no memory of earlier ones.
         self.preamble = {"launch": uuid.uuid4().hex, "settings": json.dumps(job.config.as_table())}
@@ -74,7 +76,8 @@ class Federation(ABC):
         )
 
     def deliveries(self, nodes: dict[str, int], weights: Tensors, order: dict[str, Any]) -> list[Message]:
-        messages, arrays = [self.query(name, node, **order) for name, node in nodes.items()], pack(weights)
+        messages = [self.query(name, node, **order) for name, node in nodes.items()]
+        arrays = pack(weights)
         for message in messages:
             message.content[WEIGHTS] = arrays
             message.metadata.message_type = f"{MessageType.QUERY}.deliver"
@@ -84,7 +87,9 @@ class Federation(ABC):
 class Simulation(Federation):
     """Any node can play any client."""
 
-    poll, attempts, in_flight = 0.02, 1, _MOST_NODES
+    poll = 0.02
+    attempts = 1
+    in_flight = _MOST_NODES
     scores_need_all, has_real_sites = True, False
 
     def greet(self) -> Roster:
@@ -124,7 +129,8 @@ class Simulation(Federation):
 
     def _connected(self) -> list[int]:
         """The nodes, once there are some and their number has stopped growing."""
-        deadline = time.monotonic() + (patience := min(self.timeout, NODE_WAIT))
+        patience = min(self.timeout, NODE_WAIT)
+        deadline = time.monotonic() + patience
         known: list[int] = []
         while len(nodes := list(self.grid.get_node_ids())) > len(known) or not nodes:
             if not nodes and time.monotonic() > deadline:

@@ -15,7 +15,9 @@ class InOrder:
     """An update that comes before its turn waits in memory, or on disk once `room` others are waiting there."""
 
     def __init__(self, clients: Iterable[str], fold: Callable[[Update], None], room: int) -> None:
-        self._turns, self._fold, self._room = deque(sorted(clients)), fold, room
+        self._turns = deque(sorted(clients))
+        self._fold = fold
+        self._room = room
         self._waiting: dict[str, Update | None] = {}
         self._on_disk: dict[str, Path] = {}
         self._scratch: tempfile.TemporaryDirectory[str] | None = None

@@ -13,7 +13,18 @@ from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.tensor_files import load_tensors, save_tensors
 from fedshift.common.scores.calibration import Calibration
 from fedshift.common.scores.evidence import evidence_of, template
-from fedshift.common.wire import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors, all_finite, mismatch, pack, unpack_all
+from fedshift.common.wire import (
+    EVIDENCE,
+    START,
+    SUMMARY,
+    WEIGHTS,
+    Tensors,
+    addressed,
+    all_finite,
+    mismatch,
+    pack,
+    unpack_all,
+)
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.checkpoint import Progress
 from fedshift.server_app.schedule import Schedule
@@ -43,7 +54,8 @@ class Inquiry:
 
     def summarise(self, asker: Asker) -> Tensors | None:
         """Save the sums of the training images' features. Under privacy settings no client is asked for them."""
-        settings, summary = self.schedule.settings, self.server.summary_of_features()
+        settings = self.schedule.settings
+        summary = self.server.summary_of_features()
         if summary is None and settings.evidence and not (settings.secure_aggregation or settings.epsilon):
             summary = self._collect_summary(asker)
         if summary:
@@ -51,7 +63,8 @@ class Inquiry:
         return summary
 
     def examine(self, asker: Asker, summary: Tensors | None, calibration: Calibration | None) -> Evidence | None:
-        classes, found = self.schedule.roster.classes, []
+        classes = self.schedule.roster.classes
+        found = []
         images = {m.name: m.train[0] for m in self.schedule.roster.members if m.name in self._targets}
         records = {SUMMARY: summary} if summary else {}
         if self.folder.start.exists():
@@ -68,7 +81,8 @@ class Inquiry:
         return found[0] if found else None
 
     def _collect_summary(self, asker: Asker) -> Tensors:
-        members, total = self.schedule.roster.members, RunningSum()
+        members = self.schedule.roster.members
+        total = RunningSum()
         images = {m.name: max(m.train) for m in members if any(m.train) and m.name not in self._targets}
 
         def take(client: str, record: Tensors) -> str | None:
@@ -96,12 +110,11 @@ class Inquiry:
         arrays = {name: pack(record) for name, record in {WEIGHTS: self.server.weights, **records}.items()}
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
-            for name, node in nodes.items():
-                content = RecordDict({"config": ConfigRecord({**config, "client": name}), **arrays})
-                yield Message(content, node, f"{MessageType.EVALUATE}.{kind}", ttl=asker.federation.timeout + 60)
+            return addressed(nodes, f"{MessageType.EVALUATE}.{kind}", config, arrays, asker.federation.timeout)
 
         def fault(client: str, reply: Message) -> str | None:
-            received, reply.content = unpack_all(reply.content), RecordDict()
+            received = unpack_all(reply.content)
+            reply.content = RecordDict()
             return take(client, received.get(kind, {})) if all_finite(received) else "it sent NaN or infinity"
 
         exchange = asker.ask(Question(images, {"stage": kind} | order, write, fault, lambda so_far: 0))

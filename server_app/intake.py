@@ -26,7 +26,10 @@ class Intake:
     def __init__(
         self, server: Server, stage: Stage, images: dict[str, int], federation: Federation, keeper: Keeper | None
     ) -> None:
-        self._server, self._stage, self._images, self._federation = server, stage, images, federation
+        self._server = server
+        self._stage = stage
+        self._images = images
+        self._federation = federation
         self._returns = returns_of(type(server), stage.name)
         if stage.returns not in (MEAN_WEIGHTS, self._returns):
             raise UserError(f"The stage '{stage.name}' says what it returns, so it must be in `declared_stages`.")
@@ -51,7 +54,8 @@ class Intake:
             return None
         if not isinstance(metrics.get("loss", 0), int | float):
             return "its loss is not a number"
-        update, expected = read_update(reply.content), self._expected(client)
+        update = read_update(reply.content)
+        expected = self._expected(client)
         if problem := self._fault(client, update, expected):
             return problem
         if self._folds:
@@ -125,7 +129,9 @@ class Intake:
             return None
         if problem := self._server.implausible(update):
             return problem
-        for name, sent in self._returns.items() if self._federation.has_real_sites else ():
+        if not self._federation.has_real_sites:
+            return None
+        for name, sent in self._returns.items():
             if sent.audit and name in update.records and (problem := sent.audit(update.records[name], update.examples)):
                 return problem
         return None

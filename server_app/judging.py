@@ -13,10 +13,10 @@ from fedshift.common.names import match_domain
 from fedshift.common.privacy.rules import SCORES, masks_scores, threshold_for
 from fedshift.common.record.scores import Evaluation
 from fedshift.common.scores.calibration import SCALES, Calibration, fit_temperature, fit_two_classes
-from fedshift.common.scores.counts import Counts
+from fedshift.common.scores.counts import Counts, add_to
 from fedshift.common.scores.metrics import evaluation_of
 from fedshift.common.scores.records import from_record, template
-from fedshift.common.wire import CALIBRATE, WEIGHTS, WITHHELD, Tensors, mismatch, pack, unpack_all
+from fedshift.common.wire import CALIBRATE, WEIGHTS, WITHHELD, Tensors, addressed, mismatch, pack, unpack_all
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.exchange import Exchange, no_fault
 from fedshift.server_app.schedule import Schedule
@@ -50,11 +50,9 @@ class Judge:
     weights: Tensors
 
     def calibrate(self) -> Calibration | None:
-        settings, classes, observer = (
-            self.schedule.settings,
-            self.schedule.roster.classes,
-            self.asker.federation.observer,
-        )
+        settings = self.schedule.settings
+        classes = self.schedule.roster.classes
+        observer = self.asker.federation.observer
         if not settings.calibration:
             return None
         images = {member.name: member.calibration for member in self.schedule.roster.members if member.calibration}
@@ -67,7 +65,8 @@ class Judge:
             if settings.sensitivity:
                 observer.warn("The model now has more than two classes, so it has no threshold for `sensitivity`.")
             return fit_temperature(totals.losses)
-        sizes, asked = counts.confusion.sum(1), match_domain(settings.positive_class or "", classes)
+        sizes = counts.confusion.sum(1)
+        asked = match_domain(settings.positive_class or "", classes)
         positive = classes.index(asked) if asked else int(sizes[1] <= sizes[0])
         calibration = fit_two_classes(counts, positive, settings.sensitivity)
         observer.say(
@@ -80,7 +79,8 @@ class Judge:
         """The scores, and the counts of each site. None if no client has labelled images to score."""
         if not (images := self.schedule.scorers(self.asker.turn.task)):
             return None
-        totals, roster = self._collect(images, "score", calibration), self.schedule.roster
+        totals = self._collect(images, "score", calibration)
+        roster = self.schedule.roster
         if totals.overall is None:
             return None
         per_domain = {name: totals.per_domain[name] for name in roster.domains if name in totals.per_domain}
@@ -89,20 +89,21 @@ class Judge:
         return evaluation.model_copy(update={"unscored_sites": totals.dropped}), per_site or per_domain
 
     def _collect(self, images: dict[str, int], stage: str, calibration: Calibration | None) -> Totals:
-        asker, totals, arrays = self.asker, Totals(), pack(self.weights)
+        asker = self.asker
+        totals = Totals()
+        arrays = pack(self.weights)
         if not images:
             return totals
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
-            kind, ttl = f"{MessageType.EVALUATE}.counts", asker.federation.timeout + 60
-            for name, node in nodes.items():
-                content = RecordDict({"config": ConfigRecord({**config, "client": name}), WEIGHTS: arrays})
-                yield Message(content, node, kind, ttl=ttl)
+            kind = f"{MessageType.EVALUATE}.counts"
+            return addressed(nodes, kind, config, {WEIGHTS: arrays}, asker.federation.timeout)
 
         def take(client: str, reply: Message) -> str | None:
             if WITHHELD in reply.content.metric_records.get("metrics", {}):
                 return None
-            records, reply.content = unpack_all(reply.content), RecordDict()
+            records = unpack_all(reply.content)
+            reply.content = RecordDict()
             return self._add(totals, client, images[client], records, stage)
 
         order = {"stage": stage} | ({"calibration": calibration.model_dump_json()} if calibration else {})
@@ -123,12 +124,15 @@ class Judge:
 
     def _collect_masked(self, question: Question, stage: str) -> Totals:
         """These counts must be over the sites that scored the last round. If one has gone, the run does without."""
-        asker, totals, observer = self.asker, Totals(), self.asker.federation.observer
+        asker = self.asker
+        totals = Totals()
+        observer = self.asker.federation.observer
         if not can_mask_scores(asker, self.schedule, question.images):
             return totals
         threshold = threshold_for(len(question.images), self.schedule.settings.min_group)
         outcome = secure_sum(asker, question, {SCORES: self._template(stage)}, threshold, asker.federation.attempts)
-        totals.dropped, left_out = outcome.exchange.dropped, outcome.exchange.explain()
+        totals.dropped = outcome.exchange.dropped
+        left_out = outcome.exchange.explain()
         asker.progress.dropped_replies += len(totals.dropped)
         if outcome.sums is None:
             observer.warn(f"There are no counts to {stage} the final model; --resume asks again. Missing: {left_out}")
@@ -149,7 +153,8 @@ class Judge:
 
     def _add(self, totals: Totals, client: str, images: int, records: dict[str, Tensors], stage: str) -> str | None:
         """Return why the reply must not be used, if so."""
-        roster, wrong = self.schedule.roster, f"its counts are not those of its {images} images"
+        roster = self.schedule.roster
+        wrong = f"its counts are not those of its {images} images"
         like = self._template(stage)
         records = {name.removeprefix("counts/"): record for name, record in records.items()}
         if records.keys() - set(roster.domains) or any(mismatch(record, like) for record in records.values()):
@@ -161,11 +166,7 @@ class Judge:
         for name in counted.keys() & set(scorable(self.schedule, self.asker.progress)):
             totals.losses += losses[name]
             totals.overall = totals.overall + counted[name] if totals.overall else counted[name]
-            _add_to(totals.per_domain, name, counted[name])
+            add_to(totals.per_domain, name, counted[name])
             if self.asker.federation.has_real_sites:
-                _add_to(totals.per_site, client, counted[name])
+                add_to(totals.per_site, client, counted[name])
         return None
-
-
-def _add_to(totals: dict[str, Counts], name: str, counts: Counts) -> None:
-    totals[name] = totals[name] + counts if name in totals else counts

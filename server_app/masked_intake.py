@@ -58,7 +58,8 @@ class MaskedIntake(Intake):
                 f"Round {asker.number} has too few usable replies to '{self._stage.name}': a masked sum needs "
                 f"{self._sharers} to stay to its end.\n{outcome.exchange.explain()}"
             )
-        self._sums, self._clients = outcome.sums, list(outcome.exchange.replies)
+        self._sums = outcome.sums
+        self._clients = list(outcome.exchange.replies)
         return outcome.exchange
 
     @property
@@ -78,12 +79,15 @@ class MaskedIntake(Intake):
             self._gathered[client] = update
 
     def _reduced(self, replies: list[Message]) -> tuple[Replies, MetricRecord | None]:
-        numbers, updates = self._sums[NUMBERS], [self._gathered[client] for client in self._clients]
+        numbers = self._sums[NUMBERS]
+        updates = [self._gathered[client] for client in self._clients]
         examples = int(numbers["examples"])
         if examples < len(updates):
             raise RunError(f"The masked sum of '{self._stage.name}' counts too few images.")
         totals = {name: self._total(name, examples) for name in self._like}
-        for update in updates if any(update.records for update in updates) else updates[:1]:
+        # Without records of their own, all clients would be checked on the same totals.
+        distinct = updates if any(update.records for update in updates) else updates[:1]
+        for update in distinct:
             if problem := super()._implausible(Update(update.client, examples, update.records | totals)):
                 raise RunError(f"The masked sum of '{self._stage.name}' cannot be used: {problem}.")
         losses = int(numbers["losses"])
@@ -91,7 +95,9 @@ class MaskedIntake(Intake):
 
     def _total(self, name: str, examples: int) -> Tensors:
         """A maximum cannot be masked, so in a mean whole numbers are averaged too, and rounded up."""
-        reduction, like, sums = self._returns[name].reduce, self._like[name], self._sums[name]
+        reduction = self._returns[name].reduce
+        like = self._like[name]
+        sums = self._sums[name]
         if reduction == "sum":
             return {key: t.to(like[key].dtype) if t.is_floating_point() else t for key, t in sums.items()}
         divisor = examples if reduction == "mean" else len(self._clients)

@@ -25,13 +25,17 @@ class Observer:
         account = roster.account
         if account.reading:
             self.say(account.reading)
-        if account.passed_over:
-            (self.warn if account.lost else self.say)(account.passed_over)
+        if account.passed_over and account.lost:
+            self.warn(account.passed_over)
+        elif account.passed_over:
+            self.say(account.passed_over)
         for note in roster.notes:
             self.warn(note)
 
     def started(self, folder: Path, done: int, total: int) -> None:
-        self.total, self._first, self._since = total, done, time.monotonic()
+        self.total = total
+        self._first = done
+        self._since = time.monotonic()
         self.say(f"Run folder: {folder}" + (f" (resuming after round {done} of {total})" if done else ""))
 
     def round_ended(self, row: dict[str, Any]) -> None:

@@ -31,7 +31,9 @@ class Round:
 
     def play(self) -> dict[str, Any]:
         """Return the round's line of metrics.jsonl."""
-        server, turn, settings = self.server, self.asker.turn, self.schedule.settings
+        server = self.server
+        turn = self.asker.turn
+        settings = self.schedule.settings
         row: dict[str, Any] = {"round": self.asker.number, "task": turn.task + 1}
         row["domain"] = self.schedule.tasks[turn.task]
         server.turn = turn
@@ -39,7 +41,8 @@ class Round:
             if turn.round == 1:
                 server.begin_task()
             row["stages"] = [self._train(stage, place) for place, stage in enumerate(server.stages())]
-        ends_task, every = turn.round == server.rounds, settings.eval_every
+        ends_task = turn.round == server.rounds
+        every = settings.eval_every
         if (ends_task or (every and turn.round % every == 0)) and (found := score(self.asker, self.schedule, server)):
             row |= found.as_json()
             if ends_task:
@@ -47,7 +50,9 @@ class Round:
         return row
 
     def _train(self, stage: Stage, place: int) -> dict[str, Any]:
-        server, asker, federation = self.server, self.asker, self.asker.federation
+        server = self.server
+        asker = self.asker
+        federation = self.asker.federation
         clients = self.schedule.recipients(stage, asker.turn)
         arrays = pack(server.weights) if stage.send_weights else ArrayRecord()
         server.turn = replace(asker.turn, stage=stage.name)

@@ -63,8 +63,11 @@ def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
 
 class _Run:
     def __init__(self, grid: Grid, job: Job, folder: RunFolder, observer: Observer) -> None:
-        self.folder, self.observer, self.clock = folder, observer, time.monotonic()
-        self.federation = (Deployment if job.config.settings.deployed else Simulation)(grid, job, observer)
+        self.folder = folder
+        self.observer = observer
+        self.clock = time.monotonic()
+        kind = Deployment if job.config.settings.deployed else Simulation
+        self.federation = kind(grid, job, observer)
         self.roster = self.federation.greet()
         observer.tell_of_the_data(self.roster)
         self.config = job.config.completed_by(self.roster)
@@ -125,7 +128,8 @@ class _Run:
                 self._save_model(asker.turn.task)
             self.progress.rounds += 1
             inquiry.note_the_start(self.progress, self.progress.rounds == self.total)
-            self.progress.seconds += (now := time.monotonic()) - self.clock
+            now = time.monotonic()
+            self.progress.seconds += now - self.clock
             self.clock = now
             row |= self.progress.model_dump(include={"seconds", "bytes_up", "bytes_down"})
             self.folder.append_metrics(row)
@@ -144,7 +148,8 @@ class _Run:
             self.progress.warnings += warnings_about(self.evaluation)  # The closing lines show them.
         summary = inquiry.summarise(judge.asker)
         self.evidence = inquiry.examine(judge.asker, summary, self.calibration)
-        self.progress.warnings += self.evidence.warnings if self.evidence else []
+        if self.evidence:
+            self.progress.warnings += self.evidence.warnings
         self._deliver()
         self._write_results("completed")
 
@@ -175,7 +180,9 @@ class _Run:
         save_model(self.folder.model if task is None else self.folder.task_model(task), self.server.weights, header)
 
     def _write_results(self, status: str) -> None:
-        method, scenario, progress = self.config.method, self.config.scenario, self.progress
+        method = self.config.method
+        scenario = self.config.scenario
+        progress = self.progress
         results: dict[str, Any] = {"status": status, "method": method.name, "scenario": scenario.name}
         results |= self.settings.model_dump(include={"dataset", "preset", "backbone", "seed", "domains"})
         results |= self.roster.model_dump(include={"classes"}) | scenario.figures(self.settings, progress.scores)
@@ -194,7 +201,8 @@ class _Run:
         write_results(self.folder.path, results)
 
     def _event(self, results: dict[str, Any]) -> Event:
-        settings, used = self.settings, [member.name for member in self.roster.members if any(member.train)]
+        settings = self.settings
+        used = [member.name for member in self.roster.members if any(member.train)]
         return Event(
             action="trained",
             run=self.folder.path.name,

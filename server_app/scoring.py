@@ -24,7 +24,9 @@ def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
     """None if no client has labelled images to score."""
     if not (images := schedule.scorers(asker.turn.task)):
         return None
-    roster, number, arrays = schedule.roster, asker.number, pack(server.weights)
+    roster = schedule.roster
+    number = asker.number
+    arrays = pack(server.weights)
     server.turn = replace(asker.turn, stage="")
 
     def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
@@ -74,10 +76,12 @@ def _masked_score(asker: Asker, schedule: Schedule, question: Question) -> Accur
     threshold = threshold_for(len(question.images), schedule.settings.min_group)
     like = {SCORES: {"correct": torch.tensor(0)}}
     outcome = secure_sum(asker, question, like, threshold, asker.federation.attempts)
-    asker.progress.count(exchange := outcome.exchange)
+    exchange = outcome.exchange
+    asker.progress.count(exchange)
     if outcome.sums is None:
         raise RunError(f"Scoring after round {asker.number} is incomplete.\n{exchange.explain()}")
-    correct, total = int(outcome.sums[SCORES]["correct"]), sum(question.images[name] for name in exchange.replies)
+    correct = int(outcome.sums[SCORES]["correct"])
+    total = sum(question.images[name] for name in exchange.replies)
     if not 0 <= correct <= total:
         raise RunError(f"The masked scores after round {asker.number} are not those of {total} images.")
     if exchange.dropped:

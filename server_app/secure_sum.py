@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Message, MessageType
 
 from fedshift.common.errors import RunError
 from fedshift.common.privacy import codec, primitives, protocol
 from fedshift.common.privacy.protocol import Answer, Call, Keys
-from fedshift.common.wire import WITHHELD, Tensors, mismatch, unpack, unpack_all
+from fedshift.common.wire import WITHHELD, Tensors, addressed, mismatch, unpack, unpack_all
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.exchange import Exchange, Fault
 
@@ -39,7 +39,8 @@ def secure_sum(asker: Asker, question: Question, like: dict[str, Tensors], thres
             sums = attempt.run()
         except _TooFewError:
             sums = None
-        up, down = up + attempt.result.bytes_up, down + attempt.result.bytes_down
+        up = up + attempt.result.bytes_up
+        down = down + attempt.result.bytes_down
         if sums is not None or (attempt.result.refused and not attempt.wants_all) or number == attempts - 1:
             break
         asker.federation.observer.warn(f"Round {asker.number} starts its masked sum again: {attempt.result.explain()}")
@@ -111,9 +112,8 @@ class _Attempt:
             for message in messages:
                 name = str(message.content["config"]["client"])
                 own = {sender: each[name] for sender, each in sealed.items() if sender != name}
-                message.content.config_records["config"][protocol.KEY] = self._call(
-                    "input", sealed=own
-                ).model_dump_json()
+                call = self._call("input", sealed=own)
+                message.content.config_records["config"][protocol.KEY] = call.model_dump_json()
             return messages
 
         def take(client: str, reply: Message) -> str | None:
@@ -162,10 +162,8 @@ class _Attempt:
         answers = {}
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
-            for name, node in nodes.items():
-                order = ConfigRecord({**config, "client": name, protocol.KEY: call.model_dump_json()})
-                kind, ttl = f"{MessageType.QUERY}.secure", self.asker.federation.timeout + 60
-                yield Message(RecordDict({"config": order}), node, kind, ttl=ttl)
+            order = {**config, protocol.KEY: call.model_dump_json()}
+            return addressed(nodes, f"{MessageType.QUERY}.secure", order, {}, self.asker.federation.timeout)
 
         def take(client: str, reply: Message) -> str | None:
             if WITHHELD in reply.content.metric_records.get("metrics", {}):
@@ -189,6 +187,7 @@ class _Attempt:
         needed = self.question.needed(self.result)
         waited_for = max(self.threshold, needed) if needed else 0
         question = Question(images, self.question.order, write, take, lambda so_far: waited_for)
-        exchange, earlier = self.asker.ask(question, once=True), self.result
+        exchange = self.asker.ask(question, once=True)
+        earlier = self.result
         self.result = replace(earlier.then(exchange), replies={}, dropped=earlier.dropped | exchange.dropped)
         return exchange

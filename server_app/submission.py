@@ -17,7 +17,9 @@ class SubmittedObserver(Observer):
 
     def __init__(self, scratch: Path) -> None:
         super().__init__()
-        self._file, self._round, self._said = scratch / STANDING_FILE, "before the first round", 0.0
+        self._file = scratch / STANDING_FILE
+        self._round = "before the first round"
+        self._said = 0.0
 
     def started(self, folder: Path, done: int, total: int) -> None:
         super().started(folder, done, total)

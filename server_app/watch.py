@@ -31,15 +31,19 @@ class Watch:
     """It follows one exchange, which is `step` of the run, with the sites that are `asked`."""
 
     def __init__(self, observer: Observer, step: str, asked: Sequence[str]) -> None:
-        self._observer, self._step, self._asked = observer, step, sorted(asked)
-        self._began, self._looked = time.time(), 0.0
+        self._observer = observer
+        self._step = step
+        self._asked = sorted(asked)
+        self._began = time.time()
+        self._looked = 0.0
 
     def look(self, pending: Mapping[str, str]) -> dict[str, str]:
         """Given the sites by the ids of their unanswered messages, say which messages are lost, and why."""
         if time.time() - self._looked < _LOOK_EVERY:
             return {}
         self._looked = time.time()
-        doing, lost = dict.fromkeys(self._asked, "has replied"), {}
+        doing = dict.fromkeys(self._asked, "has replied")
+        lost = {}
         for key, site in pending.items():
             doing[site] = "has not replied yet"
             if (latest := latest_note(site)) is None:

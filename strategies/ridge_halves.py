@@ -82,9 +82,9 @@ class UploadingClient(Client):
     def upload(self) -> Update:
         is_balanced = self.settings.class_weight == "balanced"
         record = measure_by_class(self.model, self.data) if is_balanced else measure(self.model, self.data).as_record()
-        return Update(
-            self.name, len(self.data), {"statistics": for_release(record) if self.settings.epsilon else record}
-        )
+        if self.settings.epsilon:
+            record = for_release(record)
+        return Update(self.name, len(self.data), {"statistics": record})
 
 
 class SummingServer(Server[RidgeOptions, RidgeNet]):

@@ -34,7 +34,8 @@ def from_release(noisy: Tensors, noise: float) -> tuple[Statistics, float]:
     """Statistics that some images could have given, and their λ. `noise` is the standard deviation in each value."""
     record = {name: noisy[name] / factor for name, factor in _factors(noisy).items()}
     record["counts"] = record["counts"].clamp(min=noise / math.sqrt(_BUDGET["counts"]))
-    statistics, width = Statistics.weighted(record), len(record["sums"])
+    statistics = Statistics.weighted(record)
+    width = len(record["sums"])
     weights = statistics.counts / record["counts"]
     gram_noise = noise / math.sqrt(2 * _BUDGET["gram"]) * (float(weights.norm()) if record["gram"].ndim == 2 else 1)
     edge = 2 * gram_noise * math.sqrt(width)  # of Wigner's semicircle

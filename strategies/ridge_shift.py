@@ -19,7 +19,8 @@ def _within_classes(statistics: Statistics) -> Tensor:
 
 def with_equal_classes(statistics: Statistics) -> Statistics:
     """The sums as if the classes were equally large, with the same means and the same scatter around them."""
-    present, means = statistics.counts > 0, _class_means(statistics)
+    present = statistics.counts > 0
+    means = _class_means(statistics)
     size = statistics.counts[present].mean()
     sums = torch.zeros_like(statistics.sums)
     sums[:, present] = size * means
@@ -41,7 +42,8 @@ def site_offset(sources: Statistics, ridge: float, target_mean: Tensor) -> Tenso
     covariance = _within_classes(sources)
     covariance.diagonal().add_(ridge * sources.variance)
     whitening = torch.linalg.cholesky(covariance / sources.counts.sum())
-    gap, means = target_mean - sources.mean, _class_means(sources) - sources.mean[:, None]
+    gap = target_mean - sources.mean
+    means = _class_means(sources) - sources.mean[:, None]
     white_gap = torch.linalg.solve_triangular(whitening, gap[:, None], upper=False)[:, 0]
     white_means = torch.linalg.solve_triangular(whitening, means, upper=False)
 

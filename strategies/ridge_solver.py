@@ -17,7 +17,8 @@ def solve(statistics: Statistics, ridge: float | Literal["auto"]) -> Tensors:
     With "auto", λ climbs a grid of half-decades for as long as the Bayesian evidence of the training labels rises.
     """
     count = statistics.counts.sum()
-    mean, shares = statistics.mean, statistics.counts / count
+    mean = statistics.mean
+    shares = statistics.counts / count
     scatter = statistics.scatter
     cross = statistics.sums - torch.outer(mean, statistics.counts)
     variance = max(float(scatter.trace() / count), 1e-9)

@@ -80,19 +80,23 @@ class Disclosure:
 
     def of_stage(self, update: Update, loss: float | None) -> tuple[dict[str, Tensors], MetricRecord]:
         """The records and the metrics of the reply."""
-        settings, rows = self.settings, self.site.training_rows(self.order)
+        settings = self.settings
+        rows = self.site.training_rows(self.order)
         plain = MetricRecord({"examples": int(update.examples)} | ({} if loss is None else {"loss": loss}))
         if self.order.client == settings.target or not (settings.secure_aggregation or settings.epsilon):
             self.site.policy.check_unprotected(set(update.records))
             return update.records, plain
 
-        returns, records = self._returns(), dict(update.records)
+        returns = self._returns()
+        records = dict(update.records)
         summed = [name for name in records if name in returns and returns[name].reduce != "gather"]
-        if refused := records.keys() - {*summed, *(() if settings.epsilon else settings.clear)}:
+        unmasked = () if settings.epsilon else settings.clear
+        if refused := records.keys() - {*summed, *unmasked}:
             raise UserError(f"'{min(refused)}' is no sum or mean, so it must not leave in this run")
         if settings.epsilon:
             sharers = self.call.threshold if settings.secure_aggregation else 1
-            releases, loss = Releases(self.folder, self.site.policy, self.site.run_name), None
+            releases = Releases(self.folder, self.site.policy, self.site.run_name)
+            loss = None
             for name in summed:
                 sensitivity = returns[name].sensitivity
                 assert sensitivity  # check_privacy has seen to it.

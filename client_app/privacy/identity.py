@@ -26,7 +26,9 @@ class Identity:
 
 class SiteIdentity(Identity):
     def __init__(self, site: str, bundle: Path) -> None:
-        self._site, self._peers, self._key = site, bundle / PEERS, read_private_key(bundle / "site.key")
+        self._site = site
+        self._peers = bundle / PEERS
+        self._key = read_private_key(bundle / "site.key")
 
     def sign(self, statement: bytes) -> bytes:
         return self._key.sign(_PURPOSE + statement, ec.ECDSA(hashes.SHA384()))

@@ -35,8 +35,10 @@ class Salt(_Ledger):
 
     @classmethod
     def lasting(cls, folder: Path) -> str:
-        if not (salt := cls.read(folder)).value:
-            (salt := cls(value=secrets.token_hex(16))).write(folder)
+        salt = cls.read(folder)
+        if not salt.value:
+            salt = cls(value=secrets.token_hex(16))
+            salt.write(folder)
         return salt.value
 
 
@@ -69,15 +71,15 @@ class Sums(_Ledger):
 
     file = "sums.json"
     by_place: dict[str, Group] = {}  # by the run, round and stage
-    by_content: dict[
-        str, Group
-    ] = {}  # by a hash of the model, the stage and the site's domains, whatever the server calls the sum
+    # By a hash of the model, the stage and the site's domains, whatever the server calls the sum.
+    by_content: dict[str, Group] = {}
 
     def check(self, place: str, content: str, group: Group, least: int, own: str) -> None:
         if place in self.by_place and (first := self.by_place[place].members) != group.members:
             raise UserError(f"this sum was unmasked over {', '.join(first)}, and another group would expose a site")
         earlier = self.by_content.get(content, group)
-        consenting, changed = {*earlier.consenting, *group.consenting}, set(earlier.members) ^ set(group.members)
+        consenting = {*earlier.consenting, *group.consenting}
+        changed = set(earlier.members) ^ set(group.members)
         hidden = set(group.members) - consenting  # The server may come to know the values of the others.
         if changed - consenting or (changed and own in hidden and len(hidden) < least):
             raise UserError(

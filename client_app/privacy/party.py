@@ -66,7 +66,8 @@ class Party:
         return Answer(keys=keys)
 
     def _shares(self, call: Call) -> Answer:
-        attempt, names = self._resume(call), sorted(call.keys)
+        attempt = self._resume(call)
+        names = sorted(call.keys)
         if call.keys.get(self.name) != attempt.keys[self.name]:
             raise UserError("the server has changed its keys")
         if not len(names) / 2 < call.threshold <= len(names):
@@ -126,7 +127,8 @@ class Party:
         for name, signature in call.signatures.items():
             self.identity.verify(name, statement, signature)
 
-        group, sums = self._group(attempt, attempt.survivors, call.threshold), Sums.read(self.folder)
+        group = self._group(attempt, attempt.survivors, call.threshold)
+        sums = Sums.read(self.folder)
         sums.by_place[self.place] = group
         sums.by_content.setdefault(attempt.content, group)
         sums.write(self.folder)

@@ -39,13 +39,16 @@ class Releases:
             charged = self.charge(header["id"], Release(run=self.run, domains=domains, by_group=by_group, cost=cost))
             if not noisy:
                 file.parent.mkdir(0o700, parents=True, exist_ok=True)
-                save_tensors(file, noisy := with_noise(record, standard_deviation), **header)
+                noisy = with_noise(record, standard_deviation)
+                save_tensors(file, noisy, **header)
             charged.write(self.folder)
         return noisy
 
     def charge(self, key: str, release: Release) -> Budget:
         """The ledger with the release in it, unless that passes the budget. Nothing is written."""
-        budget, limit, before = Budget.read(self.folder), self.policy.max_epsilon, self.spent()
+        budget = Budget.read(self.folder)
+        limit = self.policy.max_epsilon
+        before = self.spent()
         budget.releases[key] = release
         if limit and (after := epsilon_of(budget.cost(), self.policy.max_delta)) > limit * _ROUNDING:
             raise UserError(

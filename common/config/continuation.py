@@ -44,7 +44,8 @@ def continuing(request: Request) -> Request:
     elif request.get("data") and not request.get("dataset"):
         stale.add("dataset")
     if request.get("engine") == "deployment":
-        stale = stale - {"dataset"} | {"data"}
+        stale.discard("dataset")
+        stale.add("data")
     elif earlier["engine"] == "deployment":
         stale |= {"engine", "sites"}
     method = request.get("method")

@@ -34,7 +34,8 @@ def sort_keys(
     layer: Mapping[str, Any], method: type[Method], scenario: Scenario
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """A layer's common settings, and the method's own."""
-    own_keys, common = keys_of(method.options), _without_own(layer, method)
+    own_keys = keys_of(method.options)
+    common = _without_own(layer, method)
     for key in common:
         if key not in keys_of(Settings):
             raise UserError(f"Unknown setting '{key}' for {method.name}. {suggest(key, own_keys | scenario.keys)}")

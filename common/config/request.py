@@ -63,7 +63,8 @@ def gather(
         if (out / CONFIG_FILE).is_file():
             layers.insert(0, read_config(out / CONFIG_FILE))
         else:
-            layers, resume = [*_as_begun(out), *layers], False
+            layers = [*_as_begun(out), *layers]
+            resume = False
     return Request([*layers, normalise(values, Path.cwd(), app_folder)], out, resume)
 
 
@@ -133,12 +134,10 @@ def normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = N
     for key in layer.keys() & {"data", "init-from"}:
         layer[key] = str(absolute(layer[key]))
     backbone = layer.get("backbone")
-    if (
-        backbone
-        and not file_of(backbone)
-        and (backbone.startswith((".", "~", "/")) or (absolute(backbone) / "config.json").is_file())
-    ):
-        layer["backbone"] = str(absolute(backbone))
+    if backbone and not file_of(backbone):
+        is_a_folder = backbone.startswith((".", "~", "/")) or (absolute(backbone) / "config.json").is_file()
+        if is_a_folder:
+            layer["backbone"] = str(absolute(backbone))
     for key in ("method", "backbone"):
         if file := file_of(layer.get(key, "")):
             folder = app_folder if app_folder and absolute(file, app_folder).is_file() else base

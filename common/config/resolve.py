@@ -92,7 +92,8 @@ class Config:
                 ) from None
 
     def build(self, classes: tuple[str, ...], saved: Architecture | None = None) -> tuple[Setup, Backbone, nn.Module]:
-        setup, backbone = self.setup(classes), self.build_backbone(saved)
+        setup = self.setup(classes)
+        backbone = self.build_backbone(saved)
         return setup, backbone, self.build_model(backbone, setup)
 
 
@@ -199,7 +200,8 @@ def _refuse_changes(stored: Config, wanted: Config) -> None:
         own = {f"options.{key}": value for key, value in table.pop("options").items()}
         return {key: value for key, value in table.items() if key not in keys_with(Role.RESUME)} | own
 
-    before, now = flat(stored), flat(wanted)
+    before = flat(stored)
+    now = flat(wanted)
     if stored.settings.deployed != wanted.settings.deployed:
         raise UserError("A simulation resumes with `fedshift run`, and a deployed run with `fedshift deploy run`.")
     changed = [f"{key} was {before.get(key)}, not {value}" for key, value in now.items() if before.get(key) != value]

@@ -90,7 +90,8 @@ class Fleet:
     ) -> None:
         interceptors: Any = [RuntimeVersionHttpInterceptor("SuperNode"), NodeAuthHttpInterceptor(key, key.public_key())]
         self._client = FleetHttpClient.from_server_address(address, False, authority, interceptors)
-        self._public_key, self._on_trouble = public_key_to_bytes(key.public_key()), on_trouble
+        self._public_key = public_key_to_bytes(key.public_key())
+        self._on_trouble = on_trouble
         self.node = Node()
 
     def join(self) -> bool:
@@ -137,7 +138,8 @@ class Fleet:
     def send(self, reply: Message) -> None:
         with no_object_id_recompute():
             reply.metadata.__dict__["_message_id"] = reply.object_id  # as Flower itself does
-            tree, pieces = get_object_tree(reply), get_all_nested_objects(reply)
+            tree = get_object_tree(reply)
+            pieces = get_all_nested_objects(reply)
         heading = message_to_proto(remove_content_from_message(reply))
         announcement = PushMessagesRequest(node=self.node, messages_list=[heading], message_object_trees=[tree])
         wanted = self._call(self._client.PushMessages, announcement)

@@ -23,7 +23,9 @@ class DirectGrid(Grid):
     def set_run(self, run: Run) -> None:
         self._run = run
         # Flower builds a Message only inside a run.
-        TaskIdentity.run_id, TaskIdentity.task_id, TaskIdentity.node_id = run.run_id, 1, _SERVER_NODE
+        TaskIdentity.run_id = run.run_id
+        TaskIdentity.task_id = 1
+        TaskIdentity.node_id = _SERVER_NODE
 
     @property
     def run(self) -> Run:

@@ -31,7 +31,9 @@ class Inbox:
         return {reply.metadata.reply_to_message_id: reply for reply in self._grid.pull_messages(list(awaited))}
 
     def _collect_pieces(self, grid: HttpGrid, awaited: Collection[str]) -> Replies:
-        client, node, run = grid._runtime_client, grid.node, grid.run.run_id
+        client = grid._runtime_client
+        node = grid.node
+        run = grid.run.run_id
 
         def pull(piece: str) -> PullObjectResponse:
             return client.PullObject(PullObjectRequest(node=node, run_id=run, object_id=piece))

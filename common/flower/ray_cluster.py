@@ -14,7 +14,8 @@ def start_private(scratch: Path, cpus: int, gpus: int, variables: dict[str, str]
     # Ray asks cloud metadata servers about the machine unless this file is in its home folder. So its daemons
     # get a home of their own, while the workers keep the user's, where the caches are.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-    home, os.environ["HOME"] = str(Path.home()), str(scratch)
+    home = str(Path.home())
+    os.environ["HOME"] = str(scratch)
     try:
         ray.init(
             address="local",

@@ -53,13 +53,16 @@ def memory_of(strategy: Strategy) -> dict[str, Tensors]:
     memory = {}
     for attribute, value in vars(strategy).items():
         if isinstance(value, ArrayRecord):
-            kind, arrays = "record", {name: array.numpy() for name, array in value.items()}
+            kind = "record"
+            arrays = {name: array.numpy() for name, array in value.items()}
         elif isinstance(value, dict):
             kind, arrays = "dict", value
         elif isinstance(value, list):
-            kind, arrays = "list", {str(place): array for place, array in enumerate(value)}
+            kind = "list"
+            arrays = {str(place): array for place, array in enumerate(value)}
         else:
-            kind, arrays = "array", {"": value}
+            kind = "array"
+            arrays = {"": value}
         if arrays and all(isinstance(array, np.ndarray | np.number) for array in arrays.values()):
             memory[f"{attribute}/{kind}"] = {name: torch.tensor(array) for name, array in arrays.items()}
     return memory

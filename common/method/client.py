@@ -61,7 +61,8 @@ class Client(Generic[Options, Model]):
 
     def optimizer(self, *modules: nn.Module, backbone_lr_scale: float | None = None, **changes: Any) -> Optimizer:
         """A fresh optimiser for `modules`, by default the model, as the settings say. `changes` are SGD's arguments."""
-        settings, trained = self.settings, nn.ModuleList(modules or [self.model])
+        settings = self.settings
+        trained = nn.ModuleList(modules or [self.model])
         arguments = settings.model_dump(include={"lr", "momentum", "weight_decay"}) | changes
         arguments["nesterov"] = bool(arguments.get("nesterov") and arguments["momentum"])
         scale = settings.backbone_lr_scale if backbone_lr_scale is None else backbone_lr_scale

@@ -16,7 +16,7 @@ from fedshift.common.method.reduction import Reducer
 from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average
 from fedshift.common.models.axes import declared_axes, extended
-from fedshift.common.wire import WEIGHTS, Tensors, pack, unpack_all
+from fedshift.common.wire import WEIGHTS, Tensors, addressed, pack, unpack_all
 
 
 class Server(Strategy, Generic[Options, Model]):
@@ -30,7 +30,9 @@ class Server(Strategy, Generic[Options, Model]):
     declared_stages: ClassVar[tuple[Stage, ...]] = (Stage("train", "sampled"),)
 
     def __init__(self, setup: Setup[Options], model: Model) -> None:
-        self.setup, self.settings, self.options = setup, setup.settings, setup.options
+        self.setup = setup
+        self.settings = setup.settings
+        self.options = setup.options
         self.model = model  # the untrained network, for its names and shapes
         self.weights: Tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         self.state: dict[str, Tensors] = {}
@@ -44,15 +46,19 @@ class Server(Strategy, Generic[Options, Model]):
 
     def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
         """Take over from the run in `init-from`. The weights gain untrained entries for new classes and tasks."""
-        self.weights, self.state = self.grown(weights, self.weights), state
+        self.weights = self.grown(weights, self.weights)
+        self.state = state
 
     def grown(self, record: Tensors, fresh: Tensors) -> Tensors:
         """A record with the names of weights, extended from `fresh` along the axes that the network declares."""
-        before, now = len(self.settings.earlier_domains), len(self.settings.domains)
-        by_class, by_task = declared_axes(self.model, "class_axes"), declared_axes(self.model, "task_axes")
+        before = len(self.settings.earlier_domains)
+        now = len(self.settings.domains)
+        by_class = declared_axes(self.model, "class_axes")
+        by_task = declared_axes(self.model, "task_axes")
         record = dict(record)
         for name in record.keys() & fresh.keys():
-            old, new = record[name], fresh[name]
+            old = record[name]
+            new = fresh[name]
             if name in by_task and old.shape[by_task[name]] == 1 < new.shape[by_task[name]]:
                 old = old.repeat_interleave(before, by_task[name])  # The earlier domains were one task.
             # A method that declares no axis for a weight is taken to have a row per task if the sizes say so.
@@ -141,11 +147,7 @@ class Server(Strategy, Generic[Options, Model]):
             log(INFO, "\t%s = %s", key, value)
 
     def _messages(self, kind: str, config: ConfigRecord, records: dict[str, ArrayRecord]) -> list[Message]:
-        ttl = self.settings.round_timeout + 60
-        return [
-            Message(RecordDict({"config": ConfigRecord({**config, "client": name}), **records}), node, kind, ttl=ttl)
-            for name, node in self.recipients.items()
-        ]
+        return addressed(self.recipients, kind, config, records, self.settings.round_timeout)
 
 
 class AdaptationServer(Server[Options, Model]):

@@ -61,7 +61,8 @@ def build_backbone(settings: Settings, saved: Architecture | None = None) -> Bac
         trunk = resnet10(settings.backbone_width, settings.image_size)
     elif file_of(settings.backbone):
         architecture, network = _own_network(settings.backbone)
-        architecture, trunk = saved or architecture, divide(network, settings.image_size)
+        architecture = saved or architecture
+        trunk = divide(network, settings.image_size)
     else:
         architecture, weights = (saved, None) if saved else pretrained.read(settings.backbone)
         trunk = divide(_timm_network(architecture, weights, settings), settings.image_size)

@@ -29,8 +29,10 @@ class _Embedding(nn.Module):
 
     def __init__(self, network: Any) -> None:
         super().__init__()
-        network.blocks, network.norm = nn.Sequential(), nn.Identity()
-        network.attn_pool, network.fc_norm = None, nn.Identity()
+        network.blocks = nn.Sequential()
+        network.norm = nn.Identity()
+        network.attn_pool = None
+        network.fc_norm = nn.Identity()
         self.network = network
 
     def forward(self, x: Tensor) -> Tensor:
@@ -42,7 +44,8 @@ class _PooledFirst(nn.Module):
 
     def __init__(self, network: Any) -> None:
         super().__init__()
-        self.block, self.norm = network.blocks[-1], network.norm
+        self.block = network.blocks[-1]
+        self.norm = network.norm
         self.attention, self.pooled_norm = network.attn_pool, network.fc_norm
         self.kind = network.global_pool
         self.skipped = 0 if network.pool_include_prefix else network.num_prefix_tokens
@@ -57,9 +60,13 @@ class _PooledFirst(nn.Module):
 
 
 def _transformer(network: Any) -> Trunk:
-    blocks, norm, prefix = list(network.blocks), network.norm, network.num_prefix_tokens
+    blocks = list(network.blocks)
+    norm = network.norm
+    prefix = network.num_prefix_tokens
     if network.global_pool != "token":
-        blocks[-1], norm, prefix = _PooledFirst(network), nn.Identity(), prefix + 1
+        blocks[-1] = _PooledFirst(network)
+        norm = nn.Identity()
+        prefix = prefix + 1
     patches = network.patch_embed.num_patches
     trunk = TransformerTrunk(_Embedding(network), blocks, norm, network.embed_dim, patches + prefix)
     trunk.prefix = prefix
@@ -81,7 +88,8 @@ def _features_of(network: nn.Module, images: Tensor) -> Tensor:
 @torch.no_grad()
 def _chain(network: nn.Module, images: Tensor, features: Tensor) -> Trunk | None:
     """Most networks just apply their parts in order, and keep their blocks in one Sequential. None for any other."""
-    parts, states = list(network.children()), [images]
+    parts = list(network.children())
+    states = [images]
     try:
         for part in parts:
             states.append(part(states[-1]))
@@ -93,14 +101,17 @@ def _chain(network: nn.Module, images: Tensor, features: Tensor) -> Trunk | None
     ends = ends or [place for place, state in enumerate(states) if place and _positions(state, width)][:1]
     if not (is_a_chain and ends):
         return None
-    body, pooling = parts[: ends[-1]], nn.Sequential(*parts[ends[-1] :])
+    body = parts[: ends[-1]]
+    pooling = nn.Sequential(*parts[ends[-1] :])
     stacks = [part for part in body if isinstance(part, nn.Sequential)]
     stack = max(stacks, key=lambda part: sum(p.numel() for p in part.parameters()), default=None)
     if stack is None:
-        stem, blocks = nn.Sequential(), [nn.Sequential(*body)]
+        stem = nn.Sequential()
+        blocks = [nn.Sequential(*body)]
     else:
         place = body.index(stack)
-        stem, blocks = nn.Sequential(*body[:place]), [*stack[:-1], nn.Sequential(stack[-1], *body[place + 1 :])]
+        stem = nn.Sequential(*body[:place])
+        blocks = [*stack[:-1], nn.Sequential(stack[-1], *body[place + 1 :])]
     last = states[ends[-1]]
     channels_first = last.ndim == 4 and last.shape[1] == width
     return ChainTrunk(stem, list(blocks), pooling, width, _positions(last, width), channels_first)

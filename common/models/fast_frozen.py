@@ -30,7 +30,9 @@ class FastFrozen:
             precision = "bf16" if has_fast_bfloat16(device) else "fp32"
         if precision == "fp32" and not (device.type == "cpu" and torch.backends.mkldnn.is_available()):
             precision = "plain"
-        self.precision, self._backbone, self._device = precision, backbone, device
+        self.precision = precision
+        self._backbone = backbone
+        self._device = device
         rounding = arithmetic(device) + ("" if precision == "plain" else f"-{precision}")
         self.fingerprint = f"{backbone.fingerprint}-{rounding}"
         self._blocks = backbone.frozen if precision == "plain" else copy.deepcopy(backbone.frozen)

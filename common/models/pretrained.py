@@ -57,7 +57,8 @@ def fitting_size(backbone: str, size: int) -> int:
     if backbone not in ALIASES and "/" not in name and (fixed := fixed_size(name)):
         return fixed
     stated = re.search(r'"patch_size":\s*(\d+)', described) or re.search(r"(?:patch|vit[sbl])(\d+)", described)
-    patch = int(stated[1]) if stated else 14 if "dinov2" in described else 1
+    usual = 14 if "dinov2" in described else 1
+    patch = int(stated[1]) if stated else usual
     return patch * max(1, round(size / patch))
 
 
@@ -98,7 +99,9 @@ def read(backbone: str) -> tuple[Architecture, dict[str, Tensor]]:
 
 
 def _timm_architecture(config: dict[str, Any]) -> Architecture:
-    name, arguments, stated = config["architecture"], config.get("model_args", {}), config.get("pretrained_cfg", {})
+    name = config["architecture"]
+    arguments = config.get("model_args", {})
+    stated = config.get("pretrained_cfg", {})
     if stated.get("fixed_input_size") and not is_resizable(name):
         arguments = arguments | {"img_size": stated["input_size"][-1]}
     return Architecture(name=name, arguments=arguments, **{key: stated[key] for key in stated.keys() & {"mean", "std"}})

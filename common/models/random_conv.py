@@ -29,7 +29,8 @@ class RandomConv(nn.Module):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.mirror, self.width = settings.mirror, 8 * settings.backbone_width
+        self.mirror = settings.mirror
+        self.width = 8 * settings.backbone_width
         offsets = torch.arange(-2.0, 3.0, dtype=torch.float64)
         angles = torch.arange(_ORIENTATIONS, dtype=torch.float64)[:, None, None, None] * math.pi / _ORIENTATIONS
         bell = torch.exp(-(offsets[:, None] ** 2 + offsets**2) / (2 * 0.7**2))

@@ -31,9 +31,11 @@ class BasicBlock(nn.Module):
 def resnet10(width: int, image_size: int) -> Trunk:
     """At width 64, a 32 px image gives 512×4×4 and a 224 px image gives 512×7×7."""
     if image_size <= SMALL:
-        stem, stride = nn.Sequential(_convolution(3, width, 3, 1), nn.ReLU(inplace=True)), 8
+        stem = nn.Sequential(_convolution(3, width, 3, 1), nn.ReLU(inplace=True))
+        stride = 8
     else:
-        stem, stride = nn.Sequential(_convolution(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)), 32
+        stem = nn.Sequential(_convolution(3, width, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
+        stride = 32
     blocks: list[nn.Module] = [BasicBlock(width, width, 1)]
     blocks += [BasicBlock(width * scale, width * scale * 2, 2) for scale in (1, 2, 4)]
     return Trunk(stem, blocks, nn.Identity(), 8 * width, math.ceil(image_size / stride) ** 2)

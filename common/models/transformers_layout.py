@@ -79,6 +79,7 @@ def with_timm_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     for kind in ("weight", "bias"):
         if (joined := renamed.pop(f"attn_pool.in_proj_{kind}", None)) is not None:
             width = len(joined) // 3
-            renamed[f"attn_pool.q.{kind}"], renamed[f"attn_pool.kv.{kind}"] = joined[:width], joined[width:]
+            renamed[f"attn_pool.q.{kind}"] = joined[:width]
+            renamed[f"attn_pool.kv.{kind}"] = joined[width:]
     renamed["pos_embed"] = renamed["pos_embed"].reshape(1, -1, renamed["pos_embed"].shape[-1])
     return renamed

@@ -24,7 +24,9 @@ class Trunk(nn.Module):
 
     def __init__(self, stem: nn.Module, blocks: list[nn.Module], norm: nn.Module, width: int, n_tokens: int) -> None:
         super().__init__()
-        self.stem, self.blocks, self.norm = stem, nn.ModuleList(blocks), norm
+        self.stem = stem
+        self.blocks = nn.ModuleList(blocks)
+        self.norm = norm
         self.width, self.n_tokens = width, n_tokens
         self.frozen_blocks = 0
 

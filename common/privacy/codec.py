@@ -15,7 +15,9 @@ class OutOfRangeError(ValueError):
 
 def _scale(tensor: Tensor) -> int:
     """The closed-form sums are multiples of 2⁻³², so they stay exact. Weights get more range instead."""
-    return 2**32 if tensor.dtype == torch.float64 else 2**28 if tensor.is_floating_point() else 1
+    if not tensor.is_floating_point():
+        return 1
+    return 2**32 if tensor.dtype == torch.float64 else 2**28
 
 
 def _in_order(records: Mapping[str, Tensors]) -> Iterator[tuple[str, str, Tensor]]:
@@ -28,7 +30,8 @@ def length_of(records: Mapping[str, Tensors]) -> int:
 
 def encode(records: Mapping[str, Tensors], shares: Mapping[str, int], clients: int) -> np.ndarray:
     """Each record counts its share of times, by default once. The last number is the sum of the others, as a check."""
-    vector, start = np.empty(length_of(records), dtype=np.int64), 0
+    vector = np.empty(length_of(records), dtype=np.int64)
+    start = 0
     for record, name, tensor in _in_order(records):
         values = tensor.detach().to("cpu", torch.float64, copy=True).flatten()
         values.mul_(shares.get(record, 1) * _scale(tensor)).round_()

@@ -67,12 +67,16 @@ def add_pair_mask(vector: np.ndarray, seed: bytes, theirs: bytes, model: bytes, 
 def _add_stream(vector: np.ndarray, key: bytes, sign: int) -> None:
     """AES in counter mode. Each key makes one stream."""
     stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
-    zeros, buffer = bytes(8 * _CHUNK), bytearray(8 * _CHUNK + 15)
+    zeros = bytes(8 * _CHUNK)
+    buffer = bytearray(8 * _CHUNK + 15)
     mask = np.frombuffer(buffer, dtype="<u8", count=_CHUNK)
     for start in range(0, len(vector), _CHUNK):
         stream.update_into(zeros, buffer)
         part = vector[start : start + _CHUNK]
-        (np.add if sign > 0 else np.subtract)(part, mask[: len(part)], out=part)
+        if sign > 0:
+            part += mask[: len(part)]
+        else:
+            part -= mask[: len(part)]
 
 
 def digest_of(records: Mapping[str, Tensors]) -> bytes:

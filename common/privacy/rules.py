@@ -80,7 +80,8 @@ def as_results(settings: Settings) -> dict[str, Any]:
 
 
 def _statement(settings: Settings) -> list[str]:
-    lines, outside = [], ["each site's domain and class names, its counts of images and the hash of its data"]
+    lines = []
+    outside = ["each site's domain and class names, its counts of images and the hash of its data"]
     if settings.secure_aggregation:
         lines.append(f"Secure aggregation: the server learned only sums over {settings.min_group} or more clients.")
         outside += [f"each client's {name}, which went unmasked" for name in settings.clear]
@@ -92,7 +93,8 @@ def _statement(settings: Settings) -> list[str]:
         if settings.secure_aggregation:
             lines.append("The clients shared the noise, so this ε holds only if none reveals its share to the server.")
         outside.append("the scores and the images that were scored")
-    outside += [f"all that the target {name} sends" for name in filter(None, [settings.target])]
+    if settings.target:
+        outside.append(f"all that the target {settings.target} sends")
     if lines and not settings.deployed:
         outside.append("this simulation's run folder, which holds the clients' own state")
     return [*lines, f"Outside this guarantee: {'; '.join(outside)}."] if lines else []

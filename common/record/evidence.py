@@ -33,7 +33,8 @@ class Evidence(BaseModel):
 
     def _shares(self) -> str:
         """Of the classes that moved most."""
-        before, after = self.shares_before or self.shares_after, self.shares_after
+        before = self.shares_before or self.shares_after
+        after = self.shares_after
         names = sorted(after, key=lambda name: -abs(after[name] - before[name]))[:_MOST_CLASSES]
         earlier = {name: f"{before[name]:.0f} to " if self.shares_before else "" for name in names}
         parts = [f"{shown(name)} {earlier[name]}{after[name]:.0f}" for name in after if name in names]

@@ -35,7 +35,9 @@ def holds_predictions(path: Path) -> bool:
 
 def as_csv(predictions: Iterable[Prediction], more: Mapping[str, Sequence[object]] | None = None) -> bytes:
     """The prefix of a path keeps it a valid path. `more` are further columns, by their titles."""
-    writer, columns = csv.writer(buffer := io.StringIO()), more or {}
+    columns = more or {}
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
     writer.writerow([*Prediction._fields, *columns])
     for row, (path, label, confidence) in enumerate(predictions):
         further = [column[row] for column in columns.values()]

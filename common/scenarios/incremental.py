@@ -26,7 +26,8 @@ def incremental_figures(steps: Sequence[Step]) -> dict[str, float | None]:
     earlier = [step.domain for step in steps[:-1] if step.domain in final]
     drops = [max(step.per_domain.get(name, 0) for step in steps) - final[name] for name in earlier]
     pooled = [step.pooled_accuracy for step in steps]
-    forgetting = fmean(drops) if drops else 0.0 if len(steps) == 1 else None
+    without_drops = 0.0 if len(steps) == 1 else None
+    forgetting = fmean(drops) if drops else without_drops
     return {"avg": fmean(pooled), "last": pooled[-1], "forgetting": forgetting}
 
 

@@ -41,7 +41,8 @@ class SupervisedScenario(Scenario):
     trial = {"domains": ("plain", "slanted"), "rounds": 3}
 
     def _steps(self, settings: Settings, scores: list[Accuracy]) -> list[Step]:
-        tasks, steps = self.as_methods_see(settings).domains, []
+        tasks = self.as_methods_see(settings).domains
+        steps = []
         for place, score in enumerate(scores):
             mean = fmean(score.per_domain.values()) if score.per_domain else None
             domain = tasks[place if score.task is None else score.task]

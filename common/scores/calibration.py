@@ -51,7 +51,8 @@ def fit_two_classes(counts: Counts, positive: int, sensitivity: float | None) ->
 
     others, own = counts.ranks[positive]
     used = np.flatnonzero(others + own)
-    odds, images = odds_at(used + 0.5, 2, len(own)), (others + own)[used]
+    odds = odds_at(used + 0.5, 2, len(own))
+    images = (others + own)[used]
     # Platt's soft targets keep the fit finite when the classes are separable.
     hits = own[used] * (own.sum() + 1) / (own.sum() + 2) + others[used] / (others.sum() + 2)
 

@@ -16,7 +16,8 @@ _REACH = 4.5  # of the bins, in asinh of the log-odds: that is, log-odds up to Â
 
 def shapes(classes: int) -> dict[str, tuple[int, ...]]:
     """With more classes there are fewer bins. The error in each class's AUC then averages out."""
-    fine, coarse = max(1024, 2**17 // classes), max(16, 256 // classes)
+    fine = max(1024, 2**17 // classes)
+    coarse = max(16, 256 // classes)
     return {
         "confusion": (classes, classes),
         "groups": (classes + 1,),
@@ -57,6 +58,10 @@ class Counts:
         )
 
 
+def add_to(totals: dict[str, Counts], name: str, counts: Counts) -> None:
+    totals[name] = totals[name] + counts if name in totals else counts
+
+
 def count(probabilities: np.ndarray, predicted: np.ndarray, labels: np.ndarray, units: np.ndarray) -> Counts:
     """`units` names each image's group by a number, which also seeds the weights of that group in the resamples.
 
@@ -72,7 +77,8 @@ def count(probabilities: np.ndarray, predicted: np.ndarray, labels: np.ndarray, 
     def cells(bins: int) -> np.ndarray:
         return (side * bins + bin_of(odds, classes, bins)).ravel()
 
-    fine, coarse = shape["ranks"][-1], shape["resampled_ranks"][-1]
+    fine = shape["ranks"][-1]
+    coarse = shape["resampled_ranks"][-1]
     ranked = _tally(cells(coarse), np.repeat(np.arange(images), classes), classes * 2 * coarse, weights)
     right = np.flatnonzero(predicted == labels)
     pairs = np.unique(np.stack([labels, member]), axis=1)

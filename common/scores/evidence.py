@@ -44,7 +44,9 @@ def observe(features: Tensor, before: Tensor | None, after: Tensor, classes: int
 
 
 def evidence_of(record: Tensors, classes: Sequence[str]) -> Evidence:
-    images, has_summary, has_start = int(record["after"].sum()), record["distance"] >= 0, record["changed"] >= 0
+    images = int(record["after"].sum())
+    has_summary = record["distance"] >= 0
+    has_start = record["changed"] >= 0
 
     def shares(counts: Tensor) -> dict[str, float]:
         return dict(zip(classes, (100 * counts.double() / images).tolist(), strict=True))

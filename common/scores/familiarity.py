@@ -13,11 +13,13 @@ _SHRINKAGE = 0.1  # of the mean variance; it is added in every direction
 class Familiarity:
     def __init__(self, summary: Tensors) -> None:
         statistics = Statistics.weighted({name: tensor.cpu() for name, tensor in summary.items()})
-        count, width = float(statistics.counts.sum()), len(statistics.gram)
+        count = float(statistics.counts.sum())
+        width = len(statistics.gram)
         values, vectors = torch.linalg.eigh(statistics.scatter)
         values = values.clamp(min=0)
         shrunk = values + _SHRINKAGE * count * statistics.variance / width
-        self._mean, self._whitening = statistics.mean, vectors / shrunk.sqrt()
+        self._mean = statistics.mean
+        self._whitening = vectors / shrunk.sqrt()
         # A training image lies closer than a new one of its kind, as it is in the sums. Leaving it out undoes that.
         leverage = float((values / shrunk).sum()) / count
         self._usual = max(leverage / (1 - leverage), 1e-12)

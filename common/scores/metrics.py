@@ -39,9 +39,12 @@ def evaluation_of(
 
 
 def scores_of(counts: Counts, classes: Sequence[str]) -> Scores:
-    confusion, found = counts.confusion, estimates(counts)
-    own, right = confusion.sum(1), confusion.diagonal()
-    others, false_alarms = counts.images - own, confusion.sum(0) - right
+    confusion = counts.confusion
+    found = estimates(counts)
+    own = confusion.sum(1)
+    right = confusion.diagonal()
+    others = counts.images - own
+    false_alarms = confusion.sum(0) - right
 
     def by_class(part: np.ndarray, whole: np.ndarray) -> dict[str, float | None]:
         return {name: 100 * int(p) / int(w) if w else None for name, p, w in zip(classes, part, whole, strict=True)}
@@ -63,7 +66,9 @@ def scores_of(counts: Counts, classes: Sequence[str]) -> Scores:
 
 def estimates(counts: Counts) -> dict[str, Estimate]:
     """Classes without images are left out of the means. With only one class there is no AUC."""
-    own, right, groups = counts.confusion.sum(1), counts.confusion.diagonal(), int(counts.groups[-1])
+    own = counts.confusion.sum(1)
+    right = counts.confusion.diagonal()
+    groups = int(counts.groups[-1])
     present = own > 0
     resampled_own = counts.resampled_ranks[:, :, 1].sum(2)
     per_class = present.sum() ** 2 / (1 / counts.groups[:-1][present]).sum()
@@ -88,7 +93,8 @@ def estimates(counts: Counts) -> dict[str, Estimate]:
 
 def _pairs_in_order(ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of the pairs of a class's own image and another: those where its own ranks higher, with ties as half; and all."""
-    others, own = ranks[..., 0, :].astype(np.float64), ranks[..., 1, :]
+    others = ranks[..., 0, :].astype(np.float64)
+    own = ranks[..., 1, :]
     return (own * (others.cumsum(-1) - others / 2)).sum(-1), own.sum(-1) * others.sum(-1)
 
 
@@ -106,21 +112,26 @@ def _interval(estimate: Estimate, scale: float) -> Interval | None:
     """Wilson's interval, for as many independent trials as would give the resamples' spread."""
     if estimate.groups < 2:
         return None
-    value, margin = estimate.value, _margin(estimate.moves, estimate.groups)
+    value = estimate.value
+    margin = _margin(estimate.moves, estimate.groups)
     if margin > 1e-12 and 0 < value < 1:
         width = margin**2 / (value * (1 - value))  # t² / trials
     else:
         width = stdtrit(estimate.groups - 1, 0.975) ** 2 / estimate.least_size
-    centre, half = (value + width / 2) / (1 + width), math.sqrt(width * (value * (1 - value) + width / 4)) / (1 + width)
+    centre = (value + width / 2) / (1 + width)
+    half = math.sqrt(width * (value * (1 - value) + width / 4)) / (1 + width)
     return scale * max(0.0, min(value, centre - half)), scale * min(1.0, max(value, centre + half))
 
 
 def differences(first: Counts, second: Counts) -> dict[str, dict[str, object] | None]:
     """The first model's figures minus the second's on the same images, each with its 95% interval."""
-    ours, theirs = estimates(first), estimates(second)
+    ours = estimates(first)
+    theirs = estimates(second)
     found: dict[str, dict[str, object] | None] = dict.fromkeys(_SCALES)
     for name in ours.keys() & theirs.keys():
-        gap, groups, scale = ours[name].value - theirs[name].value, ours[name].groups, _SCALES[name]
+        gap = ours[name].value - theirs[name].value
+        groups = ours[name].groups
+        scale = _SCALES[name]
         margin = _margin(ours[name].moves - theirs[name].moves, groups) if groups > 1 else None
         interval = None if margin is None else [scale * (gap - margin), scale * (gap + margin)]
         found[name] = {"difference": scale * gap, "interval": interval}

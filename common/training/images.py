@@ -48,7 +48,10 @@ class Images:
         # Under differential privacy: each image's part of what is protected. The images of a group add up to one.
         self.shares = shares
         self._balanced = balanced
-        self._load, self._count, self.labels, self._ahead = load, count, labels, ahead
+        self._load = load
+        self._count = count
+        self.labels = labels
+        self._ahead = ahead
 
     def __len__(self) -> int:
         return self._count
@@ -73,10 +76,10 @@ class Images:
         steps = len(self) // batch_size + (len(self) % batch_size > 1)
         steps = min(steps, steps_per_epoch or steps)
         for epoch in range(epochs):
-            for step, (index, following) in enumerate(
-                _with_next(_batches(self._epoch()[: steps * batch_size], batch_size))
-            ):
-                yield self._batch(index, following, True, epoch, (epoch * steps + step) / (epochs * steps))
+            batches = _batches(self._epoch()[: steps * batch_size], batch_size)
+            for step, (index, following) in enumerate(_with_next(batches)):
+                progress = (epoch * steps + step) / (epochs * steps)
+                yield self._batch(index, following, True, epoch, progress)
 
     def in_order(self, batch_size: int = 64) -> Iterator[Batch]:
         """Every image once, not augmented."""
@@ -109,9 +112,8 @@ class Images:
         x = self._load(index, augmented)
         if following is not None:
             self._ahead(following)
-        return Batch(
-            x, index, None if self.labels is None else to_device(self.labels[index], x.device), epoch, progress
-        )
+        labels = None if self.labels is None else to_device(self.labels[index], x.device)
+        return Batch(x, index, labels, epoch, progress)
 
 
 def _batches(order: Tensor, size: int) -> Iterator[Tensor]:

@@ -9,7 +9,8 @@ _BLOCK = 1024
 
 def nearest(features: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """For each row, the centred cosines to its `count` nearest other rows, and their places."""
-    points, found = F.normalize(features - features.mean(0), dim=1).float(), []
+    points = F.normalize(features - features.mean(0), dim=1).float()
+    found = []
     for start in range(0, len(points), _BLOCK):
         similarity = points[start : start + _BLOCK] @ points.T
         similarity.diagonal(start).fill_(-torch.inf)

@@ -27,10 +27,9 @@ def random_crop(pixels: Tensor, size: int, flip: bool) -> Tensor:
     rows, columns = torch.randint(side - size + 1, (2, count, 1)) + torch.arange(size)
     if flip:
         columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
-    rows, columns = to_device(
-        torch.stack([(rows + side * torch.arange(count)[:, None]) * side, columns]), pixels.device
-    )
-    places = rows[:, :, None] + columns[:, None, :]  # One index is several times faster than three.
+    starts = (rows + side * torch.arange(count)[:, None]) * side  # of each row, among all the batch's pixels
+    starts, columns = to_device(torch.stack([starts, columns]), pixels.device)
+    places = starts[:, :, None] + columns[:, None, :]  # One index is several times faster than three.
     return pixels.reshape(-1, 3).index_select(0, places.flatten()).view(count, size, size, 3)
 
 

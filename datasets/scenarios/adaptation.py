@@ -51,9 +51,11 @@ class AdaptationDealer(Dealer):
     def _splits(self, domains: dict[str, Domain], is_target: bool) -> dict[str, Split]:
         if is_target:
             return {name: _of_the_target(domain) for name, domain in domains.items()}
-        splitter, splits = Splitter(self.settings), {}
+        splitter = Splitter(self.settings)
+        splits = {}
         for name, domain in domains.items():
-            train, own = np.flatnonzero(domain.train), np.flatnonzero(domain.validation)
+            train = np.flatnonzero(domain.train)
+            own = np.flatnonzero(domain.validation)
             train, calibration = splitter.calibration_split(name, domain, train, own)
             splits[name] = Split(train, train[:0], calibration)
         return splits

@@ -27,7 +27,8 @@ class CrossSiloDealer(Dealer):
     def populate(self, corpus: Corpus) -> dict[str, Holdings]:
         clients: dict[str, dict[str, Split]] = {}
         for name, domain in corpus.domains.items():
-            splits, client = self.offer(name, {name: domain}), name
+            splits = self.offer(name, {name: domain})
+            client = name
             if not is_held_out(self.settings, name, name):
                 require_enough(name, len(splits[name].train))
                 client = POOL if self.settings.pooled else name
@@ -45,7 +46,8 @@ class CrossSiloDealer(Dealer):
 
     def offer(self, site: str, domains: dict[str, Domain]) -> dict[str, Split]:
         """With `folds`, a site that is held out is scored on the same fold as it would be otherwise."""
-        splitter, splits = Splitter(self.settings), {}
+        splitter = Splitter(self.settings)
+        splits = {}
         for name, domain in sorted(domains.items()):
             if is_held_out(self.settings, site, name):
                 scored = splitter.test_split(name, domain)[1] if self.settings.folds else np.arange(len(domain.labels))

@@ -30,10 +30,11 @@ class IncrementalDealer(Dealer):
         settings, order = self.settings, self.settings.domains
         domains = {agreed: domain for name, domain in domains.items() if (agreed := match_domain(name, order))}
         rows = self.offer(site, domains)
-        new = {name for name in domains if name not in settings.earlier_domains and len(rows[name][0])}
-        train = [{name: rows[name][0] for name in names} for names in trained_on(order, new, settings.retain)]
-        tested = [name for name in order if name in rows and len(rows[name][1])]
-        scored = [{name: rows[name][1] for name in tested if name in order[: task + 1]} for task in range(len(order))]
+        new = {name for name in domains if name not in settings.earlier_domains and len(rows[name].train)}
+        train = [{name: rows[name].train for name in names} for names in trained_on(order, new, settings.retain)]
+        tested = rows_for("scored", rows)
+        so_far = [order[: task + 1] for task in range(len(order))]
+        scored = [{name: tested[name] for name in names if name in tested} for names in so_far]
         return domains, Holdings(train, scored, rows_for("calibration", rows))
 
     def class_tasks(self, corpus: Corpus) -> tuple[int, ...]:
@@ -51,7 +52,8 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
     """
     population: dict[str, Holdings] = {}
     for task, name in enumerate(corpus.order):
-        rng, existing = generator(settings.seed, "clients", task), list(population)
+        rng = generator(settings.seed, "clients", task)
+        existing = list(population)
         moving = rng.permutation(len(existing))[: math.floor(round(settings.transition * len(existing), 9))]
         added = settings.new_clients if task else settings.clients
         domain = corpus.domains.get(name)
@@ -82,9 +84,8 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
         for client, rows, test in zip(receivers, shards, tests, strict=True):
             holdings = population[client]
             earlier = holdings.train[task]
-            holdings.train[task] = {kept: earlier[kept] for kept in retained(list(earlier), settings.retain)} | {
-                name: rows
-            }
+            kept = {old: earlier[old] for old in retained(list(earlier), settings.retain)}
+            holdings.train[task] = kept | {name: rows}
             if len(test):
                 holdings.scored[task] = {**holdings.scored[task], name: np.sort(test)}
     return population
@@ -97,7 +98,8 @@ def _even_parts(rows: np.ndarray, domain: Domain, count: int, rng: np.random.Gen
 
 
 def _cut_by_lot(lots: np.ndarray, split: Split, shares: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    owner, receivers = np.searchsorted(shares.cumsum()[:-1], lots), range(len(shares))
+    owner = np.searchsorted(shares.cumsum()[:-1], lots)
+    receivers = range(len(shares))
     shards = [split.train[owner[split.train] == receiver] for receiver in receivers]
     return shards, [split.scored[owner[split.scored] == receiver] for receiver in receivers]
 

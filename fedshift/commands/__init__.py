@@ -1,1 +1,1 @@
-"""The subcommands that have subcommands of their own. Each imports what it needs only when it runs."""
+"""The subcommands. Each imports what it needs only when it runs."""

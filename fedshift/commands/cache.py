@@ -14,6 +14,7 @@ _HOLDS = {
     "demo": "the demo's images",
     "extracted": "images from Parquet and other files",
     "frozen": "output of frozen blocks",
+    "objects": "images that Python code passed in",
     "pixels": "decoded images",
 }
 

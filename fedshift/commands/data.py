@@ -65,7 +65,8 @@ def check(
 def _show(report: dict[str, Any], passed_over: str) -> None:
     from fedshift.terminal import plain_console, print_table
 
-    console, domains = plain_console(), report["domains"]
+    console = plain_console()
+    domains = report["domains"]
 
     def say(text: str) -> None:
         console.print(shown_lines(text), soft_wrap=True)
@@ -146,7 +147,8 @@ def download(
 
     if name not in PUBLICATIONS:
         raise UserError(f"There is nothing to download under the name '{name}'. {suggest(name, PUBLICATIONS)}")
-    publication, folder = PUBLICATIONS[name], out or Path("data", name)
+    publication = PUBLICATIONS[name]
+    folder = out or Path("data", name)
     print(f"{name}\nCredit: {publication.credit}\nTerms: {publication.terms}\nBy using it you accept these terms.\n")
     remotes = publication.files()
     for remote in remotes:

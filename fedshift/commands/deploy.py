@@ -129,10 +129,12 @@ def check(
     from fedshift.deploy.check import check_site
     from fedshift.terminal import plain_console
 
-    console, problems = plain_console(), 0
+    console = plain_console()
+    problems = 0
     for verdict, topic, found in check_site(bundle.resolve(), data.resolve(), state.resolve()):
         console.print(f"{verdict:<8} {topic:<12} {found}".replace("\n", "\n" + " " * 22), soft_wrap=True)
-        problems += verdict == "problem"
+        if verdict == "problem":
+            problems += 1
     console.print(f"\n{problems} problem(s) must be mended first." if problems else "\nThe site is ready.")
     return 2 if problems else 0
 
@@ -144,7 +146,8 @@ def status(bundle: ServerBundle, as_json: Annotated[bool, typer.Option("--json",
     from fedshift.deploy.status import as_lines, read_status
 
     found = read_status(bundle)
-    for line in [json.dumps(found, indent=2)] if as_json else as_lines(found):
+    lines = [json.dumps(found, indent=2)] if as_json else as_lines(found)
+    for line in lines:
         print(line)
 
 

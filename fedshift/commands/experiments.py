@@ -33,7 +33,8 @@ def sweep(
     from fedshift.sweep import read_sweep, run_sweep, state_of
 
     overrides = options.request_of(None, assignments, None, False, data=data).layers[-1]
-    cells, out = read_sweep(file.expanduser().absolute(), overrides), out.expanduser().absolute()
+    cells = read_sweep(file.expanduser().absolute(), overrides)
+    out = out.expanduser().absolute()
     if dry_run:
         print("\n".join(f"{state_of(cell, out / cell.name):<9}{cell.name}" for cell in cells))
         return 0
@@ -63,7 +64,8 @@ def report(
     if page:
         options.prepare_device(device)
     benchmarks, notes = collect(folders)
-    print(*(f"Warning: {note}\n" for note in notes), sep="", end="", file=sys.stderr)
+    for note in notes:
+        print(f"Warning: {note}", file=sys.stderr)
     made = list(map(tables.table_of, benchmarks))
     if form == Format.csv:
         print(tables.as_csv(made), end="")

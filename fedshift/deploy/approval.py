@@ -35,7 +35,8 @@ def vet(archive: bytes, bundle: Path, state: Path) -> Path:
         if len(members) > _MOST_FILES or any(member.file_size > _LARGEST_FILE for member in members):
             raise UserError("it is strict, and the run brings more than a method's file")
         for member in members:
-            name, content = member.filename, zipped.read(member)
+            name = member.filename
+            content = zipped.read(member)
             if name in _DESCRIPTIONS or SHIMS.get(name) == content:
                 continue
             digest = hashlib.sha256(content).hexdigest()

@@ -21,7 +21,8 @@ def pack_backbone(folder: Path, backbone: str) -> list[Path]:
     if not is_pretrained(backbone):
         raise UserError(f"{backbone} has no pretrained weights, so every machine makes it itself.")
     backbone = normalise({"backbone": backbone}, Path.cwd())["backbone"]
-    source, name = pretrained.locate(backbone), pretrained.folder_name(backbone)
+    source = pretrained.locate(backbone)
+    name = pretrained.folder_name(backbone)
     copies = [bundle / BACKBONES / name for bundle in (folder / "server", *sites) if bundle.is_dir()]
     for copy in copies:
         copy.mkdir(parents=True, exist_ok=True)

@@ -31,7 +31,8 @@ def create(folder: Path, host: str, port: int, sites: Sequence[str], strict: boo
     _check_names(sites, taken=[])
     if folder.exists() and not (folder.is_dir() and not any(path.is_file() for path in folder.rglob("*"))):
         raise UserError(f"{folder} is not an empty folder. To change its sites, use `fedshift deploy add` or `revoke`.")
-    authority, server = folder / "authority", folder / "server"
+    authority = folder / "authority"
+    server = folder / "server"
     _make_private(authority)
     _make_private(server)
     (server / "sites").mkdir(0o700, exist_ok=True)
@@ -46,7 +47,8 @@ def create(folder: Path, host: str, port: int, sites: Sequence[str], strict: boo
 
 def add(folder: Path, name: str, public_key: Path | None = None) -> Path:
     """Enrol a site, and return its bundle. With its own `public_key`, its private key never leaves it."""
-    server, bundle = folder / "server", folder / "sites" / name
+    server = folder / "server"
+    bundle = folder / "sites" / name
     described = read_bundle(server / SERVER_FILE)
     _check_names([name], taken=list(enrolled(server)))
     if bundle.exists() and any(path.is_file() for path in bundle.rglob("*")):
@@ -85,7 +87,8 @@ def revoke(folder: Path, name: str) -> None:
     server = folder if (folder / SERVER_FILE).exists() else folder / "server"
     if name not in (keys := enrolled(server)):
         raise UserError(f"There is no site '{name}'. {suggest(name, keys)}")
-    (revoked := server / "revoked").mkdir(exist_ok=True)
+    revoked = server / "revoked"
+    revoked.mkdir(exist_ok=True)
     keys[name].rename(revoked / f"{name}.{len(list(revoked.iterdir())) + 1}.pub")
 
 

@@ -90,7 +90,8 @@ def _welcome(answer: Answer) -> Iterator[Finding]:
         yield Finding("warning", "version", "The server runs an older fedshift. Ask the operator to upgrade it.")
         return
     yield Finding("ok", "key", "The server knows it.")
-    ours, theirs = Software.own().version, answer.software.version
+    ours = Software.own().version
+    theirs = answer.software.version
     if problem := answer.version_problem():
         yield Finding("problem", "version", problem)
     elif ours != theirs:
@@ -122,7 +123,8 @@ def _disk(state: Path, images: int) -> Finding:
     existing = next(folder for folder in (state, *state.parents) if folder.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         return Finding("problem", "disk", f"Cannot write to {existing}. Give --state a folder that this user owns.")
-    free, needed = shutil.disk_usage(existing).free, _BYTES_FOR_MODELS + images * _BYTES_PER_IMAGE
+    free = shutil.disk_usage(existing).free
+    needed = _BYTES_FOR_MODELS + images * _BYTES_PER_IMAGE
     text = f"{_size(free)} is free for {state}. A run at 224 px needs about {_size(needed)}."
     if free < needed:
         return Finding("problem" if free < _BYTES_FOR_MODELS / 10 else "warning", "disk", f"{text} Make room there.")

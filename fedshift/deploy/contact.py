@@ -92,7 +92,8 @@ class Contact:
         return f"through the proxy {address}"
 
     def explain(self, error: httpx.HTTPError) -> RunError:
-        where, cause = f"{self._bundle.server} {self.way()}", str(error) or type(error).__name__
+        where = f"{self._bundle.server} {self.way()}"
+        cause = str(error) or type(error).__name__
         if "CERTIFICATE_VERIFY_FAILED" in cause:
             return CertificateError(
                 f"The certificate of {where} is not accepted: {cause}. {_certificate_advice(cause)}"

@@ -42,7 +42,8 @@ def unfinished(client: Control) -> list[Submission]:
     found = []
     for run in client.unfinished_runs():
         if run.config.keys() >= {"request", "outcome"}:
-            folder, scratch = Request.from_json(run.config["request"]).out, Path(run.config["outcome"]).parent
+            folder = Request.from_json(run.config["request"]).out
+            scratch = Path(run.config["outcome"]).parent
             found.append(Submission(run.id, run.submitted, folder, scratch))
         else:
             found.append(Submission(run.id, run.submitted))

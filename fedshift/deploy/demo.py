@@ -14,8 +14,9 @@ def prepare_demo(folder: Path, host: str) -> None:
     """It runs at every start, and keeps what an earlier one made."""
     if (done := folder / "server" / "demo-is-ready").exists():
         return
-    for path in [path for path in folder.rglob("*") if path.is_file()] if (folder / "server" / _BEGUN).exists() else []:
-        path.unlink()  # An earlier start was interrupted.
+    if (folder / "server" / _BEGUN).exists():  # An earlier start was interrupted.
+        for path in [path for path in folder.rglob("*") if path.is_file()]:
+            path.unlink()
     images = demo_folder()
     create(folder, host, PORT, list(SITES), strict=True)
     (folder / "server" / _BEGUN).touch()

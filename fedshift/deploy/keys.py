@@ -25,7 +25,8 @@ def write_secret(path: Path, content: bytes) -> None:
 def issue_certificates(authority: Path, server: Path, host: str) -> None:
     """The server's certificate names loopback too, since the gateway and the operator reach it there."""
     authority_key, server_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    issuer, now = _name("fedshift deployment CA"), datetime.now(UTC)
+    issuer = _name("fedshift deployment CA")
+    now = datetime.now(UTC)
 
     def certificate(subject: x509.Name, key: ec.EllipticCurvePrivateKey, *more: x509.ExtensionType) -> bytes:
         is_authority = key is authority_key
@@ -35,7 +36,8 @@ def issue_certificates(authority: Path, server: Path, host: str) -> None:
         )
         for extension in (x509.BasicConstraints(is_authority, 0 if is_authority else None), x509.KeyUsage(**usage)):
             builder = builder.add_extension(extension, critical=True)
-        own, issuers = key.public_key(), authority_key.public_key()
+        own = key.public_key()
+        issuers = authority_key.public_key()
         ids = (
             x509.SubjectKeyIdentifier.from_public_key(own),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(issuers),

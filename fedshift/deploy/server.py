@@ -27,7 +27,8 @@ _START_WAIT = 180
 def run_server(bundle: Path, state: Path) -> NoReturn:
     """If the SuperLink or the gateway ends, so does this."""
     settings = read_bundle(bundle / SERVER_FILE)
-    port, control_port = settings["port"], settings["control-port"]
+    port = settings["port"]
+    control_port = settings["control-port"]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with ExitStack() as stack:
         stack.enter_context(service_state(bundle, state))
@@ -36,11 +37,13 @@ def run_server(bundle: Path, state: Path) -> NoReturn:
             raise UserError(f"Port {busy[0]} is in use. Free it, or change {bundle / SERVER_FILE}.")
         os.environ[NOTES_VARIABLE] = str(state / "notes")
         desk_port = stack.enter_context(open_desk(bundle, state / "notes"))
-        (scratch := state / "gateway").mkdir(exist_ok=True)
+        scratch = state / "gateway"
+        scratch.mkdir(exist_ok=True)
         (scratch / "nginx.conf").write_text(nginx_config(bundle, scratch, port, control_port, desk_port))
 
         def start(command: list[str]) -> subprocess.Popen[bytes]:
-            stack.callback(_stop, process := subprocess.Popen(command))
+            process = subprocess.Popen(command)
+            stack.callback(_stop, process)
             return process
 
         processes = {"SuperLink": start(_superlink_command(bundle, state, control_port))}
@@ -58,7 +61,8 @@ def run_server(bundle: Path, state: Path) -> NoReturn:
 
 
 def _await_superlink(bundle: Path, superlink: subprocess.Popen[bytes]) -> str:
-    started, deadline = datetime.now(UTC), time.monotonic() + _START_WAIT
+    started = datetime.now(UTC)
+    deadline = time.monotonic() + _START_WAIT
     while superlink.poll() is None:
         try:
             end_orphaned_runs(bundle, started)

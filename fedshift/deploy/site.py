@@ -78,7 +78,8 @@ class _Service:
         if marker.exists() and marker.read_text().isdigit():  # We crashed, and the SuperLink has not noticed yet.
             self._fleet.leave(int(marker.read_text()))
         self._join()
-        marker.write_text(str(node_id := self._fleet.node.node_id))
+        node_id = self._fleet.node.node_id
+        marker.write_text(str(node_id))
         _say(f"Connected to {self._bundle.server} {self._contact.way()}. SuperNode ID: {node_id}")
         in_touch = threading.Thread(target=self._keep_in_touch, daemon=True)
         in_touch.start()
@@ -148,7 +149,8 @@ class _Service:
             self._message, self._idle_for = announced.download.id, 0.0
             self._begin("receiving")
             message = self._fleet.receive(announced)
-            kind, started = message.metadata.message_type, time.monotonic()
+            kind = message.metadata.message_type
+            started = time.monotonic()
             reply = self._work_on(message)
             self._begin("sending its reply")
             self._fleet.send(reply)
@@ -193,7 +195,8 @@ class _Service:
         if run not in self._runs:
             self._end_finished_runs(at_once=True)  # They may hold the card's memory.
             app = self._fleet.app(run, self._node.as_config())
-            self._runs[run], self._spare = (app, self._spare), Worker()
+            self._runs[run] = (app, self._spare)
+            self._spare = Worker()
         return self._runs[run]
 
     def _end_finished_runs(self, at_once: bool = False) -> None:

@@ -54,7 +54,8 @@ class SiteBundle:
             ) from error
 
     def describe_policy(self) -> list[str]:
-        node, lines = self.node, self.node.describe()
+        node = self.node
+        lines = self.node.describe()
         if node.max_epsilon:
             spent = Releases(node.private_folder, node, "").spent()
             lines.append(

@@ -11,7 +11,8 @@ from fedshift.deploy.control import Submission, control, unfinished
 
 def read_status(bundle: Path) -> dict[str, Any]:
     with control(bundle) as client:
-        nodes, runs = sorted(client.nodes(), key=lambda node: node.name), unfinished(client)
+        nodes = sorted(client.nodes(), key=lambda node: node.name)
+        runs = unfinished(client)
     sites = {node.name: "never connected" if node.status == "registered" else node.status for node in nodes}
     return {"sites": sites, "runs": [_run_status(run) for run in runs]}
 

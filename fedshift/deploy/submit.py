@@ -43,11 +43,11 @@ def submit(bundle: Path, request: Request) -> None:
             resume = shlex.join(["fedshift", "deploy", "run", "--resume", "--out", str(job.out)])
             print(f"\nStopped. To go on: {resume}", file=sys.stderr)
             raise SystemExit(130) from None
-        status, _, reason = (outcome.read_text() if outcome.exists() else "1 The run crashed; see its log.").partition(
-            " "
-        )
+        if not outcome.exists():
+            raise RunError("The run crashed; see its log.")
+        status, _, reason = outcome.read_text().partition(" ")
     if status != "0":
-        raise (UserError if status == "2" else RunError)(reason)
+        raise UserError(reason) if status == "2" else RunError(reason)
     ConsoleObserver(lambda folder: None).conclude(job.out)
 
 

@@ -101,7 +101,8 @@ def _answer(messages: Connection) -> None:
     while True:
         app, message = messages.recv()
         try:
-            client_app, context = loaded = loaded or _load(app)
+            loaded = loaded or _load(app)
+            client_app, context = loaded
             reply = client_app(message, context)
         except UserError as error:
             print(f"Refused a run: {error}", flush=True)

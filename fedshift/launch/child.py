@@ -13,7 +13,8 @@ def start_run(
     settings: Mapping[str, Any], out: Path, resume: bool, scratch: Path, **streams: Any
 ) -> subprocess.Popen[str]:
     """Paths in `settings` must be absolute. `scratch` must last until the run has read them."""
-    (config := scratch / "settings.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
+    config = scratch / "settings.toml"
+    config.write_text(tomli_w.dumps(settings), encoding="utf-8")
     command = [sys.executable, "-P", "-m", "fedshift", "run", str(config), "--out", str(out), "--end-with-input"]
     return subprocess.Popen([*command, "--resume"] if resume else command, stdin=subprocess.PIPE, text=True, **streams)
 

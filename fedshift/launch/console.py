@@ -20,7 +20,8 @@ class ConsoleObserver(Observer):
 
     def __init__(self, on_start: Callable[[Path], object]) -> None:
         super().__init__()
-        self._on_start, self._console = on_start, plain_console()
+        self._on_start = on_start
+        self._console = plain_console()
         columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
         self._task = self._bar.add_task("starting", total=None)

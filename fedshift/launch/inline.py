@@ -25,7 +25,8 @@ class InlineGrid(DirectGrid):
         self._waiting: dict[str, Message] = {}
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        self._waiting |= (pushed := self._numbered(messages))
+        pushed = self._numbered(messages)
+        self._waiting |= pushed
         return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:

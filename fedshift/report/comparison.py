@@ -6,7 +6,7 @@ from fedshift.common.record.scores import Evaluation, Scores
 from fedshift.common.scores.verdict import warnings_about, with_interval
 
 FIGURES = {"auc": ("AUC", 3), "balanced_accuracy": ("balanced accuracy (%)", 1)}
-_ARMS = ("alone", "federated", "pooled", "unseen")
+ARMS = ("alone", "federated", "pooled", "unseen")
 CAPTION = (
     "alone: the site's own model. federated: all sites together. pooled: as if they could share their images. "
     "unseen: the other sites' model. Brackets hold 95% intervals."
@@ -15,7 +15,7 @@ CAPTION = (
 
 def comparison_table(comparison: dict[str, Any], figure: str) -> list[list[str]]:
     title, digits = FIGURES[figure]
-    arms = [arm for arm in _ARMS if comparison[arm]]
+    arms = [arm for arm in ARMS if comparison[arm]]
     lines = [[title, "images", *arms, "federated − alone"]]
     for site, federated in comparison["federated"].items():
         scores = [comparison[arm][site] for arm in arms]
@@ -39,7 +39,12 @@ def findings(comparison: dict[str, Any]) -> list[str]:
     verdicts: dict[str, list[str]] = {}
     for site, gaps in comparison["differences"]["federated - alone"].items():
         low, high = (gaps["auc"] or {}).get("interval") or (0, 0)
-        verdict = "is better than" if low > 0 else "is worse than" if high < 0 else "cannot be told from"
+        if low > 0:
+            verdict = "is better than"
+        elif high < 0:
+            verdict = "is worse than"
+        else:
+            verdict = "cannot be told from"
         verdicts.setdefault(verdict, []).append(site)
     lines = [
         f"By AUC, federating {verdict} training alone at {', '.join(sites)}." for verdict, sites in verdicts.items()

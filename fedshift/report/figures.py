@@ -37,7 +37,8 @@ def _short(text: str, width: int = 34, lines: int = 2) -> str:
 
 
 def _panels(count: int, size: tuple[float, float], across: int = 4) -> tuple[Figure, list[Any]]:
-    columns, rows = min(count, across), math.ceil(count / across)
+    columns = min(count, across)
+    rows = math.ceil(count / across)
     figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
 
@@ -56,24 +57,25 @@ def learning_curves(benchmark: Benchmark) -> Figure | None:
     has_tasks = benchmark.scenario.has_tasks
     figure, (losses, accuracies) = _panels(2, (5.6, 3.4))
     for number, group in enumerate(benchmark.groups):
-        curves: list[dict[float, list[float]]] = [defaultdict(list), defaultdict(list)]
+        loss_at: dict[float, list[float]] = defaultdict(list)
+        accuracy_at: dict[float, list[float]] = defaultdict(list)
         for record in group.records:
-            rows, before = record.run.metrics, len(record.results.earlier_domains)
+            rows = record.run.metrics
+            before = len(record.results.earlier_domains)
             scale = len({row["task"] for row in rows}) / len(rows) if rows and has_tasks else 1
             for row in rows:
                 known = [stage["loss"] for stage in row["stages"] if stage["loss"] is not None]
-                for curve, value in zip(
-                    curves, (known[-1] if known else None, row.get("pooled_accuracy")), strict=True
-                ):
-                    if value is not None:
-                        curve[before + row["round"] * scale].append(value)
-            for task, step in enumerate(record.results.steps if has_tasks and not rows else [], 1):
-                curves[1][task].append(step.pooled_accuracy)
-        for axes, curve, marker in zip((losses, accuracies), curves, ".o", strict=True):
-            if curve:
-                axes.plot(
-                    sorted(curve), [fmean(curve[x]) for x in sorted(curve)], marker=marker, ms=4, color=_colour(number)
-                )
+                x = before + row["round"] * scale
+                if known:
+                    loss_at[x].append(known[-1])
+                if row.get("pooled_accuracy") is not None:
+                    accuracy_at[x].append(row["pooled_accuracy"])
+            if has_tasks and not rows:
+                for task, step in enumerate(record.results.steps, 1):
+                    accuracy_at[task].append(step.pooled_accuracy)
+        for axes, curve, marker in ((losses, loss_at, "."), (accuracies, accuracy_at, "o")):
+            if places := sorted(curve):
+                axes.plot(places, [fmean(curve[x]) for x in places], marker=marker, ms=4, color=_colour(number))
     for axes, label in ((losses, "Loss of the round's last stage (each method's own)"), (accuracies, "Accuracy (%)")):
         axes.set(title=label, xlabel="end of task" if has_tasks else "round")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -121,7 +123,8 @@ def box_plots(benchmark: Benchmark) -> Figure | None:
     for number, group in enumerate(benchmark.groups):
         for place, domain in enumerate(benchmark.domains):
             if values := [x for record in group.records for x in record.scenario.accuracies(record.results, domain)]:
-                x, pen = place - 0.4 + (number + 0.5) * width, {"color": _colour(number)}
+                x = place - 0.4 + (number + 0.5) * width
+                pen = {"color": _colour(number)}
                 pens = dict.fromkeys(("boxprops", "whiskerprops", "capprops", "medianprops"), pen)
                 axes.boxplot(values, positions=[x], widths=0.8 * width, showfliers=False, manage_ticks=False, **pens)
                 axes.plot([x] * len(values), values, ".", **pen)
@@ -154,7 +157,8 @@ def traffic(benchmark: Benchmark) -> Figure | None:
 
 def confusion(inspection: "Inspection") -> Figure:
     """The final model's counts; the shade is the share of the true class."""
-    counts, side = inspection.confusion, 1.8 + 0.36 * min(len(inspection.classes), 20)
+    counts = inspection.confusion
+    side = 1.8 + 0.36 * min(len(inspection.classes), 20)
     figure, (axes,) = _panels(1, (side, side))
     shares = 100 * counts / counts.sum(1, keepdims=True).clip(1)
     _grid(axes, shares, inspection.classes, np.where(counts > 0, counts.astype(str), ""))

@@ -30,7 +30,9 @@ class Record:
     """A finished run, read once. No code that it names is imported."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.results, self.config = run, load_results(run.folder), run.config
+        self.run = run
+        self.results = load_results(run.folder)
+        self.config = run.config
         self.scenario = find_scenario(self.results.scenario)
         self.seed, self.variant = self.results.seed, self.scenario.variant(self.results)
 

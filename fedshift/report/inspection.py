@@ -58,7 +58,8 @@ def inspect(record: Record, device: str = "auto") -> Inspection:
         tasks = list(enumerate(settings.domains))[len(settings.earlier_domains) :]
         models = {task: (domain, folder.task_model(task)) for task, domain in tasks}
 
-    embeddings, model = [], site.fresh_model()
+    embeddings = []
+    model = site.fresh_model()
     for task, (domain, path) in models.items():
         if not (rows := _scored(site, task, record)):
             raise UserError("its target has no labels")

@@ -25,8 +25,10 @@ class ModelRecord(BaseModel):
 
     @classmethod
     def of(cls, folder: Path) -> Self:
-        results, history = load_results(folder), history_of(folder)
-        domains, sites = dict[str, None](), dict[str, None]()
+        results = load_results(folder)
+        history = history_of(folder)
+        domains = dict[str, None]()
+        sites = dict[str, None]()
         for event in history:
             for present, names in ((domains, event.domains), (sites, event.sites)):
                 for name in names:
@@ -40,10 +42,12 @@ class ModelRecord(BaseModel):
     def describe(self) -> list[str]:
         """All but the table of scores."""
         lines = [f"Status: {self.status}", f"Backbone: {self.backbone}", f"Domains: {', '.join(self.domains)}"]
-        lines += [f"Sites: {', '.join(self.sites)}"] if self.sites else []
+        if self.sites:
+            lines.append(f"Sites: {', '.join(self.sites)}")
         lines += [f"Classes: {', '.join(self.classes)}", "History:"]
         lines += [f"  {number}. {_describe(event)}" for number, event in enumerate(self.history, 1)]
-        lines += [*self.evidence.describe(), *self.evidence.warnings] if self.evidence else []
+        if self.evidence:
+            lines += [*self.evidence.describe(), *self.evidence.warnings]
         return [*lines, "Scores:" if self.evaluation else "Scores: none. `fedshift evaluate` gives them."]
 
 

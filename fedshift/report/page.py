@@ -102,7 +102,8 @@ def _picture(title: str, draw: Callable[[Any], Figure | None], subject: Any) -> 
     """The function's docstring is the caption."""
     if (figure := draw(subject)) is None:
         return ""
-    figure.savefig(content := io.BytesIO(), format="png", dpi=_DPI)
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=_DPI)
     source = f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
     image = f'<img alt="{escape(title)}" width="{round(100 * figure.get_figwidth())}" src="{source}">'
     return f"<h3>{escape(title)}</h3><p>{escape(draw.__doc__ or '')}</p>{image}"

@@ -41,9 +41,11 @@ def _spread(values: list[float], seeds: int) -> str:
 
 
 def table_of(benchmark: Benchmark) -> Table:
-    scenario, rows = benchmark.scenario, [[record.results for record in group.records] for group in benchmark.groups]
+    scenario = benchmark.scenario
+    rows = [[record.results for record in group.records] for group in benchmark.groups]
     rule, columns = scenario.table(rows)
-    figures, values = list(columns[0]), [list(row.values()) for row in columns]
+    figures = list(columns[0])
+    values = [list(row.values()) for row in columns]
     caption = f"{rule}; no checkpoint is picked. Mean ± sample standard deviation over seeds."
     if short := [g.label for g in benchmark.groups if any(scenario.is_partly_scored(r.results) for r in g.records)]:
         caption += f" Some test images could not be scored for: {'; '.join(short)}."
@@ -55,7 +57,8 @@ def table_of(benchmark: Benchmark) -> Table:
 
 
 def _describe(group: Group) -> list[str]:
-    settings, seeds = group.first.settings, ", ".join(map(str, sorted({record.seed for record in group.records})))
+    settings = group.first.settings
+    seeds = ", ".join(map(str, sorted({record.seed for record in group.records})))
     departures = ", ".join(filter(None, [group.differences, *group.flaws]))
     return [group.first.results.method, settings["backbone"], settings["preset"], seeds, departures]
 
@@ -109,7 +112,8 @@ def as_html(table: Table) -> str:
 
 def as_csv(tables: list[Table]) -> str:
     """One row for each figure, so that all the tables fit one file."""
-    writer = csv.writer(buffer := io.StringIO(), lineterminator="\n")
+    buffer = io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n")
     writer.writerow(["benchmark", *map(str.lower, _DESCRIBING), "figure", "mean", "std", "n", "selection"])
     for table in tables:
         for described, columns in table.rows:

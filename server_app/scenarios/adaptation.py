@@ -34,7 +34,10 @@ def _target(reports: dict[str, SiteReport], asked: str | None) -> str:
     """The site that is named, or holds the domain that is named; or else the one that must be the target."""
     bound = [n for n, r in reports.items() if r.role == "target" or not all(d.labelled for d in r.domains.values())]
     holders = [name for name, report in reports.items() if match_domain(asked or "", report.domains)]
-    chosen = bound if asked is None else [asked] if asked in reports else holders
+    if asked is None:
+        chosen = bound
+    else:
+        chosen = [asked] if asked in reports else holders
     if len(reports) < 2:
         raise UserError("Adaptation needs a target site and at least one source site.")
     if len(chosen) != 1:
@@ -47,10 +50,12 @@ def _target(reports: dict[str, SiteReport], asked: str | None) -> str:
 
 
 def _pooled(name: str, parts: dict[str, DomainReport], is_target: bool) -> Member:
-    train, scored = sum(part.train for part in parts.values()), sum(part.scored for part in parts.values())
+    train = sum(part.train for part in parts.values())
+    scored = sum(part.scored for part in parts.values())
     calibration = 0
     if not is_target:
-        scored, calibration = 0, sum(part.calibration for part in parts.values())
+        scored = 0
+        calibration = sum(part.calibration for part in parts.values())
         train -= sum(part.spared for part in parts.values())
     if train < 2:
         raise UserError(f"{name} has {train} training images; it needs 2 or more.")

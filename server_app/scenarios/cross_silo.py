@@ -49,7 +49,8 @@ class CrossSiloSchedule(Schedule):
 
 
 def _member(name: str, parts: dict[str, DomainReport]) -> Member:
-    train, scored = sum(part.train for part in parts.values()), sum(part.scored for part in parts.values())
+    train = sum(part.train for part in parts.values())
+    scored = sum(part.scored for part in parts.values())
     if train == 1:
         raise UserError(f"{name} has 1 training image; it needs 2 or more.")
     calibration = sum(part.calibration for part in parts.values())

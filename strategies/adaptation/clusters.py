@@ -19,7 +19,8 @@ class Clusters(NamedTuple):
 
 def cluster(features: Tensor, probabilities: Tensor) -> Clusters:
     """SHOT's centroids: weighted by probability at first, then recomputed from the images nearest to each."""
-    points, classes = F.normalize(F.pad(features, (0, 1), value=1.0), dim=1), probabilities.shape[1]
+    points = F.normalize(F.pad(features, (0, 1), value=1.0), dim=1)
+    classes = probabilities.shape[1]
     soft = probabilities.T @ points / (probabilities.sum(0)[:, None] + 1e-8)
     first = Clusters(points, soft, F.one_hot(probabilities.argmax(1), classes).any(0))
     members = F.one_hot(first.similarity().argmax(1), classes).T.to(points.dtype)

@@ -49,7 +49,8 @@ def neighbour_loss(features: Tensor, bank: Tensor, index: Tensor) -> Tensor:
 class Generator(nn.Module):
     def __init__(self, classes: int) -> None:
         super().__init__()
-        self.embedding, self.body = nn.Embedding(classes, _NOISE), mlp(_NOISE, WIDTH, hidden=1024)
+        self.embedding = nn.Embedding(classes, _NOISE)
+        self.body = mlp(_NOISE, WIDTH, hidden=1024)
 
     def forward(self, labels: Tensor) -> Tensor:
         return self.body(torch.rand(len(labels), _NOISE, device=labels.device) * self.embedding(labels))
@@ -88,7 +89,8 @@ class CPGAClient(SourceFreeClient):
 
     def target_loss(self, batch: Batch) -> Tensor:
         """Stage 2. For InfoNCE, each image meets one of the two prototypes of each class, drawn at random."""
-        index, features = to_device(batch.index, self.device), self.member.features(batch.x)
+        index = to_device(batch.index, self.device)
+        features = self.member.features(batch.x)
         similarity = (cosine(self.projector(features), self.projector(self.prototypes)) / _TAU).unflatten(1, (2, -1))
         drawn = torch.where(torch.rand_like(similarity[:, 0]) < 0.5, similarity[:, 0], similarity[:, 1])
         alignment = (self.confidence[index] * F.cross_entropy(drawn, self.labels[index], reduction="none")).mean()

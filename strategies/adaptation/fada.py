@@ -70,7 +70,9 @@ class Network(nn.Module):
 
     def __init__(self, trunk: Trunk, classes: int) -> None:
         super().__init__()
-        self.trunk, self.disentangler, self.classifier = trunk, mlp(trunk.width, 2 * WIDTH), nn.Linear(WIDTH, classes)
+        self.trunk = trunk
+        self.disentangler = mlp(trunk.width, 2 * WIDTH)
+        self.classifier = nn.Linear(WIDTH, classes)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.disentangler(self.trunk(x))[:, :WIDTH])
@@ -81,8 +83,10 @@ class Helpers(nn.Module):
 
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
-        self.domain_identifier, self.class_identifier = mlp(width, 1), mlp(WIDTH, classes)
-        self.critic, self.reconstructor = mlp(2 * WIDTH, 1), mlp(2 * WIDTH, width)
+        self.domain_identifier = mlp(width, 1)
+        self.class_identifier = mlp(WIDTH, classes)
+        self.critic = mlp(2 * WIDTH, 1)
+        self.reconstructor = mlp(2 * WIDTH, width)
 
 
 class FADAClient(AdaptationClient[Options, Network]):
@@ -100,7 +104,9 @@ class FADAClient(AdaptationClient[Options, Network]):
 
     def loss(self, batch: Batch) -> Tensor:
         """All the players in one step. Each term reaches only its own player, through `fixed` and `detach`."""
-        helpers, features, shared = self.helpers, self.model.trunk(batch.x), self.received["features"]["values"]
+        helpers = self.helpers
+        features = self.model.trunk(batch.x)
+        shared = self.received["features"]["values"]
         parts = self.model.disentangler(features)
         invariant, specific = parts.chunk(2, dim=1)
         classes = F.cross_entropy(self.model.classifier(invariant), batch.y)
@@ -126,7 +132,8 @@ class FADAClient(AdaptationClient[Options, Network]):
         """Average the sources by how much each tightens the target's clusters, then align with them."""
         names = [name for name in self.setup.sources if f"source/{name}" in self.received]
         models = [self.received[f"source/{name}"] for name in names]
-        sample, classes = self.data.sample(self.options.shared_features), len(self.setup.classes)
+        sample = self.data.sample(self.options.shared_features)
+        classes = len(self.setup.classes)
         before, *after = (scatter(sample.outputs(frozen_copy(self.model, w).trunk), classes) for w in (None, *models))
         self.attention = (before - torch.stack(after)).softmax(0).tolist()
         self.model.load_state_dict(average(models, self.attention))
@@ -138,11 +145,8 @@ class FADAClient(AdaptationClient[Options, Network]):
     def target_loss(self, batch: Batch) -> Tensor:
         features = self.model.trunk(batch.x)
         each = torch.stack([F.softplus(-identifier(features)).mean() for identifier in self.identifiers])
-        return (
-            self.options.adversarial_weight
-            * each
-            @ to_device(torch.tensor(self.attention, dtype=each.dtype), self.device)
-        )
+        attention = to_device(torch.tensor(self.attention, dtype=each.dtype), self.device)
+        return (self.options.adversarial_weight * each) @ attention
 
 
 class FADAServer(AdaptationServer):

@@ -72,7 +72,8 @@ class FADEClient(AdaptationClient[Options, Network]):
     adapt = align
 
     def adversarial_loss(self, batch: Batch) -> Tensor:
-        features, is_source = self.model.features(batch.x), self.name != self.settings.target
+        features = self.model.features(batch.x)
+        is_source = self.name != self.settings.target
         strength = 2 / (1 + math.exp(-10 * self.progress)) - 1
         loss = group_loss(
             self.model.discriminator(reverse_gradient(features, strength)), is_source, self.options.squared

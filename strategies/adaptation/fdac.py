@@ -58,7 +58,8 @@ class Options(MethodOptions):
 
 def candidate_blocks(choice: str, trunk: Trunk) -> list[int]:
     """Places in `trunk.hidden`, where 1 is the first trainable block. Frozen blocks are alike in every model."""
-    count, frozen = len(trunk.blocks), trunk.frozen_blocks
+    count = len(trunk.blocks)
+    frozen = trunk.frozen_blocks
     if not count:
         raise UserError("Domain augmentation needs a trainable block. Raise trainable-blocks, or set lambda1=0.")
     if choice[0].isdigit():
@@ -76,7 +77,8 @@ def candidate_blocks(choice: str, trunk: Trunk) -> list[int]:
                 f"blocks={choice} needs a plain transformer. On other backbones, only the last block is used."
             )
         return [count]
-    places, middle = list(range(1, count + 1)), max(count // 2 - 1, 0)
+    places = list(range(1, count + 1))
+    middle = max(count // 2 - 1, 0)
     return {"early": places[: middle or 1], "late": places[middle:]}.get(choice, places)
 
 
@@ -97,7 +99,8 @@ class Network(CosineNet):
 class FDACClient(AdaptationClient[Options, Network]):
     def target_loss(self, batch: Batch) -> Tensor:
         """Eq. 7."""
-        options, released = self.options, self.options.variant == "released"
+        options = self.options
+        released = self.options.variant == "released"
         source_logits, source_states = zip(*(t.trace(batch.x) for t in self.teachers.values()), strict=True)
         vote = knowledge_vote(torch.stack(source_logits).softmax(2), options.gate)
         mix = Mix.draw(batch.x, 2.0, per_image=True) if released else None
@@ -122,7 +125,8 @@ class FDACClient(AdaptationClient[Options, Network]):
 
     def domain_augmentation(self, states: list[list[Tensor]]) -> Tensor:
         """`states` are the target's and then each source's. The target's projector serves them all."""
-        trunk, released = self.model.trunk, self.options.variant == "released"
+        trunk = self.model.trunk
+        released = self.options.variant == "released"
         places = candidate_blocks(self.options.blocks, trunk)
         if self.options.blocks == "random":
             places = [_one_of(places)]
@@ -143,7 +147,8 @@ class FDACClient(AdaptationClient[Options, Network]):
 
     def ssrt(self, logits: Tensor, states: list[Tensor]) -> Tensor:
         """Perturb the input of block 0, 4 or 8, counted from 0. If all are frozen, the first trainable one's."""
-        trunk, original = self.model.trunk, self.options.augmentation == "ssrt-original"
+        trunk = self.model.trunk
+        original = self.options.augmentation == "ssrt-original"
         places = [number - trunk.frozen_blocks for number in (0, 4, 8)]
         start = _one_of([place for place in places if 0 <= place < len(trunk.blocks)] or [0])
         partner = to_device(torch.randperm(len(logits)), self.device)

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 def _contrast(similarity: Tensor, positive: Tensor, excluded: Tensor | None = None) -> Tensor:
     """The mean over anchors (rows) of the mean −log softmax at their positives. Rows without one are left out."""
     if excluded is not None:
-        similarity, positive = similarity.masked_fill(excluded, -torch.inf), positive & ~excluded
+        similarity = similarity.masked_fill(excluded, -torch.inf)
+        positive = positive & ~excluded
     counts = positive.sum(1)
     per_anchor = -similarity.log_softmax(1).masked_fill(~positive, 0).sum(1) / counts.clamp(min=1)
     return per_anchor.sum() / (counts > 0).sum().clamp(min=1)

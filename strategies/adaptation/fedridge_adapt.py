@@ -87,7 +87,8 @@ def _taking_off(shift: Tensor, head: Tensors) -> Tensors:
 
 def self_train(sources: Statistics, head: Tensors, features: Tensor, options: Options) -> Tensors:
     """Refit the sources' `head` on their statistics and a growing share of the target, come what may."""
-    graph, ridge = NeighbourGraph(features, options.neighbours), float(head["ridge"])
+    graph = NeighbourGraph(features, options.neighbours)
+    ridge = float(head["ridge"])
     shift = options.alignment * (features.mean(0) - sources.mean)
     aligned = features - shift
     for refit in range(1, options.refits + 1):
@@ -99,15 +100,19 @@ def self_train(sources: Statistics, head: Tensors, features: Tensor, options: Op
 
 def self_train_cautiously(sources: Statistics, head: Tensors, features: Tensor, options: Options) -> Tensors:
     """Assume nothing of the target's mix of classes, and trust neighbours only as far as they agree."""
-    sources, ridge = with_equal_classes(sources), float(head["ridge"])
-    head, offset = solve(sources, ridge), site_offset(sources, ridge, features.mean(0))
+    sources = with_equal_classes(sources)
+    ridge = float(head["ridge"])
+    head = solve(sources, ridge)
+    offset = site_offset(sources, ridge, features.mean(0))
     if separation(sources) < _LEAST_SEPARATION:  # Classes that form no clusters cannot correct the rest of an offset.
         return _taking_off(offset, head)
 
-    graph, shift = NeighbourGraph(features, options.neighbours), options.alignment * offset
+    graph = NeighbourGraph(features, options.neighbours)
+    shift = options.alignment * offset
     aligned = features - shift
     scores = _scores(head, aligned)
-    start, agreement = scores.softmax(1), graph.agreement(scores)
+    start = scores.softmax(1)
+    agreement = graph.agreement(scores)
     if agreement < _LEAST_AGREEMENT:
         return _taking_off(shift, head)
 

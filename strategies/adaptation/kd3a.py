@@ -87,7 +87,8 @@ class KD3AServer(AdaptationServer):
 
     def merge(self, sources: list[Update], target: Update) -> Tensors:
         """BatchNorm statistics are averaged with the rest, which is all that the authors' BatchNorm MMD does."""
-        updates, consensus = [*sources, target], target.records["consensus"]
+        updates = [*sources, target]
+        consensus = target.records["consensus"]
         shares = self.state.setdefault("shares", {})
         for update, share in zip(updates, domain_shares(consensus["focus"], consensus["agreement"]), strict=True):
             shares[update.client] = 0.9 * shares[update.client] + 0.1 * share if update.client in shares else share

@@ -90,17 +90,22 @@ class SourceFreeClient(AdaptationClient):
     def train(self) -> Update:
         """Train this source's network with label smoothing, and send the epoch that did best on a held-out tenth."""
         place = self.setup.sources.index(self.name)
-        member, order = self.model.members[place], torch.randperm(len(self.data))
-        held, kept = self.data.subset(order[: len(order) // 10]), self.data.subset(order[len(order) // 10 :])
-        best_score, best = -1, {}
+        member = self.model.members[place]
+        order = torch.randperm(len(self.data))
+        held = self.data.subset(order[: len(order) // 10])
+        kept = self.data.subset(order[len(order) // 10 :])
+        best_score = -1
+        best = {}
 
         def keep_if_best() -> None:
             nonlocal best_score, best
-            score = (
-                int((held.outputs(member).argmax(1).cpu().numpy() == np.asarray(held.labels)).sum()) if len(held) else 0
-            )
+            score = 0
+            if len(held):
+                predicted = held.outputs(member).argmax(1).cpu().numpy()
+                score = int((predicted == np.asarray(held.labels)).sum())
             if score >= best_score:
-                best_score, best = score, copy.deepcopy(member.state_dict(prefix=f"members.{place}."))
+                best_score = score
+                best = copy.deepcopy(member.state_dict(prefix=f"members.{place}."))
 
         def loss(batch: Batch) -> Tensor:
             return F.cross_entropy(member(batch.x), batch.y, label_smoothing=0.1)

@@ -41,7 +41,8 @@ class TransDAClient(SourceFreeClient):
         self.similarity = self.clusters(self.teacher).similarity()
 
     def target_loss(self, batch: Batch) -> Tensor:
-        logits, similarity = self.member(batch.x), self.rows_of(self.similarity, batch)
+        logits = self.member(batch.x)
+        similarity = self.rows_of(self.similarity, batch)
         loss = shot.shot_loss(logits, similarity.argmax(1), self.options.pseudo_weight)
         return loss + self.options.distil_weight * distillation_loss(logits, similarity)
 

@@ -46,7 +46,8 @@ class Network(TokenNet):
     def prompted(self, x: Tensor, task: int | None) -> tuple[Tensor, Tensor]:
         """The logits and the mean cosine to the key. With no `task`, each image takes the nearest seen key."""
         tokens = self.embed(x)
-        chosen, match = torch.zeros(x.shape[0], dtype=torch.long, device=x.device), tokens.new_zeros(())
+        chosen = torch.zeros(x.shape[0], dtype=torch.long, device=x.device)
+        match = tokens.new_zeros(())
         if self.keys is not None:
             unseen = torch.arange(len(self.keys), device=x.device) > self.experts.newest
             similarity = key_similarity(tokens, self.keys)

@@ -49,7 +49,8 @@ def penalty(model: nn.Module, anchor: Tensors, stiffness: Tensors) -> Tensor:
 class EWCClient(Client[Options]):
     def train(self) -> Update:
         # Beyond 1/lr, a step of SGD would overshoot the anchor.
-        weight, cap = self.options.ewc_weight, 1 / self.settings.lr
+        weight = self.options.ewc_weight
+        cap = 1 / self.settings.lr
         self.stiffness = {name: (weight * f).clamp(max=cap) for name, f in self.received.get("fisher", {}).items()}
         return super().train()
 

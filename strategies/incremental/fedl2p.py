@@ -49,7 +49,8 @@ class Network(TokenNet):
     def prompted(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the batch mean of the summed cosines to the chosen keys. Each image chooses alone."""
         tokens = self.embed(x)
-        prompts, match = self.prompts.flatten(0, 1), tokens.new_zeros(())
+        prompts = self.prompts.flatten(0, 1)
+        match = tokens.new_zeros(())
         if self.keys is not None:
             similarity, chosen = key_similarity(tokens, self.keys).topk(self.selected, dim=1)
             prompts = self.prompts.index_select(0, chosen.flatten()).view(x.shape[0], -1, self.width)

@@ -34,7 +34,8 @@ class LwFClient(Client[Options]):
         taught = self.teacher(batch.x)
         if self.settings.class_tasks:  # The teacher knows only the classes of the earlier tasks.
             known = [label for label, task in enumerate(self.settings.class_tasks) if task < self.turn.task]
-            logits, taught = logits[:, known], taught[:, known]
+            logits = logits[:, known]
+            taught = taught[:, known]
         distillation = distillation_loss(logits, taught, self.options.temperature)
         return loss + self.options.distil_weight * distillation
 

@@ -10,10 +10,12 @@ from pathlib import Path
 import psutil
 import pytest
 from flwr.app import Error, Message
+from PIL import Image
 
 from fedshift.common import cache, files
 from fedshift.common.errors import DiskFullError, RunError, UserError
 from fedshift.datasets.folders import image_files
+from fedshift.datasets.objects import manifest_of
 from tests.support.helpers import Finished, command, same, set_flags, short_settings
 from tests.support.inputs import cli, corpus, put
 from tests.support.rig import wait_for
@@ -141,6 +143,12 @@ def test_the_cache_is_shown_and_pruned_and_nothing_else_is_touched(digits, tmp_p
     assert "Freed 0.0 MB" in cli("cache", "prune", "--unused-for", 1).stdout
     assert "Freed 14.2 MB" in cli("cache", "prune").stdout
     assert not cache.entries() and (tmp_path / "my-photos/2020/a.png").exists()
+
+
+def test_the_cache_shows_images_that_came_from_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDSHIFT_CACHE", str(tmp_path))
+    manifest_of({"north": [(Image.new("L", (8, 8)), "benign")]})
+    assert "images that Python code passed in" in cli("cache").stdout
 
 
 def fill_the_disk(monkeypatch, folder):
