@@ -64,12 +64,11 @@ def addressed(
     nodes: Mapping[str, int], kind: str, config: Mapping[str, Any], records: Mapping[str, ArrayRecord], timeout: float
 ) -> list[Message]:
     """A message to each client's node. It expires a little after the server has stopped waiting for its reply."""
-    return [
-        Message(
-            RecordDict({"config": ConfigRecord({**config, "client": name}), **records}), node, kind, ttl=timeout + 60
-        )
-        for name, node in nodes.items()
-    ]
+    messages = []
+    for name, node in nodes.items():
+        content = RecordDict({"config": ConfigRecord({**config, "client": name}), **records})
+        messages.append(Message(content, node, kind, ttl=timeout + 60))
+    return messages
 
 
 def size_of(content: RecordDict) -> int:

@@ -24,7 +24,8 @@ class Pixels:
         self.images: np.ndarray = (
             np.memmap(folder / "images.u8", np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
         )
-        self._folder, self._checked = folder, np.zeros(len(self.digests), dtype=bool)
+        self._folder = folder
+        self._checked = np.zeros(len(self.digests), dtype=bool)
 
     @property
     def fingerprint(self) -> str:

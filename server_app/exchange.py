@@ -122,7 +122,8 @@ def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, pace: Pace, 
     result.dropped |= dict.fromkeys(
         [*pending.values(), *map(_client, unsent)], f"no reply within round-timeout={pace.timeout:g} s"
     )
-    result.replies, result.dropped = dict(sorted(result.replies.items())), dict(sorted(result.dropped.items()))
+    result.replies = dict(sorted(result.replies.items()))
+    result.dropped = dict(sorted(result.dropped.items()))
     result.withheld = dict(sorted(result.withheld.items()))
     return result
 

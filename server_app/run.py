@@ -75,7 +75,8 @@ class _Run:
         check_threshold(self.settings, self.roster.classes)
         self.schedule = SCHEDULES[self.config.scenario.name](self.settings, self.roster)
         setup, self.backbone, model = self.config.build(self.roster.classes)
-        self.server, self.local = method.server(setup, model), self.config.local_weights(model)
+        self.server = method.server(setup, model)
+        self.local = self.config.local_weights(model)
         self.server.weights = {name: tensor for name, tensor in self.server.weights.items() if name not in self.local}
         check_groups(self.schedule, self.server)
         self.progress = Progress(

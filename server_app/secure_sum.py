@@ -86,7 +86,8 @@ class _Attempt:
         answers = self._step(self.question.images, self._call("keys"), lambda name, a: a.keys is not None)
         keys = {name: answer.keys for name, answer in answers.items() if answer.keys}
         if bonds := Counter(tuple(each.bound_to) for each in keys.values() if each.bound_to):
-            earlier, self.bound = bonds.most_common(1)[0][0], True  # A minority's sum was never finished.
+            earlier = bonds.most_common(1)[0][0]  # A minority's sum was never finished.
+            self.bound = True
             why = f"the sum was once unmasked over {', '.join(earlier)}, and no other group may repeat it"
             self.result.dropped |= {name: why for name in keys if name not in earlier}
             for name in set(earlier) - keys.keys():

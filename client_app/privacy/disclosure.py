@@ -39,7 +39,8 @@ class Disclosure:
     received: dict[str, Tensors]
 
     def __post_init__(self) -> None:
-        self.settings, self.folder = self.site.config.settings, self.site.private_folder(self.order)
+        self.settings = self.site.config.settings
+        self.folder = self.site.private_folder(self.order)
         # Taken now, since a method may change what it has received.
         self.model = digest_of(self.received) if self.order.secure else b""
 

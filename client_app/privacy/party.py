@@ -77,10 +77,12 @@ class Party:
         for name, keys in call.keys.items():
             self.identity.verify(name, _about_keys(attempt.terms, name, keys), keys.signature)
 
-        attempt.keys, seeds = call.keys, (attempt.pair_seed, attempt.self_seed)
+        attempt.keys = call.keys
+        seeds = (attempt.pair_seed, attempt.self_seed)
         pair_shares, self_shares = (primitives.split_secret(seed, call.threshold, len(names)) for seed in seeds)
         shares = {name: pair + own for name, pair, own in zip(names, pair_shares, self_shares, strict=True)}
-        attempt.shares, view = {self.name: shares.pop(self.name)}, _view(attempt)
+        attempt.shares = {self.name: shares.pop(self.name)}
+        view = _view(attempt)
         self._save(attempt)
         return Answer(
             sealed={

@@ -36,7 +36,9 @@ class Trunk(nn.Module):
     def split_off(self, count: int) -> nn.Module:
         """Remove the stem and the first `count` blocks, and return them frozen."""
         frozen = nn.Sequential(self.stem, *self.blocks[:count]).requires_grad_(False).eval()
-        self.stem, self.blocks, self.frozen_blocks = nn.Identity(), self.blocks[count:], count
+        self.stem = nn.Identity()
+        self.blocks = self.blocks[count:]
+        self.frozen_blocks = count
         return frozen
 
     def hidden(self, x: Tensor) -> list[Tensor]:

@@ -34,7 +34,8 @@ class Record:
         self.results = load_results(run.folder)
         self.config = run.config
         self.scenario = find_scenario(self.results.scenario)
-        self.seed, self.variant = self.results.seed, self.scenario.variant(self.results)
+        self.seed = self.results.seed
+        self.variant = self.scenario.variant(self.results)
 
     @cached_property
     def settings(self) -> dict[str, Any]:

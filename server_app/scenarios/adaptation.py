@@ -34,10 +34,8 @@ def _target(reports: dict[str, SiteReport], asked: str | None) -> str:
     """The site that is named, or holds the domain that is named; or else the one that must be the target."""
     bound = [n for n, r in reports.items() if r.role == "target" or not all(d.labelled for d in r.domains.values())]
     holders = [name for name, report in reports.items() if match_domain(asked or "", report.domains)]
-    if asked is None:
-        chosen = bound
-    else:
-        chosen = [asked] if asked in reports else holders
+    named = [asked] if asked in reports else holders
+    chosen = bound if asked is None else named
     if len(reports) < 2:
         raise UserError("Adaptation needs a target site and at least one source site.")
     if len(chosen) != 1:
