@@ -138,6 +138,18 @@ def harm() -> str:
     return markdown(lines)
 
 
+def starts() -> str:
+    """The accuracy on each whole target, before and after adaptation."""
+    lines = [["Data", "Each target: start → adapted", "Mean"]]
+    for name, targets in suite().items():
+        whole = [target for target in targets if target["kind"] == "whole"]
+        pairs = {t["domain"]: (t["start"]["accuracy"], t["cautious"]["accuracy"]) for t in whole}
+        cells = [f"{domain} {start:.1f} → {adapted:.1f}" for domain, (start, adapted) in pairs.items()]
+        start, adapted = map(fmean, zip(*pairs.values(), strict=True))
+        lines.append([name, "; ".join(cells), f"{start:.1f} → {adapted:.1f}"])
+    return markdown(lines)
+
+
 def warnings() -> str:
     columns = {
         "Bad, warned": (True, True),
@@ -194,7 +206,7 @@ def mean_over_targets(name: str) -> dict[str, float]:
 
 def rebuilt(page: str) -> str:
     """Fill each `<!-- records/NAME -->` block with that folder's table, and the others by the function of that name."""
-    tables = {table.__name__: table for table in (leads, comparisons, harm, warnings, malignant, headlines)}
+    tables = {table.__name__: table for table in (leads, comparisons, harm, starts, warnings, malignant, headlines)}
 
     def fill(block: re.Match[str]) -> str:
         table = accuracies(block[2]) if block[2] else tables[block[1]]()

@@ -41,7 +41,7 @@ def follow(tutorial, folder):
 def test_the_hospital_study(tmp_path):
     follow("hospital-study.md", tmp_path)
     assert '"masked": true' in (tmp_path / "state/north/sent.jsonl").read_text()
-    assert (tmp_path / "labels.csv").read_text().count(",7,") > 10
+    assert (tmp_path / "labels.csv").read_text().count("demo/slanted/7/") == 45
 
 
 def test_the_new_method(tmp_path):
