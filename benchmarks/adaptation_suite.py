@@ -25,7 +25,7 @@ DRAWS = 2
 SETS: dict[str, tuple[str, dict[str, Any], int | None]] = {
     "PACS": ("pacs", {"dataset": "pacs"}, None),
     "Office-Caltech10": ("office-caltech10", {"dataset": "office-caltech10"}, None),
-    "Digits": ("digits-five", {"dataset": "digits-five", "image-size": 112}, 1500),
+    "Digits": ("digits-five", {"dataset": "digits-five", "domains": "mnist,mnist_m,usps", "image-size": 112}, 1500),
     "Ultrasound": ("breast-ultrasound/manifest.csv", {}, None),
     "PACS, SigLIP": ("pacs", {"dataset": "pacs", "backbone": "siglip"}, 400),
 }

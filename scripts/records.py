@@ -40,7 +40,8 @@ def keep(run: fedshift.Run, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     method = run.config["method"]
     paths = {"method": f"../../../sweeps/cpu/{Path(method).name}"} if ":" in method else {}
-    RunFolder(folder).write_config(run.config | paths | {"data": f"../../../data/{run.results['dataset']}"})
+    sweep = tomllib.loads((ROOT / f"sweeps/cpu/{folder.parent.name}.toml").read_text(encoding="utf-8"))
+    RunFolder(folder).write_config(run.config | paths | {"data": f"../{sweep['data']}"})
     write_results(folder, run.results)
 
 
@@ -48,6 +49,8 @@ def benchmark(name: str) -> Benchmark:
     (only,), left_out = collect([RECORDS / name])
     if left_out:
         sys.exit("\n".join(left_out))
+    if only.dataset.endswith(".csv"):  # A manifest goes by its whole path, which differs between clones.
+        only.dataset = Path(only.dataset).parent.name
     return only
 
 
@@ -138,6 +141,20 @@ def harm() -> str:
     return markdown(lines)
 
 
+def arrivals() -> str:
+    """The accuracy on the classes that a task brings, and on the older ones, at the end of that task."""
+    found = benchmark("office-caltech10-new-classes")
+    lines = [["New / old classes after", *found.domains[1:]]]
+    for group in found.groups:
+        cells = []
+        for steps in zip(*(record.results.steps[1:] for record in group.records), strict=True):
+            new = fmean(step.new_classes_accuracy or 0.0 for step in steps)
+            old = fmean(step.old_classes_accuracy or 0.0 for step in steps)
+            cells.append(f"{new:.1f} / {old:.1f}")
+        lines.append([f"`{short_name(group)}`", *cells])
+    return markdown(lines)
+
+
 def starts() -> str:
     """The accuracy on each whole target, before and after adaptation."""
     lines = [["Data", "Each target: start → adapted", "Mean"]]
@@ -206,7 +223,9 @@ def mean_over_targets(name: str) -> dict[str, float]:
 
 def rebuilt(page: str) -> str:
     """Fill each `<!-- records/NAME -->` block with that folder's table, and the others by the function of that name."""
-    tables = {table.__name__: table for table in (leads, comparisons, harm, starts, warnings, malignant, headlines)}
+    tables = {
+        table.__name__: table for table in (leads, comparisons, arrivals, harm, starts, warnings, malignant, headlines)
+    }
 
     def fill(block: re.Match[str]) -> str:
         table = accuracies(block[2]) if block[2] else tables[block[1]]()
