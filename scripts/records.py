@@ -32,6 +32,7 @@ PAGES = ROOT / "docs/results.md", ROOT / "README.md"
 PAPERS: dict[str, dict[str, list[float]]] = tomllib.loads((RECORDS / "papers.toml").read_text(encoding="utf-8"))
 SEEDED = {"Office-Caltech10": "office-caltech10-incremental", "Digits": "digits-incremental"}
 ADAPTED = {"PACS": "pacs-adaptation", "Office-Caltech10": "office-caltech10-adaptation"}
+PARTS = "cdap", "gpl", "dpcl", "mixup"  # of the papers' methods; each is on by default
 VARIANTS = "cautious", "incautious"
 
 
@@ -86,7 +87,7 @@ def lead(ours: Group, rival: Group, figure: str) -> str:
 
 def short_name(group: Group) -> str:
     """The method, and the parts that are switched off."""
-    off = [key for key, value in group.first.config.get("options", {}).items() if value is False]
+    off = [key for key, value in group.first.config.get("options", {}).items() if key in PARTS and not value]
     return f"{group.first.results.method} without {' and '.join(off)}" if off else group.first.results.method
 
 
