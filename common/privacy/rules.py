@@ -6,6 +6,7 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, Stage
 from fedshift.common.method.server import takes_whole_replies
+from fedshift.common.scenarios import find_scenario
 from fedshift.common.wire import WEIGHTS
 
 SCORES = "scores"  # their name in `clear`
@@ -93,8 +94,7 @@ def _statement(settings: Settings) -> list[str]:
         if settings.secure_aggregation:
             lines.append("The clients shared the noise, so this ε holds only if none reveals its share to the server.")
         outside.append("the scores and the images that were scored")
-    if settings.target:
-        outside.append(f"all that the target {settings.target} sends")
+    outside += find_scenario(settings.scenario).unprotected(settings)
     if lines and not settings.deployed:
         outside.append("this simulation's run folder, which holds the clients' own state")
     return [*lines, f"Outside this guarantee: {'; '.join(outside)}."] if lines else []

@@ -81,6 +81,9 @@ class Adaptation(Scenario):
             closing.lines.append(f"To label the target's images: {command}")
         return closing
 
+    def unprotected(self, settings: Settings) -> list[str]:
+        return [f"all that the target {settings.target} sends"]
+
     def final_accuracy(self, results: Results) -> float | None:
         return results.target_accuracy
 

@@ -80,6 +80,10 @@ class Scenario(ABC):
     @abstractmethod
     def conclude(self, results: Results, folder: Path) -> Closing: ...
 
+    def unprotected(self, settings: Settings) -> list[str]:
+        """What lies outside a run's privacy guarantee in this scenario alone."""
+        return []
+
     def sum_up(self, results: Results) -> str:
         figures = {key: getattr(results, key) for key in self.headline}
         return "  ".join(f"{key} {value:.2f}" for key, value in figures.items() if value is not None)
