@@ -160,7 +160,8 @@ def test_fast_frozen_blocks_agree_and_do_not_depend_on_the_batch(tiny_vit, preci
 
 @torch.no_grad()
 def test_a_divided_resnet_agrees_with_timm():
-    oracle = timm.create_model(f"local-dir:{hub_backbone('resnet50')}", pretrained=True, num_classes=0).eval()
+    oracle = timm.create_model("resnet50", checkpoint_path=f"{hub_backbone('resnet50')}/model.safetensors").eval()
+    oracle.reset_classifier(0)
     ours, images = backbone(backbone="resnet50", image_size=100), pixels(100)
     expected = oracle(normalise(images, ours.architecture.mean, ours.architecture.std))
     torch.testing.assert_close(ours.trunk.eval()(ours.prepare(images)), expected)
