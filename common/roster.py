@@ -33,5 +33,6 @@ class Roster(BaseModel, frozen=True):
     class_tasks: tuple[int, ...] = ()  # as in the settings
     held: dict[str, tuple[str, ...]] = {}  # the domains of each real site
     has_groups: bool = False
+    ungrouped: tuple[str, ...] = ()  # the domains that have no groups, at one site or more
     notes: tuple[str, ...] = ()  # what the user should be warned of
     account: Account = Account()

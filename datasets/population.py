@@ -109,6 +109,7 @@ class Dealer(ABC):
             cut={name: domain.fingerprint() for name, domain in corpus.domains.items() if not domain.test.any()},
             earlier=replace(corpus, domains=earlier, classes=self.settings.earlier_classes).fingerprint(),
             has_groups=any(domain.groups is not None for domain in corpus.domains.values()),
+            ungrouped=tuple(name for name, domain in corpus.domains.items() if domain.groups is None),
             notes=(*corpus.notes, *self.remarks(corpus)),
             account=corpus.account,
         )

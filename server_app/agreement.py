@@ -49,6 +49,7 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
         if name != target and (lacking := [label for label in agreement.classes if label not in labels]):
             notes.append(f"{name} has no images of: {some(lacking, 10)}")
     cuts = {domain: [parts[domain].cut for parts in held.values() if domain in parts] for domain in domains}
+    ungrouped = {domain for parts in held.values() for domain, part in parts.items() if not part.has_groups}
     return Roster(
         class_tasks=_arrivals(casting, agreement, settings) if casting.has_tasks else (),
         held={name: tuple(parts) for name, parts in held.items()},
@@ -60,6 +61,7 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
         fingerprint=_digest([reports[name].images for name in held]),
         cut={domain: _digest(parts) for domain, parts in cuts.items() if any(parts)},
         has_groups=any(part.has_groups for parts in held.values() for part in parts.values()),
+        ungrouped=tuple(sorted(ungrouped)),
         notes=(*agreement.notes, *notes),
         account=_account({name: reports[name] for name in held}),
     )

@@ -191,7 +191,7 @@ class _Run:
         results |= {"withheld_images": sum(progress.withheld.values()), "devices": progress.devices}
         results |= {"unused_images": self.roster.account.lost, "warnings": self._warnings()}
         results["fingerprints"] = {"training": progress.images, "listing": self.roster.account.listing}
-        results["privacy"] = as_results(self.settings)
+        results["privacy"] = as_results(self.settings, self.roster.ungrouped)
         results["evaluation"] = self.evaluation and self.evaluation.as_json()
         if self.calibration:
             results["calibration"] = self.calibration.model_dump()

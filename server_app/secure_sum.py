@@ -139,13 +139,14 @@ class _Attempt:
     ) -> None:
         places = {name: place for place, name in enumerate(sorted(keys))}
         helpers = list(revealed)[: self.threshold]
+        subject = self.model + codec.layout_of(self.like)
         for name in began:
             seed = primitives.join_secret({places[helper]: revealed[helper].shares[name] for helper in helpers})
             if name in survivors:
                 primitives.add_self_mask(total, seed, -1)
                 continue
             for other in survivors:  # Add the halves that the dropped client would have added.
-                primitives.add_pair_mask(total, seed, keys[other].mask, self.model, 1 if name < other else -1)
+                primitives.add_pair_mask(total, seed, keys[other].mask, subject, 1 if name < other else -1)
 
     def _call(self, step: protocol.Step, **more: Any) -> Call:
         return Call(step=step, attempt=self.name, threshold=self.threshold, **more)

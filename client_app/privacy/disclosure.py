@@ -14,6 +14,7 @@ from fedshift.client_app.privacy.releases import Releases
 from fedshift.client_app.site import Site
 from fedshift.common.errors import UserError
 from fedshift.common.method import Sent, Update
+from fedshift.common.method.server import is_closed_form
 from fedshift.common.privacy import codec, protocol
 from fedshift.common.privacy.primitives import digest_of
 from fedshift.common.privacy.rules import SCORES, is_protected, masks_scores
@@ -98,11 +99,12 @@ class Disclosure:
             sharers = self.call.threshold if settings.secure_aggregation else 1
             releases = Releases(self.folder, self.site.policy, self.site.run_name)
             loss = None
+            place = (self.order.task, self.order.audience)
             for name in summed:
                 sensitivity = returns[name].sensitivity
                 assert sensitivity  # check_privacy has seen to it.
                 records[name] = releases.release(
-                    records[name], sensitivity, self.site.own_names(rows), settings, sharers
+                    records[name], sensitivity, self.site.own_names(rows), settings, sharers, place
                 )
         if settings.secure_aggregation and summed:
             sums = {name: records.pop(name) for name in summed}
@@ -116,6 +118,8 @@ class Disclosure:
         """It raises if scores must not leave at all."""
         if self.site.policy.withholds_scores:
             raise UserError(f"its policy has a budget, and does not list '{SCORES}' under `clear`")
+        if self.order.audience:  # The others might be training, and their sum would then hide nothing.
+            raise UserError("the server asks for scores in a stage of training")
         if masks_scores(self.settings, self.order.client):
             return True
         self.site.policy.check_unprotected({SCORES})
@@ -129,12 +133,18 @@ class Disclosure:
             vector = codec.encode(sums, shares, clients=len(self.call.sealed) + 1)
         except codec.OutOfRangeError as error:
             raise UserError(f"{error}; if training diverged, lower lr or set clip-norm") from None
-        # Two sums with the same content differ only by who is in them. Each new draw of noise is other content.
-        kind = self.order.stage if self.order.audience or self.order.stage == CALIBRATE else SCORES
-        run = self.site.run_name if self.settings.epsilon and self.order.audience else ""
-        content = json.dumps([self.model.hex(), kind, sorted(self.site.own_names(rows)), run])
-        masked = self.party.mask(self.call, vector, self.model, hashlib.sha256(content.encode()).hexdigest())
+        masked = self.party.mask(self.call, vector, self.model + codec.layout_of(sums), self._content(rows))
         return {protocol.MASKED: {"vector": torch.from_numpy(masked.view("int64"))}}
+
+    def _content(self, rows: Rows) -> str:
+        """Two sums with the same content differ only by who is in them. Each new draw of noise is other content."""
+        trains = bool(self.order.audience)
+        kind = self.order.stage if trains or self.order.stage == CALIBRATE else SCORES
+        run = self.site.run_name if trains and self.settings.epsilon else ""
+        # A closed-form sum depends on the images alone, so no record that comes with the question makes it new.
+        model = "" if trains and is_closed_form(self.site.config.method.server) else self.model.hex()
+        content = json.dumps([model, kind, sorted(self.site.own_names(rows)), run])
+        return hashlib.sha256(content.encode()).hexdigest()
 
     def _returns(self) -> Mapping[str, Sent]:
         for stage in self.site.config.method.server.declared_stages:

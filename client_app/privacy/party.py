@@ -91,8 +91,8 @@ class Party:
             }
         )
 
-    def mask(self, call: Call, vector: np.ndarray, model: bytes, content: str) -> np.ndarray:
-        """The input step. `model` is a hash of the records that came with it, and `content` of what is being asked."""
+    def mask(self, call: Call, vector: np.ndarray, subject: bytes, content: str) -> np.ndarray:
+        """The input step. All clients must have the same `subject`. `content` is a hash of what is being asked."""
         attempt = self._resume(call, "input")
         view = _view(attempt)
         for name, sealed in call.sealed.items():
@@ -109,7 +109,7 @@ class Party:
         primitives.add_self_mask(vector, attempt.self_seed, 1)
         for name in call.sealed:
             sign = 1 if self.name < name else -1
-            primitives.add_pair_mask(vector, attempt.pair_seed, attempt.keys[name].mask, model, sign)
+            primitives.add_pair_mask(vector, attempt.pair_seed, attempt.keys[name].mask, subject, sign)
         return vector
 
     def _confirm(self, call: Call) -> Answer:

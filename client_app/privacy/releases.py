@@ -24,11 +24,21 @@ class Releases:
     run: str
 
     def release(
-        self, record: Tensors, sensitivity: float, domains: list[str], settings: Settings, sharers: int
+        self,
+        record: Tensors,
+        sensitivity: float,
+        domains: list[str],
+        settings: Settings,
+        sharers: int,
+        place: tuple[int, str],
     ) -> Tensors:
-        """A retry or a resume gets the first noise again: a second draw would spend the budget twice."""
+        """A retry or a resume gets the first noise again: a second draw would spend the budget twice.
+
+        `place` is the task and the audience. Any other sum gets a new draw, since the others' noise is new there.
+        """
         standard_deviation = deviation(settings, sensitivity, sharers)
-        key = hashlib.sha256(json.dumps([self.run, sorted(domains), sharers, standard_deviation]).encode()).hexdigest()
+        about = [self.run, settings.domains, place, sorted(domains), sharers, standard_deviation]
+        key = hashlib.sha256(json.dumps(about).encode()).hexdigest()
         file = self.folder / "releases" / f"{key[:32]}.safetensors"
         noisy, header = load_tensors(file) if file.exists() else ({}, {"id": uuid.uuid4().hex})
         budget = Budget.read(self.folder)

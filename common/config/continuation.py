@@ -14,6 +14,7 @@ from fedshift.common.scenarios import find_scenario
 from fedshift.common.scenarios.incremental import Incremental
 
 _ONE_CLIENT = {"clients": 1, "clients-per-round": 1, "new-clients": 1, "transition": 0}  # for each domain, as before
+_OFF = {"epsilon": "none", "folds": "none"}  # A stored config leaves these out when they are not in use.
 
 
 def continuing(request: Request) -> Request:
@@ -32,9 +33,10 @@ def continuing(request: Request) -> Request:
     if results.status != "completed":
         raise UserError(f"The run in {run} has not finished. Continue it with --resume first.")
     earlier = read_config(run / CONFIG_FILE)
+    kept = _OFF | earlier
     for key in sorted(keys_with(Role.KEPT) - earlier["options"].keys()):  # A name that both have is the method's.
-        if (value := request.get(key)) is not None and key in earlier and not _same(value, earlier[key]):
-            raise UserError(f"A run in --init-from keeps its {key}, which was {earlier[key]}, not {value}.")
+        if (value := request.get(key)) is not None and key in kept and not _same(value, kept[key]):
+            raise UserError(f"A run in --init-from keeps its {key}, which was {kept[key]}, not {value}.")
 
     stale = {"domains", "order", "reading", "deal-classes"} | (scenario.keys - Incremental().keys)
     if request.get("data") not in (None, earlier.get("data")):  # These describe the earlier files.

@@ -59,9 +59,12 @@ class Config:
     def completed_by(self, roster: Roster) -> "Config":
         """Fill in what only the data can tell."""
         found = roster.model_dump(include={"domains", "target", "hold_out", "class_tasks"})
-        if self.settings.epsilon and self.settings.privacy_unit is None:
+        settings = self.settings
+        if settings.epsilon and settings.privacy_unit is None:
             found["privacy_unit"] = "group" if roster.has_groups else "image"
-        return replace(self, settings=self.settings.model_copy(update=found))
+        if settings.epsilon and settings.privacy_unit == "group" and not (roster.has_groups or settings.init_from):
+            raise UserError("privacy-unit=group would protect only images: the data has no groups. Set `group-by`.")
+        return replace(self, settings=settings.model_copy(update=found))
 
     def setup(self, classes: tuple[str, ...]) -> Setup:
         return Setup(self.scenario.as_methods_see(self.settings), self.options, classes)

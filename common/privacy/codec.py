@@ -1,5 +1,7 @@
 """Records as one vector of whole numbers modulo 2⁶⁴, in which masks cancel exactly."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -26,6 +28,12 @@ def _in_order(records: Mapping[str, Tensors]) -> Iterator[tuple[str, str, Tensor
 
 def length_of(records: Mapping[str, Tensors]) -> int:
     return sum(tensor.numel() for _, _, tensor in _in_order(records)) + 1
+
+
+def layout_of(records: Mapping[str, Tensors]) -> bytes:
+    """A hash of what each place in the vector stands for."""
+    layout = [(record, name, list(tensor.shape)) for record, name, tensor in _in_order(records)]
+    return hashlib.sha256(json.dumps(layout).encode()).digest()
 
 
 def encode(records: Mapping[str, Tensors], shares: Mapping[str, int], clients: int) -> np.ndarray:

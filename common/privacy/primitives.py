@@ -56,12 +56,12 @@ def add_self_mask(vector: np.ndarray, seed: bytes, sign: int) -> None:
     _add_stream(vector, _derive(seed, b"self mask"), sign)
 
 
-def add_pair_mask(vector: np.ndarray, seed: bytes, theirs: bytes, model: bytes, sign: int) -> None:
-    """It depends on the `model` that was sent. So masks do not cancel between clients that were sent different ones.
+def add_pair_mask(vector: np.ndarray, seed: bytes, theirs: bytes, subject: bytes, sign: int) -> None:
+    """`subject` is a hash of the model that was sent and of the vector's layout. Masks cancel only if it is the same.
 
     That stops the attack of Pasquini et al., "Eluding Secure Aggregation via Model Inconsistency", CCS 2022.
     """
-    _add_stream(vector, _agree(seed, theirs, b"pair mask " + model), sign)
+    _add_stream(vector, _agree(seed, theirs, b"pair mask " + subject), sign)
 
 
 def _add_stream(vector: np.ndarray, key: bytes, sign: int) -> None:

@@ -69,18 +69,18 @@ def _check_noise(settings: Settings, method: type[Method], stages: list[Stage]) 
         raise UserError("Calibration would put exact counts into the model, so it cannot be used with an epsilon.")
 
 
-def as_results(settings: Settings) -> dict[str, Any]:
+def as_results(settings: Settings, ungrouped: tuple[str, ...]) -> dict[str, Any]:
     noisy = settings.epsilon is not None
     return {
         "secure_aggregation": settings.secure_aggregation,
         "epsilon": settings.epsilon,
         "delta": settings.delta if noisy else None,
         "unit": settings.privacy_unit if noisy else None,
-        "statement": _statement(settings),
+        "statement": _statement(settings, ungrouped),
     }
 
 
-def _statement(settings: Settings) -> list[str]:
+def _statement(settings: Settings, ungrouped: tuple[str, ...]) -> list[str]:
     lines = []
     outside = ["each site's domain and class names, its counts of images and the hash of its data"]
     if settings.secure_aggregation:
@@ -91,6 +91,10 @@ def _statement(settings: Settings) -> list[str]:
             f"Differential privacy: the model and the sums behind it have ε = {settings.epsilon:g} and "
             f"δ = {settings.delta:g} for adding or removing one {settings.privacy_unit} at one site in this run."
         )
+        if settings.privacy_unit == "group" and ungrouped:
+            lines.append(
+                f"There are images without groups in {', '.join(ungrouped)}. Each of them is a unit by itself."
+            )
         if settings.secure_aggregation:
             lines.append("The clients shared the noise, so this ε holds only if none reveals its share to the server.")
         outside.append("the scores and the images that were scored")

@@ -219,8 +219,34 @@ def test_the_server_can_neither_choose_the_weights_nor_dissolve_the_groups(sites
         (path.parent / f"w{number // 2}").mkdir(exist_ok=True)
         path.rename(path.parent / f"w{number // 2}" / path.name)
     federation.configs["plain"] |= {"group-by": "folder", "layout": "domain/class"}
-    assert federation.run("fedridge", PRIVATE | {"group-by": "none"}, out="b").results["privacy"]["unit"] == "group"
+    privacy = federation.run("fedridge", PRIVATE | {"group-by": "none"}, out="b").results["privacy"]
+    assert privacy["unit"] == "group" and "without groups in slanted, tinted" in privacy["statement"][1]
     dropped = federation.run("fedridge", PRIVATE | {"privacy-unit": "image"}, out="c").metrics[0]["stages"][0][
         "dropped"
     ]
     assert "its budget is for its groups" in dropped["plain"]
+
+
+def test_no_guarantee_by_group_is_given_for_data_without_groups(run, sites):
+    for start in (run, sites(ONE_EACH).run):
+        with pytest.raises(UserError, match="the data has no groups"):
+            start("fedridge", PRIVATE | {"privacy-unit": "group"})
+
+
+def test_a_stored_release_enters_no_other_sum(sites):
+    """Beside new noise from the others, its own noise would be all that protects it."""
+    federation, traffic, names = sites(ONE_EACH).with_keys(), Traffic(), []
+
+    def under_the_first_runs_name(message):
+        config = message.content["config"]
+        if "charter" in config:
+            charter = json.loads(config["charter"])
+            names.append(charter["run"])
+            config["charter"] = json.dumps(charter | {"run": names[0]})
+
+    for number, chosen in enumerate(["plain,tinted", "plain,slanted"]):
+        settings = PRIVATE | {"sites": chosen}
+        federation.run("fedridge", settings, f"run-{number}", alter=under_the_first_runs_name, intercept=traffic)
+    first, second = (up["statistics"] for _, _, up in traffic.of(client="plain"))
+    assert len(set(names)) == 2 and not same(first, second)
+    assert len(json.loads((federation.folder / "plain/privacy/budget.json").read_text())["releases"]) == 2

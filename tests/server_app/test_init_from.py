@@ -115,6 +115,8 @@ def test_clients_keep_their_own_state(run, tmp_path):
     [
         ({"method": "reffil"}, "used fedridge"),
         ({"seed": "1"}, "keeps its seed"),
+        ({"epsilon": "1"}, "keeps its epsilon, which was none"),
+        ({"folds": "3"}, "keeps its folds, which was none"),
         ({"expansion": 8}, "another network"),
         ({"domains": "plain"}, "no new domain"),
         ({"init-from": "/nowhere"}, "not a run folder"),

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedshift.client_app.privacy.disclosure import Disclosure
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.privacy import codec, primitives
 from fedshift.common.privacy.protocol import KEY, MASKED, STEPS, Answer, Call
@@ -345,6 +346,43 @@ def test_sites_mask_nothing_unless_all_were_told_the_same(sites, trick, reason):
     with pytest.raises(RunError, match=reason):
         federation.run("fedavg", MASKS, alter=lambda message: call_in(message) and trick(message.content["config"]))
     assert not any(entry.get("records") for name in ONE_EACH for entry in federation.sent(name))
+
+
+def test_scores_cannot_stand_in_for_a_sites_update(sites):
+    """With known values from all the others, the sum would give the one update away."""
+
+    def score_instead(message):
+        if at("input", "plain", "train")(message) or at("input", "slanted", "train")(message):
+            message.metadata.message_type = "evaluate.counts"
+
+    federation = sites(ONE_EACH).with_keys(secure_aggregation=True)
+    with pytest.raises(RunError, match="asks for scores in a stage of training"):
+        federation.run("fedavg", MASKS, alter=score_instead)
+    assert not any(entry.get("records") for name in ("plain", "slanted") for entry in federation.sent(name))
+
+
+def test_masks_do_not_cancel_between_sites_that_send_different_records(sites, monkeypatch):
+    masked = Disclosure._masked
+
+    def with_another_name(disclosure, sums, shares, rows):
+        if disclosure.order.client == "tinted":
+            sums = {f"{name}-too": record for name, record in sums.items()}
+        return masked(disclosure, sums, shares, rows)
+
+    monkeypatch.setattr(Disclosure, "_masked", with_another_name)
+    with pytest.raises(RunError, match="does not add up"):
+        sites(ONE_EACH).with_keys().run("fedridge", SILOS | MASKS)
+
+
+def test_an_unused_record_does_not_make_a_closed_form_question_new(sites):
+    def with_a_record(message):
+        if message.metadata.message_type == "train":
+            message.content["bait"] = pack({"x": torch.zeros(1)})
+
+    federation = sites(ONE_EACH).with_keys(secure_aggregation=True)
+    federation.run("fedridge", SILOS | MASKS | {"sites": "plain,tinted"})
+    with pytest.raises(RunError, match="with or without slanted would expose"):
+        federation.run("fedridge", SILOS | MASKS, out="more", alter=with_a_record)
 
 
 def test_too_large_a_group_is_refused_before_any_training(run):
