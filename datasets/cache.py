@@ -15,6 +15,7 @@ from fedshift.datasets.decode import decode_each
 
 _KIND = "pixels-3"
 _DEFAULT = Reading()
+_BUFFER = 2**22  # bytes; a write for each small image would keep interrupting the decoding threads
 
 
 class Pixels:
@@ -52,7 +53,7 @@ def cached_pixels(paths: Sequence[str], side: int, reading: Reading = _DEFAULT) 
         digests = bytearray()
         unreadable = {}
         is_fresh = True
-        with (folder / "images.u8").open("wb") as file:
+        with (folder / "images.u8").open("wb", buffering=_BUFFER) as file:
             for path, image in zip(paths, decode_each(paths, side, reading), strict=True):
                 if isinstance(image, str):
                     unreadable[path] = image

@@ -1,5 +1,6 @@
 """Turning image files into 8-bit RGB squares."""
 
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ from fedshift.datasets.formats import is_dicom, is_volume
 MOST_PIXELS = 100_000_000
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # Some of Pillow's others start outside programs.
 _CHUNK, _RUN = 256, 8
+_TINY_SIDE, _TINY_BYTES = 64, 4096
 _DEPTHS = (8, 10, 12, 14, 16)
 _DEFAULT = Reading()
 # Pillow keeps only the high byte of 16-bit colour. Told of the other byte order, it keeps the low one.
@@ -105,7 +107,7 @@ def _fitted(image: Image.Image, side: int, fit: str) -> Image.Image:
 
 
 def decode_each(paths: Sequence[Path | str], side: int, reading: Reading = _DEFAULT) -> Iterator[np.ndarray | str]:
-    """Decode in order, on every core. For a file that cannot be read, yield the reason."""
+    """Decode in order. For a file that cannot be read, yield the reason."""
 
     def attempt(path: Path | str) -> np.ndarray | str:
         try:
@@ -121,12 +123,18 @@ def decode_each(paths: Sequence[Path | str], side: int, reading: Reading = _DEFA
         except Exception as error:  # The decoders raise errors of many types.
             return " ".join((getattr(error, "strerror", None) or str(error) or repr(error)).split())
 
-    with ThreadPoolExecutor(cores()) as pool:
+    with ThreadPoolExecutor(_threads_for(paths, side)) as pool:
         for start in range(0, len(paths), _CHUNK):
             runs = [paths[first : first + _RUN] for first in range(start, start + _CHUNK, _RUN)]
             for results in pool.map(lambda run: [attempt(path) for path in run], runs):
                 activity.advance(len(results))
                 yield from results
+
+
+def _threads_for(paths: Sequence[Path | str], side: int) -> int:
+    """A tiny image, such as a digit, is mostly Python's work. Further threads then only wait for each other."""
+    sizes = [os.path.getsize(path) for path in paths[:_RUN] if os.path.isfile(path)]  # noqa: PTH113, PTH202
+    return 1 if side <= _TINY_SIDE and max(sizes, default=0) < _TINY_BYTES else cores()
 
 
 def name_unreadable(reasons: Mapping[str, str]) -> str:

@@ -109,7 +109,8 @@ class Folders:
         folder = self._inside_images(folder)
         classes = self.survey.folders(folder)
         loose = self.survey.entries(folder).images
-        labelled = [Item(path, child.name, split) for child in classes for path in self.survey.images_of_class(child)]
+        by_class = {child.name: self.survey.images_of_class(child) for child in classes}
+        labelled = [Item(path, label, split) for label, paths in by_class.items() for path in paths]
         if labelled and loose:
             raise UserError(
                 f"{shown(loose[0])} lies beside class folders, so its class is unknown. "

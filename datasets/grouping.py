@@ -16,9 +16,7 @@ def with_groups(survey: Survey, domains: Domains) -> Domains:
     if asked == "none" or _has_groups(domains):
         return domains
     if asked == "auto":
-        items = [item for items in domains.values() for item in items if item.label]
-        nested = sum(item.path.rpartition("/")[0] not in survey.class_folders for item in items)
-        if survey.class_folders and 2 * nested > len(items):
+        if _lie_below_their_classes(survey, domains):
             survey.notes.append("If the folders below the classes are patients, keep each whole with group-by=folder.")
         return domains
     if asked != "folder":
@@ -27,6 +25,15 @@ def with_groups(survey: Survey, domains: Domains) -> Domains:
     if not _has_groups(grouped) and any(item.label for items in domains.values() for item in items):
         raise UserError("group-by=folder needs a folder for each patient below the class, but there is none.")
     return grouped
+
+
+def _lie_below_their_classes(survey: Survey, domains: Domains) -> bool:
+    """Whether most labelled images are in further folders below their class's."""
+    if not any(survey.entries(folder).folders for folder in survey.class_folders):
+        return False
+    items = [item for items in domains.values() for item in items if item.label]
+    nested = sum(item.path.rpartition("/")[0] not in survey.class_folders for item in items)
+    return 2 * nested > len(items)
 
 
 def _has_groups(domains: Domains) -> bool:

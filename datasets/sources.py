@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from pathlib import Path
 
 from fedshift.common.config.reading import Reading
@@ -57,8 +58,10 @@ class Dataset:
     def keep(self, domain: str, wanted: Callable[[Item], bool], reason: str) -> list[Item]:
         """Pass over a domain's other images for that reason, and return the rest."""
         items = self.domains[domain]
-        self.passed_over[reason] += [item.path for item in items if not wanted(item)]
-        self.domains[domain] = [item for item in items if wanted(item)]
+        unwanted = [item.path for item in filterfalse(wanted, items)]
+        self.passed_over[reason] += unwanted
+        if unwanted:
+            self.domains[domain] = list(filter(wanted, items))
         return self.domains[domain]
 
     def fingerprint(self) -> str:
