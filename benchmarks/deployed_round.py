@@ -1,7 +1,8 @@
 """What a deployed round costs when nothing is trained: fedshift beside stock Flower's FedAvg, with a 20 MB model.
 
 Both use the same SuperLink and gateway, over TLS on loopback. Each has two sites, started as its own docs say.
-fedshift is also timed on larger sites, and with a frozen pretrained backbone. The first round is never counted.
+fedshift is also timed on larger sites, and with a frozen pretrained backbone. Its four cases take turns, so that a
+machine which slows down slows them all. A run's first round is never counted.
 Usage: python benchmarks/deployed_round.py
 """
 
@@ -10,7 +11,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from itertools import pairwise
+from collections import defaultdict
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
 from subprocess import DEVNULL
@@ -24,8 +26,8 @@ from fedshift.launch.supervisor import PRIVACY_SWITCHES
 from tests.support.rig import Rig, free_port, wait_for
 
 APPS = Path(__file__).with_name("overhead")
-ROUNDS, OUR_ROUNDS = 6, 16
-SITE_SIZES = (1_000, 100_000)
+ROUNDS, REPEATS = 6, 3
+SMALL, LARGE = 1_000, 100_000
 BACKBONES: dict[str, dict[str, object]] = {
     "no frozen backbone": {},
     "DINOv2-small frozen": {"backbone": "dinov2-small", "trainable-blocks": 0},
@@ -45,8 +47,8 @@ def start_stock_node(rig: Rig, name: str) -> None:
     rig.callback(node.terminate)
 
 
-def time_fedshift(rig: Rig, out: Path, chosen: dict[str, object], rounds: int = OUR_ROUNDS) -> list[float]:
-    """The time at which each round ended. One more is run, since the last also scores."""
+def time_fedshift(rig: Rig, out: Path, chosen: dict[str, object], rounds: int = ROUNDS) -> list[float]:
+    """The seconds of each round. One more is run, since the last also scores."""
     settings = chosen | {"rounds": rounds + 1, "image-size": 56, "test-fraction": 0.001}
     flags = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
     run = rig.submit("--method", f"{APPS / 'idle.py'}:Idle", "--domains", "domain-0", "--out", out, *flags)
@@ -54,7 +56,7 @@ def time_fedshift(rig: Rig, out: Path, chosen: dict[str, object], rounds: int = 
     assert run.returncode == 0, printed
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert all(len(row["stages"][0]["clients"]) == len(rig.sites) for row in rows) and rows[0]["bytes_down"] > 2 * 19e6
-    return [row["seconds"] for row in rows[:-1]]
+    return durations([row["seconds"] for row in rows[:-1]])
 
 
 def time_flower(rig: Rig, times: Path) -> list[float]:
@@ -67,26 +69,34 @@ def time_flower(rig: Rig, times: Path) -> list[float]:
         files = {path.name: path.read_bytes() for path in APPS.glob("job_*.py")}
         log = "".join(client.log(client.start(files, {"rounds": str(ROUNDS), "times": str(times)})))
     assert log.count("2 results and 0 failures") == ROUNDS, log
-    return json.loads(times.read_text())
+    return durations(json.loads(times.read_text()))
 
 
-def show(name: str, ends: list[float]) -> float:
-    rounds = [later - earlier for earlier, later in pairwise(ends)]
+def durations(ends: list[float]) -> list[float]:
+    return [later - earlier for earlier, later in pairwise(ends)]
+
+
+def show(name: str, rounds: list[float]) -> float:
     print(f"{name:<45} median {median(rounds):.2f} s a round, from {min(rounds):.2f} to {max(rounds):.2f}", flush=True)
     return median(rounds)
 
 
+def two_sites(folder: Path, count: int) -> Rig:
+    write_images(folder / "data", count, domains=1)
+    os.sync()  # Writing them back would slow the first rounds.
+    return Rig(folder, dict.fromkeys("ab", folder / "data"))
+
+
 def main(scratch: Path) -> None:
-    ours = []
-    for count in SITE_SIZES:
-        folder = scratch / str(count)
-        write_images(folder / "data", count, domains=1)
-        os.sync()  # Writing them back would slow the first rounds.
-        with Rig(folder, dict.fromkeys("ab", folder / "data")) as rig:
-            for name, backbone in BACKBONES.items():
-                ours.append(show(f"fedshift, {count:,} images, {name}", time_fedshift(rig, folder / name, backbone)))
-            if count == SITE_SIZES[-1]:
-                flower = show("stock Flower", time_flower(rig, scratch / "times"))
+    rounds = defaultdict[str, list[float]](list)
+    with two_sites(scratch / "small", SMALL) as small:
+        with two_sites(scratch / "large", LARGE) as large:
+            for repeat, (name, backbone) in product(range(REPEATS), BACKBONES.items()):
+                for count, rig in {SMALL: small, LARGE: large}.items():
+                    out = rig.folder / f"{name} {repeat}"
+                    rounds[f"fedshift, {count:,} images, {name}"] += time_fedshift(rig, out, backbone)
+        ours = [show(name, each) for name, each in rounds.items()]
+        flower = show("stock Flower", time_flower(small, scratch / "times"))
     print(f"fedshift's slowest is {max(ours) / min(ours):.2f} of its fastest, and {max(ours) / flower:.2f} of Flower's")
 
 
