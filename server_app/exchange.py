@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from flwr.app import Message
+from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
 from fedshift.common.flower import codes
@@ -55,7 +55,7 @@ class Exchange:
             self.dropped[client] = reply
             return
         if reply.has_error():
-            reason = reply.error.reason or f"error {reply.error.code}"
+            reason = _reason(reply.error)
             if reason.startswith(REFUSAL):
                 self.refused.append(client)
             elif reply.error.code != codes.UNDELIVERED:
@@ -77,6 +77,13 @@ class Exchange:
             self.withheld[client] = metrics[WITHHELD]
         else:
             self.replies[client] = reply
+
+
+def _reason(error: Error) -> str:
+    # Flower blames a missed heartbeat, but a restarted site is also gone between leaving and joining again.
+    if error.code == codes.NODE_GONE:
+        return "it was restarted, or it went offline"
+    return error.reason or f"error {error.code}"
 
 
 def no_fault(client: str, reply: Message) -> None:

@@ -216,6 +216,7 @@ class Pausing(IncrementalMethod):
 def test_the_operator_sees_a_hung_site_and_a_run_outlives_its_worker_and_its_restart(rig, tmp_path):
     (tmp_path / "pausing.py").write_text(PAUSING.format(folder=str(tmp_path)))
     (tmp_path / "pause").touch()
+    (tmp_path / "processes").touch()
     approve_everywhere(rig, tmp_path / "pausing.py")
     settings = short_settings("finetune", {"method": f"{tmp_path}/pausing.py:Pausing", "rounds": 3})
     submitted = rig.submit("--out", tmp_path / "run", "--sites", "plain", *set_flags(settings))
@@ -223,6 +224,7 @@ def test_the_operator_sees_a_hung_site_and_a_run_outlives_its_worker_and_its_res
     def workers():
         return (tmp_path / "processes").read_text().split()
 
+    wait_for(lambda: len(workers()) == 2)  # On a busy machine, the site's start makes no progress either.
     status = wait_for(lambda: "no progress for" in (status := rig.status()).get("  plain", "") and status)
     assert status[f"run {tmp_path / 'run'}"].startswith("round 2/3, stage 'train' for")
     assert status["  plain"].startswith("is training, 19 images so far") and status["plain"] == "online"
@@ -233,7 +235,8 @@ def test_the_operator_sees_a_hung_site_and_a_run_outlives_its_worker_and_its_res
 
     printed = submitted.communicate(timeout=300)[0]
     assert submitted.returncode == 0, printed
-    assert "plain is training, 19 images" in printed and "worker died" in printed and "was restarted" in printed
+    for words in ("plain is training, 19 images", "worker died", "was restarted"):
+        assert words in printed, printed
     first, second, after_the_kill, after_the_restart, last = workers()
     assert first == second != after_the_kill != after_the_restart == last
     wait_for(lambda: not psutil.pid_exists(int(last)), 60)
