@@ -15,6 +15,7 @@ from fedshift.client_app.site import SimulatedSite
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.models.fast_frozen import FastFrozen
+from fedshift.common.training.devices import has_fast_bfloat16
 from fedshift.strategies import find_method
 
 IMAGES, REPEATS = 32, 5
@@ -25,7 +26,9 @@ def contenders() -> dict[str, Callable[[Tensor], object]]:
     network = AutoModel.from_pretrained("facebook/dinov2-small").eval()
     settings = {"method": "fedridge", "backbone": "dinov2-small", "image-size": 224}
     backbone = SimulatedSite(resolve(Request([settings]), find_method)).backbone
-    ours = {precision: FastFrozen(backbone, torch.device("cpu"), precision) for precision in ("fp32", "bf16")}
+    cpu = torch.device("cpu")
+    precisions = ("fp32", "bf16") if has_fast_bfloat16(cpu) else ("fp32",)  # Emulated bfloat16 takes very long.
+    ours = {precision: FastFrozen(backbone, cpu, precision) for precision in precisions}
     return {PLAIN: lambda pixels: network(pixel_values=pixels.permute(0, 3, 1, 2) / 255), **ours}
 
 
