@@ -75,9 +75,10 @@ class Service:
         return self.exec(*self.described["healthcheck"]["test"][1:]).wait() == 0
 
     def start(self) -> Self:
-        with self._lock, self.log.open("a") as log:
-            if not self.stopped:
-                self.process = self.exec(*self.described["command"], stdout=log, stderr=log)
+        with self._lock:
+            if not self.stopped:  # A stopped service's folder may be gone.
+                with self.log.open("a") as log:
+                    self.process = self.exec(*self.described["command"], stdout=log, stderr=log)
                 self.starts += 1
                 threading.Thread(target=self._watch, args=[self.process], daemon=True).start()
         return self
