@@ -2,13 +2,14 @@
 
 import csv
 import io
+import math
 import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 
 from fedshift.common.errors import UserError
 from fedshift.common.names import spelling_key
@@ -141,8 +142,7 @@ def _tidy(lines: Iterable[Line]) -> Iterator[Line]:
 
 def _text(survey: Survey, manifest: Path) -> str:
     asked = survey.reading.encoding
-    encodings = [asked] if asked else ["utf_8", "utf_16", "cp1252"]
-    decoded = from_bytes(manifest.read_bytes(), cp_isolation=encodings, threshold=1).best()
+    decoded = _decode(survey, manifest.read_bytes(), [asked] if asked else ["utf_8", "utf_16", "cp1252"])
     advice = "Name its encoding, as in --set encoding=cp1251, or save it as CSV in UTF-8."
     if decoded is None:
         raise UserError(f"{manifest} is not text in {asked or 'Unicode or Windows-1252'}. {advice}")
@@ -151,6 +151,14 @@ def _text(survey: Survey, manifest: Path) -> str:
             f"{manifest} is not Unicode, so Windows-1252 is assumed. Its names may look wrong. {advice}"
         )
     return str(decoded)
+
+
+def _decode(survey: Survey, content: bytes, encodings: list[str]) -> CharsetMatch | None:
+    """Valid Unicode is taken however odd its words look. The first rules judged by looks, and stored runs keep them."""
+    if survey.reading.reading == 1:
+        return from_bytes(content, cp_isolation=encodings, threshold=1).best()
+    valid = from_bytes(content, cp_isolation=encodings, threshold=math.inf)
+    return min(valid, key=lambda match: match.encoding == "cp1252", default=None)
 
 
 def _split(manifest: Path, text: str, delimiter: str) -> Iterator[Line]:

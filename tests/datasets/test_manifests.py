@@ -5,11 +5,17 @@ import io
 
 import openpyxl
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from fedshift.common.errors import UserError
+from fedshift.datasets.survey import Survey
+from fedshift.datasets.tables import read_table
 from tests.support.inputs import CLASSES, SITES, cli, corpus, put, tree
 
 CELLS = [(site, kind, n) for site in SITES for kind in range(2) for n in range(6)]
+UNICODE = ("utf-8", "utf-8-sig", "utf-16")
+RARE_WORD = "啡巴馆盗啡巴"  # Its bytes look more like text in Windows-1252.
 
 
 @pytest.fixture
@@ -73,6 +79,24 @@ def test_text_that_is_not_unicode_is_announced_and_a_setting_names_it(folder, en
     assert "Windows-1252" in printed and "--set encoding=" in printed
     loaded = corpus(manifest, encoding=encoding)
     assert loaded.classes == classes and not loaded.notes
+
+
+@given(
+    st.text(st.characters(categories=["L", "S"], min_codepoint=0xA1), min_size=1, max_size=8), st.sampled_from(UNICODE)
+)
+@example(RARE_WORD, "utf-8")
+def test_unicode_is_read_as_written_however_odd_it_looks(tmp_path_factory, label, encoding):
+    manifest = tmp_path_factory.mktemp("odd") / "list.csv"
+    manifest.write_text("path,label\n" + f"a.png,{label}\n" * 12, encoding=encoding)
+    survey = Survey()
+    assert {row["label"] for _, row in read_table(survey, manifest, ("path", "label")).rows} == {label}
+    assert not survey.notes
+
+
+def test_a_stored_run_keeps_the_class_name_that_the_first_rules_garbled(folder):
+    manifest = write(folder, labels=lambda site, kind, n: (RARE_WORD, "other")[kind])
+    assert RARE_WORD in corpus(manifest).classes
+    assert RARE_WORD.encode().decode("cp1252") in corpus(manifest, reading=1).classes
 
 
 def test_the_first_sheet_of_a_workbook_is_read(folder):
