@@ -9,6 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedshift.common.config.request import Request, from_run_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import DiskFullError, RunError, UserError
+from fedshift.common.flower.busy import make_patient
 from fedshift.common.record.results import flaws, load_results
 from fedshift.common.scores.verdict import scores_table, warnings_about
 from fedshift.common.text import aligned
@@ -23,6 +24,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     torch.set_num_threads(1)  # as under `fedshift run`: a solve rounds differently on more threads
+    make_patient(grid)
     submitted = context.run_config.get("request")
     outcome = Path(str(context.run_config.get("outcome")))
     observer = SubmittedObserver(outcome.parent) if submitted else Observer()

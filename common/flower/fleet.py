@@ -39,6 +39,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedshift.common.activity import activity
+from fedshift.common.flower.busy import RepeatWhileBusy
 from fedshift.common.flower.download import Download
 
 # The SuperLink takes a request whose signed time is at most this many seconds ahead of its own clock, or behind it.
@@ -88,7 +89,8 @@ class Fleet:
         key: ec.EllipticCurvePrivateKey,
         on_trouble: Callable[[httpx.HTTPError], None],
     ) -> None:
-        interceptors: Any = [RuntimeVersionHttpInterceptor("SuperNode"), NodeAuthHttpInterceptor(key, key.public_key())]
+        signing = NodeAuthHttpInterceptor(key, key.public_key())
+        interceptors: Any = [RuntimeVersionHttpInterceptor("SuperNode"), signing, RepeatWhileBusy()]
         self._client = FleetHttpClient.from_server_address(address, False, authority, interceptors)
         self._public_key = public_key_to_bytes(key.public_key())
         self._on_trouble = on_trouble
@@ -152,8 +154,10 @@ class Fleet:
             activity.advance(images=0)
 
     def is_running(self, run_id: int) -> bool:
+        """True also if the SuperLink cannot say, so that no work is given up for that."""
         try:
-            self._run(run_id)
+            with suppress(httpx.HTTPStatusError):
+                self._run(run_id)
         except RunEndedError:
             return False
         return True
