@@ -49,6 +49,7 @@ class Note(Software, frozen=True):
     images: NonNegativeInt = 0
     still_for: float = 0.0  # seconds since it last got further
     idle_for: float = 0.0  # seconds between the first and the last time that it found no message
+    waits: bool = False  # It wants no answer until a message is there for it, or a few seconds have passed.
 
     @classmethod
     def of(cls, site: str, activity: Activity | None = None, message: str = "", idle_for: float = 0.0) -> Self:

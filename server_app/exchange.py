@@ -9,6 +9,7 @@ from typing import Any
 from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
+from fedshift.common.bell import ring
 from fedshift.common.flower import codes
 from fedshift.common.flower.inbox import Inbox
 from fedshift.common.wire import REFUSAL, WITHHELD, size_of
@@ -113,6 +114,7 @@ def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, pace: Pace, 
                 pending[key] = _client(message)
             else:
                 result.dropped[_client(message)] = "the SuperLink took no message for it"
+        ring(map(_client, batch))
 
     while unsent or pending:
         send_more()

@@ -2,6 +2,7 @@
 
 import ssl
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from urllib.parse import urlsplit
@@ -75,6 +76,13 @@ class Contact:
         if response.is_success:
             return Answer(True, Software.model_validate_json(response.content), ahead)
         return Answer(False if response.status_code == 401 else None, None, ahead)
+
+    def await_message(self, site: str) -> None:
+        """Return when a message may be waiting at the SuperLink."""
+        with suppress(RunError):  # Asking the SuperLink will meet the same trouble.
+            if self.tell(Note.of(site).model_copy(update={"waits": True})).knows_key:
+                return
+        time.sleep(1)
 
     def require_welcome(self, note: Note) -> Answer:
         answer = self.tell(note)

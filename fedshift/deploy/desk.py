@@ -1,4 +1,4 @@
-"""Where sites leave a signed note of what they are doing, and learn which fedshift the server runs.
+"""Where sites leave a signed note of what they are doing, learn which fedshift the server runs, and wait for messages.
 
 It listens on loopback, behind the gateway. It keeps each site's latest note in a file, for a run to read.
 """
@@ -15,6 +15,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from fedshift.common.bell import await_ring
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
 from fedshift.common.privacy.keys import read_public_key
@@ -30,6 +31,8 @@ def sign(note: bytes, key: ec.EllipticCurvePrivateKey) -> str:
 
 
 class _Desk(ThreadingHTTPServer):
+    request_queue_size = 256  # All sites may call at once.
+
     def __init__(self, bundle: Path, notes: Path) -> None:
         super().__init__(("127.0.0.1", 0), _Visit)
         self._bundle, self._notes = bundle, notes
@@ -51,6 +54,8 @@ class _Desk(ThreadingHTTPServer):
                 if self._versions.get(note.site) != note.version:
                     print(f"{note.site} runs fedshift {note.version}.", flush=True)
                 self._versions[note.site] = note.version
+        if note.waits:
+            await_ring(self._notes, note.site)
         return HTTPStatus.OK
 
 

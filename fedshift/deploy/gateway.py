@@ -32,7 +32,7 @@ master_process off;
 {"user root;" if os.geteuid() == 0 else ""}
 pid {quoted(scratch / "nginx.pid")};
 error_log stderr warn;
-events {{}}
+events {{ worker_connections 1024; }}
 http {{
     access_log off;
     server_tokens off;

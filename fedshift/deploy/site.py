@@ -29,6 +29,7 @@ from fedshift.deploy.worker import Worker
 _ONLINE_FILE = "online"  # It holds the node's id while the SuperLink counts the site as online.
 _NOTE_EVERY = _RETRY_AFTER = 2  # seconds
 _ASK_ABOUT_RUNS_EVERY = 5
+_BEAT_EVERY = 10  # Each call costs the SuperLink more than a note costs the desk.
 
 
 def run_site(folder: Path, data: Path, state: Path) -> NoReturn:
@@ -127,8 +128,10 @@ class _Service:
 
     def _keep_in_touch(self) -> None:
         """Whatever stands in the way here, the main thread meets it too and deals with it."""
+        next_beat = 0.0
         while not self._stopping.is_set():
-            if self._fleet.beat():
+            if (self._trouble or time.monotonic() > next_beat) and self._fleet.beat():
+                next_beat = time.monotonic() + _BEAT_EVERY
                 if self._trouble:
                     _say("The server answers.")
                 self._trouble = ""
@@ -164,12 +167,13 @@ class _Service:
     def _await_message(self) -> Announcement:
         self._begin(IDLE)
         first_look = None
-        while (announced := self._fleet.poll()) is None:
+        while True:
+            self._contact.await_message(self._node.site)
+            if announced := self._fleet.poll():
+                return announced
             first_look = first_look or time.monotonic()
             self._idle_for = time.monotonic() - first_look
             self._end_finished_runs()
-            time.sleep(min(0.1 + self._idle_for / 10, 1.0))  # The next message often follows a reply at once.
-        return announced
 
     def _work_on(self, message: Message) -> Message:
         run = message.metadata.run_id
