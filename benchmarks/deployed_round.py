@@ -22,7 +22,7 @@ from data_scale import write_images
 
 from fedshift.deploy import bundles
 from fedshift.deploy.control import control
-from fedshift.launch.supervisor import PRIVACY_SWITCHES
+from fedshift.launch.environment import PRIVACY_SWITCHES
 from tests.support.rig import Rig, free_port, wait_for
 
 APPS = Path(__file__).with_name("overhead")

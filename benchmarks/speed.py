@@ -1,35 +1,34 @@
 """Training images a second, and start-up time, of fedshift, stock Flower, pfl and bare compute.
 
-Usage: python benchmarks/speed.py [--data office-caltech10.tar.gz] [--repeats 3] [--json]
-It needs `pip install pfl`.
+Usage: python benchmarks/speed.py [--data office-caltech10.tar.gz] [--repeats 3] [--rounds 9] [--json]
+It needs `pip install pfl`. A repeat launches every contender. They then take short turns.
 """
 
 import argparse
 import json
 import os
+import random
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
-import uuid
-from contextlib import suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
-from statistics import median
+from statistics import fmean, geometric_mean
 from typing import Any
 
 import numpy as np
-import psutil
 import tomli_w
 from PIL import Image
+from turns import Contender, ratio, time_a_round
 
 from fedshift.client_app.site import SimulatedSite
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.machine import cores
 from fedshift.common.method import Stage, Turn
+from fedshift.common.text import aligned
 from fedshift.datasets.sources import list_domains
-from fedshift.launch.supervisor import ALLOCATOR, PRIVACY_SWITCHES
+from fedshift.launch.environment import FOR_WORKERS, PRIVACY_SWITCHES
 from fedshift.server_app.folding import dispatch_order
 from fedshift.server_app.scenarios.incremental import IncrementalSchedule
 from fedshift.strategies import find_method
@@ -37,7 +36,7 @@ from tests.support.rig import free_port
 
 APPS = Path(__file__).resolve().with_name("contenders")
 BIN = Path(sys.executable).parent
-CONTENDERS = ("fedshift", "flower", "flower-tuned", "pfl", "pfl-tuned", "floor")
+CONTENDERS = ("fedshift", "fedshift-ray", "flower", "flower-tuned", "pfl", "pfl-tuned", "floor")
 SETTINGS = {
     "method": f"{APPS / 'with_fedshift.py'}:Timed",
     **{
@@ -67,6 +66,7 @@ def prepare(folder: Path, data: Path | None, rounds: int) -> list[int]:
     (folder / "config.toml").write_text(tomli_w.dumps(settings))
 
     site = SimulatedSite(resolve(Request([settings]), find_method))
+    os.environ["SPEED_PRECISION"] = site.config.settings.precision
     names, domain = list(site.population), site.corpus.domains["all"]
     shards = [holdings.train[0]["all"] for holdings in site.population.values()]
     recipients = IncrementalSchedule(site.config.settings, site.roster).recipients
@@ -97,65 +97,69 @@ def command(name: str, folder: Path, home: Path) -> list[Any]:
         return [BIN / "torchrun", "--nproc-per-node", str(cores()), *place, APPS / "with_pfl.py"]
     return {
         "fedshift": [BIN / "fedshift", "run", folder / "config.toml", "--out", home / "run"],
+        "fedshift-ray": [BIN / "fedshift", "run", folder / "config.toml", "--out", home / "run", "--engine", "ray"],
         "flower": [BIN / "flwr", "run", folder / "app", "--stream", "--federation-config", "num-supernodes=10"],
         "flower-tuned": [sys.executable, APPS / "with_flower.py"],
         "floor": [sys.executable, APPS / "floor.py"],
     }[name]
 
 
-def measure(name: str, folder: Path, images: list[int]) -> dict[str, float]:
-    """Steady state is every round but the first. Start-up is what the first takes beyond its share of that."""
-    (home := folder / uuid.uuid4().hex).mkdir()
+def contender(name: str, folder: Path) -> Contender:
+    home = Path(tempfile.mkdtemp(dir=folder))
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # Ray then asks no cloud metadata server.
-    (folder / "times").unlink(missing_ok=True)
     tuned = name not in ("flower", "pfl")
     env = {key: value for key, value in os.environ.items() if not key.startswith(("MALLOC_", "RAY_ADDRESS"))}
-    env |= (
-        PRIVACY_SWITCHES | (ALLOCATOR if tuned else {}) | {"SPEED_TUNED": str(int(tuned)), "SPEED_FOLDER": str(folder)}
-    )
-    env |= {"HOME": str(home), "FLWR_HOME": str(home), "SPEED_MARK": home.name, "SPT_NOENV": "1"}
-    env["RAY_TMPDIR"] = str(folder)  # Flower would otherwise join a cluster that was started on this machine.
+    env |= PRIVACY_SWITCHES | {"SPEED_TUNED": str(int(tuned)), "SPEED_FOLDER": str(folder)}
+    if tuned and not name.startswith("fedshift"):  # It sets these itself.
+        env |= FOR_WORKERS
+    env |= {"HOME": str(home), "FLWR_HOME": str(home)}
+    env["RAY_TMPDIR"] = str(home)  # Flower would otherwise join a cluster that was started on this machine.
     env |= {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()), "PATH": f"{BIN}{os.pathsep}{env['PATH']}"}
-    launched = time.time()
-    try:
-        done = subprocess.run(
-            command(name, folder, home), env=env, cwd=home, capture_output=True, text=True, timeout=900
-        )
-    finally:
-        for process in psutil.process_iter():  # `flwr run` leaves a daemon.
-            with suppress(psutil.Error):
-                if process.environ().get("SPEED_MARK") == home.name:
-                    process.kill()
-    ends = [float(line) for line in (folder / "times").read_text().split()] if (folder / "times").exists() else []
-    if done.returncode or len(ends) != len(images) or "Traceback" in done.stdout + done.stderr:
-        sys.exit(f"{name} failed:\n{done.stdout}{done.stderr}")
-    speed = sum(images[1:]) / (ends[-1] - ends[0])
-    return {"images_per_second": speed, "startup_seconds": ends[0] - launched - images[0] / speed}
+    return Contender(command(name, folder, home), env, home)
+
+
+def measure(names: list[str], folder: Path, rounds: int, rng: random.Random) -> dict[str, list[float]]:
+    """Each contender's seconds for each round. The first round's include the start-up."""
+    with ExitStack() as stack:
+        contenders = {name: stack.enter_context(closing(contender(name, folder))) for name in names}
+        seconds = {name: [contenders[name].start()] for name in rng.sample(names, len(names))}
+        for _ in range(rounds - 1):
+            for name, needed in time_a_round(contenders, rng).items():
+                seconds[name].append(needed)
+    return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="Office-Caltech10; without it, as many images of noise")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", default=",".join(CONTENDERS))
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in arguments.only.split(",")}
+    names = arguments.only.split(",")
+    speeds: dict[str, list[float]] = {name: [] for name in names}  # of every round but the first
+    starts: dict[str, list[float]] = {name: [] for name in names}  # what the first takes beyond its share of that
     with tempfile.TemporaryDirectory(prefix="speed-") as scratch:
         os.environ["FEDSHIFT_CACHE"] = f"{scratch}/cache"
         images = prepare(Path(scratch), arguments.data, arguments.rounds)
-        for _ in range(arguments.repeats):
-            for name, measured in runs.items():
-                measured.append(measure(name, Path(scratch), images))
-                print(name, *(f"{value:.1f}" for value in measured[-1].values()), file=sys.stderr, flush=True)
-    medians = {name: {key: median(run[key] for run in each) for key in each[0]} for name, each in runs.items()}
-    print(f"{'median of ' + str(arguments.repeats):<14}images/s  start-up s  fedshift ÷ it")
-    for name, row in medians.items():
-        ratio = medians.get("fedshift", row)["images_per_second"] / row["images_per_second"]
-        print(f"{name:<14}{row['images_per_second']:8.0f}{row['startup_seconds']:12.1f}{ratio:15.2f}")
+        for repeat in range(arguments.repeats):
+            for name, (first, *later) in measure(names, Path(scratch), len(images), random.Random(repeat)).items():
+                speeds[name] += [count / seconds for count, seconds in zip(images[1:], later, strict=True)]
+                starts[name].append(first - images[0] * sum(later) / sum(images[1:]))
+                print(name, *(f"{seconds:.2f}" for seconds in (first, *later)), file=sys.stderr, flush=True)
+
+    means = {n: {"images_per_second": geometric_mean(speeds[n]), "startup_seconds": fmean(starts[n])} for n in names}
+    ours = names[0]
+    lines = [[f"in {os.environ['SPEED_PRECISION']}", "images/s", f"{ours} ÷ it", "start-up s", f"{ours} ÷ it"]]
+    for name in names:
+        speed, start = means[name].values()
+        lines.append(
+            [name, f"{speed:.0f}", ratio(speeds[ours], speeds[name]), f"{start:.1f}", ratio(starts[ours], starts[name])]
+        )
+    print(*aligned(lines), sep="\n")
     if arguments.json:
-        print(json.dumps(medians))
+        print(json.dumps(means))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
@@ -134,8 +135,8 @@ def compare(
 
     values = default_settings(_values(settings | {"data": data}))
     folder = _path_of(out)
-    with keeping_the_threads():
-        Comparison(values, folder, folds, QuietRuns(quiet), (lambda line: None) if quiet else print).run()
+    with keeping_the_threads(), closing(QuietRuns(quiet)) as runs:
+        Comparison(values, folder, folds, runs, (lambda line: None) if quiet else print).run()
     return json.loads((folder / COMPARISON_FILE).read_bytes())
 
 

@@ -52,13 +52,14 @@ def run(
     seed: options.Seed = None,
     out: options.Out = None,
     assignments: options.Assignments = None,
-    engine: Annotated[str | None, text("ray|inline", "Flower's simulation (the default), or one process.")] = None,
+    engine: Annotated[str | None, text("NAME", "processes (the default), ray or inline.")] = None,
     resume: options.Resume = False,
     init_from: options.InitFrom = None,
     end_with_input: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> int | None:
     """Train a model in a simulated federation."""
-    from fedshift.launch.supervisor import PRIVACY_SWITCHES, supervise
+    from fedshift.launch.environment import PRIVACY_SWITCHES
+    from fedshift.launch.supervisor import supervise
 
     flags = {"method": method, "dataset": dataset, "data": data, "preset": preset, "domains": domains, "seed": seed}
     flags |= {"scenario": scenario, "target": target, "hold-out": hold_out, "engine": engine, "init-from": init_from}

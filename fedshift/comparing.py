@@ -33,7 +33,8 @@ _OURS = ("scenario", "hold-out", "pooled", "folds", "fold")
 
 def default_settings(given: dict[str, Any]) -> dict[str, Any]:
     """A simulated comparison runs in one process, on all the cores."""
-    return {"engine": "inline", "threads": min(cores(), 8) if given.get("engine") != "ray" else 1} | given
+    has_workers = given.get("engine") in ("processes", "ray")
+    return {"engine": "inline", "threads": 1 if has_workers else min(cores(), 8)} | given
 
 
 @dataclass

@@ -3,12 +3,10 @@
 import hashlib
 import itertools
 import re
-import subprocess
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,10 +16,10 @@ from filelock import FileLock, Timeout
 from fedshift.common.config.options import values_before
 from fedshift.common.config.request import AS_BEFORE, CONFIG_FILE, Request, gather, normalise, read_config
 from fedshift.common.config.resolve import plan
-from fedshift.common.errors import UserError
+from fedshift.common.errors import RunError, UserError
 from fedshift.common.record.results import RESULTS_FILE, flaws, load_results, read_results
 from fedshift.common.scenarios import find_scenario
-from fedshift.launch.child import start_run, stop_run
+from fedshift.launch.supervisor import Supervisor
 from fedshift.strategies import find_method
 
 
@@ -97,7 +95,7 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
     waiting = deque(cells)
     failed = []
     ended = itertools.count(1)
-    running: dict[str, subprocess.Popen[str]] = {}
+    running: dict[str, Supervisor] = {}
 
     def report(name: str, outcome: str) -> None:
         say(f"[{next(ended)}/{len(cells)}] {name}: {outcome}")
@@ -107,9 +105,9 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
             stack.enter_context(FileLock(out / ".sweep.lock", timeout=0))
         except Timeout:
             raise UserError(f"Another sweep is using {out}.") from None
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedshift-")))
+        idle = [stack.enter_context(closing(Supervisor())) for _ in range(min(jobs, len(cells)))]
         while waiting or running:
-            if waiting and len(running) < jobs:
+            if waiting and idle:
                 cell = waiting.popleft()
                 try:
                     state = state_of(cell, out / cell.name)
@@ -120,20 +118,25 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
                 if state == "finished":
                     report(cell.name, "finished before")
                     continue
-                (scratch / cell.name).mkdir()
-                with (out / f"{cell.name}.log").open("a") as log:
-                    arguments = cell.settings, out / cell.name, state == "broken", scratch / cell.name
-                    running[cell.name] = start_run(*arguments, stdout=log, stderr=log)
-                stack.callback(stop_run, running[cell.name])
+                running[cell.name] = idle.pop()
+                request = gather(None, cell.settings, out / cell.name, resume=state == "broken")
+                running[cell.name].start(request, out / f"{cell.name}.log")
                 continue
-            time.sleep(0.1)
-            for name in [name for name, process in running.items() if process.poll() is not None]:
-                stop_run(running[name])
-                if running.pop(name).returncode:
+            time.sleep(0.02)
+            for name in [name for name, supervisor in running.items() if supervisor.has_ended()]:
+                if problem := _failure(running[name]):
                     failed.append(name)
-                    report(name, f"failed; see {out / name}.log")
+                    report(name, f"{problem}; see {out / name}.log")
                 else:
                     results = load_results(out / name)
                     outcome = find_scenario(results.scenario).sum_up(results) or "finished"
                     report(name, "; ".join([outcome, *flaws([results])]))
+                idle.append(running.pop(name))
     return failed
+
+
+def _failure(supervisor: Supervisor) -> str | None:
+    try:
+        return "failed" if supervisor.wait() else None
+    except RunError as error:  # The run was killed, so its log does not say why it ends.
+        return f"failed ({error})"

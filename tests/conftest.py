@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from fedshift.datasets.demo import demo_folder
 from fedshift.datasets.folders import image_files
-from fedshift.launch.supervisor import PRIVACY_SWITCHES
+from fedshift.launch.environment import PRIVACY_SWITCHES
 from tests.support.helpers import short_run
 from tests.support.sites import Sites
 

@@ -2,31 +2,33 @@
 
 import multiprocessing
 import os
-import time
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from workload import BATCH, EPOCHS, LR, MOMENTUM, arrays, network, step
+from workload import BATCH, EPOCHS, LR, MOMENTUM, arrays, mark_round, network, step
 
 
-def work(images: list[int]) -> list[float]:
-    """The time at which each round's share of images was done."""
+def work(done: Any, ends: np.ndarray) -> None:
+    """`done` counts the images of all processes. A round ends when they reach its place in `ends`."""
     torch.set_num_threads(1)
-    model, ends, done = network(), [], 0
+    model = network()
     optimizer = torch.optim.SGD(model.parameters(), LR, MOMENTUM)
     x, y = torch.randn(BATCH, 32, 32, 3).permute(0, 3, 1, 2), torch.arange(BATCH) % 10
-    for wanted in np.cumsum(images):
-        while done + BATCH / 2 < wanted:
-            step(model, optimizer, x, y)
-            done += BATCH
-        ends.append(time.time())
-    return ends
+    while done.value < ends[-1]:
+        step(model, optimizer, x, y)
+        with done.get_lock():
+            done.value += BATCH
+            if ((done.value - BATCH < ends) & (ends <= done.value)).any():
+                mark_round()
 
 
 if __name__ == "__main__":
-    cores, sizes = len(os.sched_getaffinity(0)), np.bincount(arrays()["owners"])
-    shares = [EPOCHS * sizes[clients].sum() / cores for clients in arrays()["schedule"]]
-    with multiprocessing.Pool(cores) as pool:
-        ends = np.mean(pool.map(work, [shares] * cores, chunksize=1), axis=0)
-    Path(os.environ["SPEED_FOLDER"], "times").write_text("".join(f"{end}\n" for end in ends))
+    sizes = np.bincount(arrays()["owners"])
+    ends = np.cumsum([EPOCHS * sizes[clients].sum() for clients in arrays()["schedule"]])
+    done = multiprocessing.Value("q", 0)
+    processes = [multiprocessing.Process(target=work, args=(done, ends)) for _ in os.sched_getaffinity(0)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()

@@ -15,6 +15,7 @@ class TimedServer(Server):
 
 class Timed(IncrementalMethod):
     server = TimedServer
+    mixed_precision = True
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return Network()

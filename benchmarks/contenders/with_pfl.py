@@ -19,12 +19,13 @@ from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor
 from torch.nn import functional as F
-from workload import BATCH, EPOCHS, LR, MOMENTUM, Network, Shard, arrays, mark_round, network
+from workload import BATCH, EPOCHS, LR, MOMENTUM, Network, Shard, arrays, mark_round, network, precision
 
 
 class Model(Network):
     def loss(self, x: Tensor, y: Tensor) -> Tensor:
-        return F.cross_entropy(self(x), y.long())
+        with precision():
+            return F.cross_entropy(self(x), y.long())
 
     def metrics(self, x: Tensor, y: Tensor) -> dict[str, Any]:
         return {"images": Weighted(len(y), 1)}  # pfl evaluates in its first round; this keeps that free.

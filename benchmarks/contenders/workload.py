@@ -1,7 +1,7 @@
 """What every contender of speed.py shares: the network, the shards, and how a client trains. It needs no fedshift."""
 
+import gc
 import os
-import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -43,7 +43,21 @@ def is_tuned() -> bool:
     return os.environ["SPEED_TUNED"] == "1"
 
 
+def precision() -> torch.autocast:
+    """Tuned contenders train in the precision that fedshift chooses on this machine."""
+    return torch.autocast("cpu", torch.bfloat16, enabled=is_tuned() and os.environ["SPEED_PRECISION"] == "bf16")
+
+
+@cache
+def _spare_the_collector() -> None:
+    import torch._dynamo  # noqa: F401  (as the first optimiser would)
+
+    gc.freeze()
+
+
 def network(model: nn.Module | None = None) -> Any:
+    if is_tuned():
+        _spare_the_collector()
     layout = torch.channels_last if is_tuned() else torch.contiguous_format
     return (Network() if model is None else model).to(memory_format=layout)
 
@@ -55,8 +69,8 @@ def arrays() -> dict[str, np.ndarray]:
 
 
 def mark_round() -> None:
-    with Path(os.environ["SPEED_FOLDER"], "times").open("a") as file:
-        file.write(f"{time.time()}\n")
+    """Tell the benchmark that a round has ended."""
+    Path(os.environ["SPEED_MARKS"]).write_bytes(b".")
 
 
 class Shard(torch.utils.data.Dataset):
@@ -94,5 +108,7 @@ def _transform() -> Any:
 
 def step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> None:
     optimizer.zero_grad()
-    F.cross_entropy(model(x), y).backward()
+    with precision():
+        loss = F.cross_entropy(model(x), y)
+    loss.backward()
     optimizer.step()

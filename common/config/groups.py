@@ -28,11 +28,13 @@ class WhatRuns(Group):
 class Execution(Group):
     """Where and how it runs."""
 
-    engine: Literal["ray", "inline", "deployment"] = setting(
-        "ray", "Or `inline`. `fedshift deploy run` sets `deployment`.", *_OPERATIONAL
+    engine: Literal["processes", "ray", "inline", "deployment"] = setting(
+        "processes",
+        "The [engine](../guides/runs.md#engines): also `ray` or `inline`. `fedshift deploy run` sets `deployment`.",
+        *_OPERATIONAL,
     )
     ray_address: str | None = setting(
-        None, "Simulate on [this Ray cluster](speed.md#more-than-one-machine).", *_OPERATIONAL
+        None, "Simulate on [this Ray cluster](speed.md#more-than-one-machine). It implies `engine=ray`.", *_OPERATIONAL
     )
     sites: tuple[str, ...] = setting((), "The sites of a [deployed](deployment.md) run; by default all.", Role.SAME_ROW)
     device: Literal["auto", "cpu", "cuda"] = setting(

@@ -14,7 +14,7 @@ from fedshift.common.config.continuation import continuing
 from fedshift.common.config.layers import choose_scenario, preset_of, sort_keys
 from fedshift.common.config.limits import refuse_excess
 from fedshift.common.config.options import MethodOptions, Role
-from fedshift.common.config.request import Request
+from fedshift.common.config.request import Request, is_stored
 from fedshift.common.config.settings import Settings, is_pretrained, keys_with
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
@@ -26,7 +26,7 @@ from fedshift.common.models.trunk import MissingPartError
 from fedshift.common.privacy.rules import check_privacy
 from fedshift.common.roster import Roster
 from fedshift.common.scenarios import Scenario, find_scenario
-from fedshift.common.training.devices import has_fast_bfloat16
+from fedshift.common.training.devices import fastest_precision, has_fast_bfloat16
 from fedshift.common.training.seeds import seeded
 from fedshift.common.wire import RESERVED
 
@@ -148,6 +148,8 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
 
     settings = validate(Settings, common | {"scenario": scenario.name})
     settings = scenario.settle(_give_way(settings, chosen_in, layers), chosen_in)
+    if settings.precision == "auto":
+        settings = settings.model_copy(update={"precision": _settled_precision(settings, request)})
     _check_together(settings, method)
     check_privacy(settings, method)
     return Config(method, settings, validate(method.options, own))
@@ -158,6 +160,8 @@ def _give_way(settings: Settings, chosen_in: Callable[[str], int], presets: list
     changes: dict[str, Any] = {}
     if chosen_in("quorum") > chosen_in("allow-crashes"):
         changes["allow_crashes"] = True
+    if settings.ray_address and settings.engine == "processes":
+        changes["engine"] = "ray"
     if chosen_in("image-size") < 0:
         changes["image_size"] = fitting_size(settings.backbone, settings.image_size)
     if not is_pretrained(settings.backbone):
@@ -171,6 +175,15 @@ def _give_way(settings: Settings, chosen_in: Callable[[str], int], presets: list
         rates = [key for key in ("lr", "target-lr") if chosen_in(key) < 0 and suited.get(key) is None]
         changes |= {key.replace("-", "_"): _ADAMW_RATE for key in rates}
     return settings.model_copy(update=changes)
+
+
+def _settled_precision(settings: Settings, request: Request) -> str:
+    """A run stores what it chose, so that it goes on alike on another machine."""
+    if stored := [layer["precision"] for layer in request.layers if is_stored(layer) and "precision" in layer]:
+        return stored[0]
+    if settings.deployed or settings.ray_address:  # The clients' machines are not known here.
+        return "auto"
+    return fastest_precision(settings.device)
 
 
 def _check_together(settings: Settings, method: type[Method]) -> None:

@@ -95,7 +95,13 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def fastest_precision(wanted_device: str) -> str:
+    """What `precision=auto` becomes for a simulation on this machine."""
+    on_a_card = wanted_device != "cpu" and card_problem() is None
+    return "bf16" if has_fast_bfloat16(torch.device("cuda" if on_a_card else "cpu")) else "fp32"
+
+
 def mixed_precision(device: torch.device, precision: str) -> torch.autocast:
-    """bfloat16 has float32's range, so gradients need no scaling. `auto` uses it on cards that have it natively."""
+    """bfloat16 has float32's range, so gradients need no scaling. An unsettled `auto` uses it on cards only."""
     native = device.type == "cuda" and has_fast_bfloat16(device)
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16" or (precision == "auto" and native))

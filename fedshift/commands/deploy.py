@@ -171,7 +171,7 @@ def run(
     init_from: options.InitFrom = None,
 ) -> None:
     """On the server: train a model on the sites."""
-    from fedshift.launch.supervisor import PRIVACY_SWITCHES
+    from fedshift.launch.environment import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)
     interrupt_on_signals()
@@ -194,7 +194,7 @@ def compare(
     assignments: options.Assignments = None,
 ) -> int:
     """On the server: for each site, training alone, federated, and as an unseen site. Run it again to resume."""
-    from fedshift.launch.supervisor import PRIVACY_SWITCHES
+    from fedshift.launch.environment import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)
     from fedshift.deploy.bundles import enrolled

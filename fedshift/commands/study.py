@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -33,14 +34,15 @@ def compare(
     assignments: options.Assignments = None,
 ) -> int:
     """For each site: training alone, federated, pooled, and as an unseen site. Run it again to resume."""
-    from fedshift.launch.supervisor import PRIVACY_SWITCHES
+    from fedshift.launch.environment import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)
     from fedshift.comparing import default_settings
     from fedshift.launch.quiet import QuietRuns
 
     given = options.request_of(None, assignments, None, False, data=data, method=method, domains=domains).layers[-1]
-    return show_comparison(default_settings(given), out, folds, stop_after, QuietRuns())
+    with closing(QuietRuns()) as runs:
+        return show_comparison(default_settings(given), out, folds, stop_after, runs)
 
 
 def show_comparison(

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
 from fedshift.deploy.bundles import BACKBONES
-from fedshift.launch.supervisor import ALLOCATOR, PRIVACY_SWITCHES
+from fedshift.launch.environment import ALLOCATOR, PRIVACY_SWITCHES
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PULSE_FILE = "pulse"

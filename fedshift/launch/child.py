@@ -1,4 +1,4 @@
-"""`fedshift run` in a process of its own, for callers that must outlive it: a sweep, or a notebook."""
+"""`fedshift run` in a process of its own, for a Python caller that must outlive it, such as a notebook."""
 
 import subprocess
 import sys

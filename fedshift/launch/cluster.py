@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import RunError
-from fedshift.common.flower.ray_cluster import connect
 from fedshift.common.machine import cores, memory
-from fedshift.launch.supervisor import ALLOCATOR, PRIVACY_SWITCHES
 
 _WORKER_MEMORY = 2 * 2**30
 _WORKER_GPU_MEMORY = 14 * 2**30  # for each 16 GB on a card's label: it reports up to a tenth less
@@ -38,10 +36,8 @@ def local_pool(settings: Settings, busy: int, gpu_memory: list[int]) -> Pool:
     return Pool(max(1, min(fitting, busy)) if settings.workers == "auto" else settings.workers, len(gpu_memory))
 
 
-def join(settings: Settings, busy: int) -> Pool:
+def cluster_pool(settings: Settings, busy: int, nodes: list[dict[str, float]]) -> Pool:
     """Flower fills every node with workers, so each claims as many CPUs as keep their number within the wanted."""
-    switches = {key: value for key, value in PRIVACY_SWITCHES.items() if not key.startswith("RAY_")}
-    nodes = connect(settings.ray_address, ALLOCATOR | switches)
     gpus = 0 if settings.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
     cpus = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not gpus]
     if max(cpus) < settings.threads:

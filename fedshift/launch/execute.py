@@ -1,4 +1,4 @@
-"""What `fedshift run` does under either engine: check everything, run, and show the results."""
+"""What `fedshift run` does under any engine: check everything, run, and show the results."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,10 +27,12 @@ def run_inline(job: Job, observer: Observer) -> dict[str, Any]:
     return serve(InlineGrid(), job, observer)
 
 
-def execute(request: Request, engine: Engine, on_start: Callable[[Path], object] = lambda folder: None) -> None:
+def execute(request: Request, engine: Engine, on_start: Callable[[Path], object] = lambda folder: None) -> Job:
     job = plan(request, find_method)
     if job.config.settings.deployed:
-        raise UserError("These settings are for real sites. Use `fedshift deploy run`, or add --engine ray and --data.")
+        raise UserError(
+            "These settings are for real sites. Use `fedshift deploy run`, or add --engine processes and --data."
+        )
     if not job.resume:
         RunFolder(job.out).require_unused()
     with ConsoleObserver(on_start) as observer:
@@ -44,3 +46,4 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         observer.introduce(job.config)
         engine(job, observer)
     observer.conclude(job.out)
+    return job

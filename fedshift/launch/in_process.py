@@ -26,7 +26,7 @@ def run_here(request: Request, quiet: bool) -> None:
     """For a method that was given as a class, which another process might not find."""
     if request.get("engine") != "inline":
         raise UserError(
-            "A class runs in this process, with engine='inline'. For Ray, give it as 'my_file.py:MyMethod'."
+            "A class runs in this process, with engine='inline'. For another engine, give it as 'my_file.py:MyMethod'."
         )
     with keeping_the_threads():
         if quiet:

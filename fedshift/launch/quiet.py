@@ -1,6 +1,5 @@
 """Runs that are part of something larger, and print little of their own."""
 
-import tempfile
 from pathlib import Path
 
 from fedshift.common.config.request import Request
@@ -9,8 +8,8 @@ from fedshift.common.errors import RunError
 from fedshift.common.method import Server
 from fedshift.common.roster import Roster
 from fedshift.common.text import shown_lines
-from fedshift.launch.child import start_run, stop_run
 from fedshift.launch.inline import InlineGrid
+from fedshift.launch.supervisor import Supervisor
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
@@ -36,10 +35,11 @@ class _OfTheDataOnly(Silent):
 
 
 class QuietRuns:
-    """Inline runs share this process, and so its start-up. The first says how it has read the data."""
+    """Runs that share their start-up. The first inline one says how it has read the data; the others have logs."""
 
     def __init__(self, silent: bool = False) -> None:
         self._observer: type[Observer] = Silent if silent else _OfTheDataOnly
+        self._supervisor = Supervisor()
 
     def __call__(self, request: Request) -> None:
         job = plan(request, find_method)
@@ -48,10 +48,10 @@ class QuietRuns:
             self._observer = Silent
             return
         job.out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="fedshift-") as scratch, Path(f"{job.out}.log").open("a") as log:
-            process = start_run(request.layers[-1], job.out, job.resume, Path(scratch), stdout=log, stderr=log)
-            try:
-                if process.wait():
-                    raise RunError(f"A run has failed. See {log.name}")
-            finally:
-                stop_run(process)
+        log = Path(f"{job.out}.log")
+        self._supervisor.start(request, log)
+        if self._supervisor.wait():
+            raise RunError(f"A run has failed. See {log}")
+
+    def close(self) -> None:
+        self._supervisor.close()

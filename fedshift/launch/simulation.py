@@ -1,46 +1,62 @@
-"""The process that the supervisor starts: Flower's simulation, on Ray."""
+"""The process that the supervisor starts: the server of one simulation after another."""
 
-import logging
+import json
 import os
 import sys
 import threading
 import traceback
-import warnings
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from fedshift.common.config.request import Request
 from fedshift.launch.exits import exit_status
-from fedshift.launch.supervisor import ALLOCATOR, OWNED_FILE, REQUEST_FILE
+from fedshift.launch.forking import import_for_good, prepare_forks, write_output_to
+from fedshift.launch.supervisor import OWNED_FILE
 
 if TYPE_CHECKING:
-    from fedshift.common.config.resolve import Job
-    from fedshift.server_app.observer import Observer
+    from fedshift.common.config.resolve import Config
 
 
-def _simulate(job: "Job", observer: "Observer", scratch: Path) -> dict[str, Any]:
-    import torch
+def _make_run(request: Request, scratch: Path, log: Path | None) -> None:
+    """It returns only if this process is fit for another run."""
+    write_output_to(log)
+    if request.get("engine") in (None, "processes") and not request.get("ray-address"):
+        prepare_forks(scratch)  # The workers' imports then run beside ours, and beside the reading of the data.
+    import_for_good("fedshift.launch.engines")
+    from fedshift.launch.engines import simulate
+    from fedshift.launch.execute import execute
 
-    from fedshift.client_app.app import load_app
-    from fedshift.common.flower.ray_cluster import start_private
-    from fedshift.common.flower.ray_grid import RayGrid
-    from fedshift.common.training.devices import pick_device
-    from fedshift.launch import cluster
-    from fedshift.server_app.run import serve
+    job = execute(
+        request,
+        partial(simulate, scratch=scratch, log=log),
+        on_start=lambda folder: (scratch / OWNED_FILE).write_bytes(bytes(folder)),
+    )
+    (scratch / OWNED_FILE).unlink()
+    if _leaves_traces(job.config):
+        _exit(0)
 
-    settings = job.config.settings
-    busy = job.config.scenario.busy_clients(settings)
-    torch.set_num_threads(1)  # The cores belong to the workers.
-    logging.getLogger("flwr").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", category=FutureWarning, module="ray")
-    if settings.ray_address:
-        pool = cluster.join(settings, busy)
-    else:
-        cards = range(torch.cuda.device_count() if pick_device(settings.device).type == "cuda" else 0)
-        pool = cluster.local_pool(settings, busy, [torch.cuda.get_device_properties(n).total_memory for n in cards])
-        start_private(scratch, pool.workers, pool.gpus, ALLOCATOR)
-    observer.say(f"Flower on Ray: {pool.workers} worker(s) with {settings.threads} thread(s), {pool.gpus} GPU(s).")
-    return serve(RayGrid(load_app, pool.cpus_each, pool.gpus_each), job, observer)
+
+def _leaves_traces(config: "Config") -> bool:
+    """Ray stays as it was started, and the user's own code may have changed anything."""
+    is_built_in = config.method.__module__.startswith("fedshift.") and ":" not in config.settings.backbone
+    return config.settings.engine == "ray" or not is_built_in
+
+
+def _serve(scratch: Path, supervisor: Connection) -> None:
+    """Make runs until one fails, or the supervisor has gone."""
+    while True:
+        request, log = json.loads(supervisor.recv_bytes())
+        try:
+            status = exit_status(partial(_make_run, Request.from_json(request), scratch, log and Path(log)))
+        except BaseException:
+            traceback.print_exc()
+            status = 1
+        if status:
+            _exit(status)
+        supervisor.send_bytes(b"completed")
 
 
 def _end_with_supervisor(scratch: Path) -> NoReturn:
@@ -49,27 +65,20 @@ def _end_with_supervisor(scratch: Path) -> NoReturn:
     os.execv(sys.executable, [sys.executable, "-P", "-m", "fedshift.launch.supervisor", str(scratch)])
 
 
-def main(scratch: Path) -> NoReturn:
-    threading.Thread(target=_end_with_supervisor, args=[scratch], daemon=True).start()
-    status = 1
-    try:
-        from fedshift.launch.execute import execute
+def _exit(status: int) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # The supervisor ends the rest of the session.
 
-        request = Request.from_json((scratch / REQUEST_FILE).read_text())
-        status = exit_status(
-            lambda: execute(
-                request,
-                lambda job, observer: _simulate(job, observer, scratch),
-                on_start=lambda folder: (scratch / OWNED_FILE).write_bytes(bytes(folder)),
-            )
-        )
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)  # The supervisor ends Ray.
+
+def main(scratch: Path, supervisor: Connection) -> None:
+    os.set_inheritable(supervisor.fileno(), False)  # It must close when this process ends.
+    watcher = threading.Thread(target=_end_with_supervisor, args=[scratch], daemon=True)
+    watcher.start()
+    with suppress(EOFError, ConnectionError):
+        _serve(scratch, supervisor)
+    watcher.join()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), Connection(int(sys.argv[2])))

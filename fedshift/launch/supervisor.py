@@ -1,8 +1,9 @@
-"""Running a simulation in a process session of its own, and ending all of that session afterwards.
+"""Running simulations in a process session of their own, and ending all of that session afterwards.
 
-The command itself stays small and never imports torch, so it is always able to answer Ctrl-C.
+`fedshift run` itself stays small and never imports torch, so it is always able to answer Ctrl-C.
 """
 
+import json
 import os
 import shutil
 import signal
@@ -10,7 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from multiprocessing import Pipe
 from pathlib import Path
 
 import psutil
@@ -18,63 +20,87 @@ import psutil
 from fedshift.common.config.request import Request
 from fedshift.common.errors import RunError
 from fedshift.common.record.results import mark_ended
+from fedshift.launch.environment import environment_for
 
-PRIVACY_SWITCHES = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Keeps Ray on loopback. Otherwise it finds its address through a socket towards a public name server.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
-# glibc otherwise hands every large tensor back to the kernel, and faults its pages in again on the next step.
-ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
-# The server's memory should follow what it holds instead, so it gives each reply back, and has Ray do so at once.
-_FOR_THE_SERVER = {"MALLOC_MMAP_THRESHOLD_": str(2**22), "RAY_free_objects_batch_size": "1"}
-
-REQUEST_FILE = "request.json"
-OWNED_FILE = "owned-folder"  # The child names its run folder here, once the folder is its own.
+OWNED_FILE = "owned-folder"  # The child names its run folder here, while the folder is its own.
 
 
 def supervise(request: Request) -> int:
-    """Run the request on Ray, and return the exit status."""
-    # Ray puts sockets in here, and the path of a socket is limited to about 100 bytes.
-    scratch = Path(tempfile.mkdtemp(prefix="fedshift-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp"))
-    try:
-        (scratch / REQUEST_FILE).write_text(request.to_json())
-        return _run_child(scratch, str(request.get("ray-address") or ""))
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    """Make the one run of a command, and return the exit status."""
+    with closing(Supervisor()) as supervisor:
+        try:
+            supervisor.start(request)
+            return supervisor.wait()
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A second Ctrl-C must not cut the end short.
+                signal.signal(number, signal.SIG_IGN)
+            if sys.stdout.isatty():
+                print("\x1b[?25h", end="", flush=True)  # The progress bar hides the cursor.
 
 
-def _run_child(scratch: Path, ray_address: str) -> int:
-    environment = _FOR_THE_SERVER | {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"}
-    environment |= PRIVACY_SWITCHES | {"FLWR_HOME": str(scratch / "flwr")}
-    if ray_address and not ray_address.startswith(("127.", "localhost")):
-        del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]  # Other machines must reach this one.
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # The child and Ray's workers import what we would.
-    command = [sys.executable, "-P", "-m", "fedshift.launch.simulation", str(scratch)]
-    # The child ends its session when its standard input closes, which covers this process being killed.
-    child = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
-    try:
-        status = child.wait()
-    finally:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A second Ctrl-C must not cut this short.
-            signal.signal(number, signal.SIG_IGN)
-        interrupted = child.returncode is None
-        child.kill()  # The server goes first, so that it cannot save a round whose workers were cut off.
-        _end_session(child.pid)
-        child.communicate()
-        if sys.stdout.isatty():
-            print("\x1b[?25h", end="", flush=True)  # The progress bar hides the cursor.
-        reason = "interrupted" if interrupted else f"The simulation died with status {child.returncode}."
-        if (scratch / OWNED_FILE).exists():
-            folder = Path(os.fsdecode((scratch / OWNED_FILE).read_bytes()))
-            mark_ended(folder, "stopped" if interrupted else "failed", reason)
-    if status not in (0, 1, 2):
-        raise RunError(f"{reason} If memory ran out, lower workers or batch-size, and use --resume.")
-    return status
+class Supervisor:
+    """It makes runs one after another. They share a child, and so its start-up, for as long as that is fit for more."""
+
+    def __init__(self) -> None:
+        self._child: _Child | None = None
+
+    def start(self, request: Request, log: Path | None = None) -> None:
+        """What the run prints is appended to `log`, if there is one."""
+        environment = environment_for(request)
+        if self._child and (self._child.environment != environment or self._child.process.poll() is not None):
+            self.close()
+        self._child = self._child or _Child(environment)
+        self._child.connection.send_bytes(json.dumps([request.to_json(), log], default=str).encode())
+
+    def has_ended(self) -> bool:
+        return self._child is None or self._child.connection.poll()
+
+    def wait(self) -> int:
+        """The run's exit status."""
+        assert self._child
+        with suppress(EOFError, ConnectionError):
+            self._child.connection.recv_bytes()  # The run has completed, and the child waits for the next.
+            return 0
+        status = self._child.process.wait()
+        reason = f"The simulation died with status {status}."
+        self.close("failed", reason)
+        if status not in (0, 1, 2):
+            raise RunError(f"{reason} If memory ran out, lower workers or batch-size, and use --resume.")
+        return status
+
+    def close(self, status: str = "stopped", reason: str = "interrupted") -> None:
+        """End the child. A run that is still under way is marked with `status`."""
+        if self._child:
+            self._child.end(status, reason)
+            self._child = None
+
+
+class _Child:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self.environment = environment
+        # Sockets go in here, and the path of a socket is limited to about 100 bytes.
+        parent = None if len(tempfile.gettempdir()) < 16 else "/tmp"
+        self._scratch = Path(tempfile.mkdtemp(prefix="fedshift-", dir=parent))
+        self.connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "fedshift.launch.simulation", self._scratch, str(theirs.fileno())],
+                env=environment | {"FLWR_HOME": str(self._scratch / "flwr")},
+                stdin=subprocess.PIPE,  # It ends its session when this closes, which covers our being killed.
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def end(self, status: str, reason: str) -> None:
+        self.process.kill()  # The server goes first, so that it cannot save a round whose workers were cut off.
+        _end_session(self.process.pid)
+        self.process.communicate()
+        self.connection.close()
+        try:
+            if (self._scratch / OWNED_FILE).exists():
+                mark_ended(Path(os.fsdecode((self._scratch / OWNED_FILE).read_bytes())), status, reason)
+        finally:
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def _end_session(session: int) -> None:

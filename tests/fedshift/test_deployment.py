@@ -22,7 +22,7 @@ from fedshift.common import sites
 from fedshift.common.version import VERSION
 from fedshift.deploy import bundles, contact
 from fedshift.deploy.keys import new_site_key
-from fedshift.launch.supervisor import PRIVACY_SWITCHES
+from fedshift.launch.environment import PRIVACY_SWITCHES
 from fedshift.predict import Predictor
 from tests.support.helpers import ROOT, Finished, command, fedshift, same, set_flags, short_run, short_settings
 from tests.support.proxy import Proxy

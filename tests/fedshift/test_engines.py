@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fedshift.launch.supervisor import PRIVACY_SWITCHES
+from fedshift.launch.environment import PRIVACY_SWITCHES
 from tests.support.helpers import (
     ROOT,
     Finished,

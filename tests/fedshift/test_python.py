@@ -58,7 +58,7 @@ def test_a_class_that_cannot_be_imported_runs_resumes_and_predicts(digits, tmp_p
     fedshift.run(**settings, **QUICK)
     run = fedshift.run(**settings, resume=True)
     assert torch.get_num_threads() == 2 and {row.label for row in run.predict(digits / "plain")} == {"2"}
-    with pytest.raises(fedshift.UserError, match="For Ray"):
+    with pytest.raises(fedshift.UserError, match="For another engine"):
         fedshift.run(**settings, engine="ray")
 
 

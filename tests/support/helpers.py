@@ -27,7 +27,7 @@ from fedshift.strategies import find_method
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = {"backbone": "resnet10", "backbone-width": 4, "image-size": 16, "augment": "none", "device": "cpu"}
-SHORT = {**SMALL, "rounds": 2, "local-epochs": 1, "batch-size": 8, "threads": 1}
+SHORT = {**SMALL, "rounds": 2, "local-epochs": 1, "batch-size": 8, "threads": 1, "precision": "fp32"}
 BY_SCENARIO = {
     "incremental": {"clients": 3, "clients-per-round": 3, "new-clients": 1, "token-width": 8},
     "adaptation": {"target": "tinted"},
