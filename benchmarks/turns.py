@@ -17,7 +17,7 @@ import psutil
 from scipy import stats
 
 _TURN = 0.4  # seconds
-_LONGEST_ROUND = 600
+_LONGEST_ROUND = 1800
 
 
 class Contender:
@@ -29,7 +29,8 @@ class Contender:
         self._home = home
         self._pipe = str(home / "marks")
         self._environment = environment | {"SPEED_MARKS": self._pipe, "SPT_NOENV": "1"}  # Ray then leaves it readable.
-        self._processes: list[psutil.Process] = []
+        self._known: list[psutil.Process] = []
+        self._stopped: list[psutil.Process] = []
         os.mkfifo(self._pipe)
         self._marks = os.open(self._pipe, os.O_RDWR)
 
@@ -42,27 +43,30 @@ class Contender:
             )
         while not self._has_marked(1):
             self._check(time.monotonic() - began)
-        self._processes = self._find_processes()
-        self._tell_all("suspend")
+        self._suspend()
         return time.monotonic() - began
 
     def take_a_turn(self) -> bool:
         """Whether its round has ended. The turn is added to `seconds`."""
         began = time.monotonic()
-        self._tell_all("resume")
+        _tell(self._stopped[::-1], "resume")
         has_ended = self._has_marked(_TURN)
-        self._tell_all("suspend")
-        self.seconds += time.monotonic() - began
-        if has_ended:
-            self._processes = self._find_processes()  # It may have started more.
-            self._tell_all("suspend")
+        self.seconds += self._suspend() - began
         self._check(self.seconds)
         return has_ended
 
     def close(self) -> None:
-        self._processes = self._find_processes()
-        self._tell_all("kill")
+        _tell(self._find_processes(), "kill")
         os.close(self._marks)
+
+    def _suspend(self) -> float:
+        """Return when the processes known so far stood still. One that it has suspended itself is left to it."""
+        self._stopped = _stop(self._known)
+        ended = time.monotonic()
+        found = self._find_processes()
+        self._stopped += _stop([process for process in found if process not in self._known])
+        self._known = found
+        return ended
 
     def _has_marked(self, patience: float) -> bool:
         return bool(select.select([self._marks], [], [], patience)[0] and os.read(self._marks, 1))
@@ -72,15 +76,27 @@ class Contender:
         found = psutil.process_iter(["environ"])
         return [process for process in found if (process.info["environ"] or {}).get("SPEED_MARKS") == self._pipe]
 
-    def _tell_all(self, action: str) -> None:
-        for process in self._processes:
-            with suppress(psutil.NoSuchProcess):
-                getattr(process, action)()
-
     def _check(self, seconds: float) -> None:
         log = (self._home / "log").read_text()
         if self._launched.poll() or "Traceback" in log or seconds > _LONGEST_ROUND:
             sys.exit(f"{self._command} failed:\n{log}")
+
+
+def _tell(processes: list[psutil.Process], action: str) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            getattr(process, action)()
+
+
+def _stop(processes: list[psutil.Process]) -> list[psutil.Process]:
+    """Suspend those that run, and return them."""
+    running = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_STOPPED:
+                process.suspend()
+                running.append(process)
+    return running
 
 
 def time_a_round(contenders: dict[str, Contender], rng: random.Random) -> dict[str, float]:

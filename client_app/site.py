@@ -1,6 +1,5 @@
 """What a worker process prepares once per run: the images, the backbone and an untrained model."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
@@ -17,6 +16,7 @@ from fedshift.client_app.privacy.policy import Policy
 from fedshift.client_app.store import StateStore
 from fedshift.common.config.resolve import Config
 from fedshift.common.method import Setup, Trunk
+from fedshift.common.method.weights import copy_of
 from fedshift.common.models.axes import hide_classes
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.tensor_files import save_tensors
@@ -107,7 +107,7 @@ class Site(Loader, ABC):
 
     def fresh_model(self, task: int | None = None) -> nn.Module:
         """A copy, so that no client's changes reach the next. It knows the classes of `task`, by default the last."""
-        model = copy.deepcopy(self._untrained)
+        model = copy_of(self._untrained)
         settings = self.config.settings
         hide_classes(model, settings.awaited(len(settings.domains) - 1 if task is None else task))
         if settings.compile and can_compile(self.device):

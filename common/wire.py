@@ -77,7 +77,9 @@ def size_of(content: RecordDict) -> int:
 
 
 def all_finite(records: Mapping[str, Tensors]) -> bool:
-    return all(bool(tensor.isfinite().all()) for record in records.values() for tensor in record.values())
+    """NaN and infinity show in a tensor's sum, which is quick to take. A sum of finite values may overflow, though."""
+    tensors = (tensor for record in records.values() for tensor in record.values())
+    return all(math.isfinite(abs(tensor.sum().item())) or bool(tensor.isfinite().all()) for tensor in tensors)
 
 
 def mismatch(tensors: Tensors, template: Tensors) -> str | None:
@@ -85,7 +87,7 @@ def mismatch(tensors: Tensors, template: Tensors) -> str | None:
     if odd := tensors.keys() ^ template.keys():
         return f"'{min(odd)}' is {'unexpected' if min(odd) in tensors else 'missing'}"
     for name, tensor in tensors.items():
-        found, wanted = (f"{each.dtype} {tuple(each.shape)}" for each in (tensor, template[name]))
-        if found != wanted:
+        if (tensor.dtype, tensor.shape) != (template[name].dtype, template[name].shape):
+            found, wanted = (f"{each.dtype} {tuple(each.shape)}" for each in (tensor, template[name]))
             return f"'{name}' is {found}, not {wanted}"
     return None

@@ -39,6 +39,7 @@ class Asker:
         federation = self.federation
         result = Exchange()
         waiting = dispatch_order(question.images, federation.in_flight)
+        federation.expect(question.images)
         for attempt in range(1 if once else max(question.attempts, federation.attempts)):
             lacking = question.needed(result) - len(result.replies)
             if attempt and not (waiting and (attempt < question.attempts or lacking > 0)):

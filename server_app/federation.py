@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 
 from fedshift.common.config.resolve import Job
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.flower.pooled_grid import PooledGrid
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.roster import Roster
 from fedshift.common.wire import WEIGHTS, Tensors, pack
@@ -45,6 +46,9 @@ class Federation(ABC):
     @abstractmethod
     def assign(self, clients: Sequence[str], needed: int) -> dict[str, int]:
         """The node of each client that can be reached, after waiting for `needed` of them."""
+
+    def expect(self, images: dict[str, int]) -> None:  # noqa: B027
+        """Learn how many images each client has for the next exchange."""
 
     def allow_restart(self, clients: Sequence[str]) -> None:  # noqa: B027
         """Give those of the clients that are offline the time that a restart takes."""
@@ -87,10 +91,17 @@ class Federation(ABC):
 class Simulation(Federation):
     """Any node can play any client."""
 
-    poll = 0.02
     attempts = 1
     in_flight = _MOST_NODES
     scores_need_all, has_real_sites = True, False
+
+    def __init__(self, grid: Grid, job: Job, observer: Observer) -> None:
+        super().__init__(grid, job, observer)
+        self.poll = 0 if isinstance(grid, PooledGrid) else 0.02  # Such a grid waits for a reply itself.
+
+    def expect(self, images: dict[str, int]) -> None:
+        if isinstance(self.grid, PooledGrid):
+            self.grid.images = images
 
     def greet(self) -> Roster:
         """One node describes the data. The others are asked too, so that every worker gets ready meanwhile."""

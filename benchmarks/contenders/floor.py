@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from workload import BATCH, EPOCHS, LR, MOMENTUM, arrays, mark_round, network, step
+from workload import BATCH, EPOCHS, arrays, mark_round, network, sgd, step
 
 
 def work(done: Any, ends: np.ndarray) -> None:
     """`done` counts the images of all processes. A round ends when they reach its place in `ends`."""
     torch.set_num_threads(1)
     model = network()
-    optimizer = torch.optim.SGD(model.parameters(), LR, MOMENTUM)
+    optimizer = sgd(model.parameters())
     x, y = torch.randn(BATCH, 32, 32, 3).permute(0, 3, 1, 2), torch.arange(BATCH) % 10
     while done.value < ends[-1]:
         step(model, optimizer, x, y)

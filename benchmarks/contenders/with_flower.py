@@ -3,12 +3,11 @@
 import os
 from collections.abc import Iterable
 
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
-from workload import EPOCHS, LR, MOMENTUM, Shard, arrays, mark_round, network, step
+from workload import EPOCHS, Shard, arrays, mark_round, network, sgd, step
 
 client_app = ClientApp()
 server_app = ServerApp()
@@ -18,7 +17,7 @@ server_app = ServerApp()
 def train(message: Message, context: Context) -> Message:
     model, shard = network(), Shard(int(str(message.content["config"]["client"])))
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-    optimizer = torch.optim.SGD(model.parameters(), LR, MOMENTUM)
+    optimizer = sgd(model.parameters())
     for _ in range(EPOCHS):
         for x, y in shard.batches():
             step(model, optimizer, x, y)

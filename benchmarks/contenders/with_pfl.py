@@ -1,6 +1,5 @@
 """The workload in pfl, to be started by torchrun."""
 
-import functools
 import itertools
 import os
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor
 from torch.nn import functional as F
-from workload import BATCH, EPOCHS, LR, MOMENTUM, Network, Shard, arrays, mark_round, network, precision
+from workload import BATCH, EPOCHS, LR, Network, Shard, arrays, mark_round, network, precision, sgd
 
 
 class Model(Network):
@@ -45,8 +44,7 @@ class Mark(TrainingProcessCallback):
 
 def main() -> None:
     schedule, module = arrays()["schedule"], network(Model())
-    local = functools.partial(torch.optim.SGD, momentum=MOMENTUM)
-    model = PyTorchModel(module, local, torch.optim.SGD(module.parameters(), 1.0))
+    model = PyTorchModel(module, sgd, torch.optim.SGD(module.parameters(), 1.0))
     sampler = itertools.cycle(schedule.flatten().tolist()).__next__
     sizes = dict(enumerate(np.bincount(arrays()["owners"]).tolist()))  # With these, pfl balances its processes.
     users = FederatedDataset(lambda client: User(Shard(client)), sampler, user_id_to_weight=sizes)

@@ -106,6 +106,10 @@ def _transform() -> Any:
     return T.Compose(steps)
 
 
+def sgd(parameters: Any, lr: float = LR) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, lr, MOMENTUM, foreach=is_tuned())
+
+
 def step(model: nn.Module, optimizer: torch.optim.Optimizer, x: Tensor, y: Tensor) -> None:
     optimizer.zero_grad()
     with precision():

@@ -75,7 +75,8 @@ class Client(Generic[Options, Model]):
         if settings.optimizer == "adamw":
             betas = arguments["momentum"], 0.999
             return AdamW(groups, arguments["lr"], betas, weight_decay=arguments["weight_decay"])
-        return SGD(groups, **arguments)
+        by_lists = {} if arguments.get("fused") else {"foreach": True}  # the same arithmetic, in far fewer calls
+        return SGD(groups, **by_lists | arguments)
 
     def fit(
         self,

@@ -1,6 +1,7 @@
 """Arithmetic on a model's weights."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from fedshift.common.wire import Tensors
 
 Module = TypeVar("Module", bound=nn.Module)
+
+_TABLES = dict, OrderedDict, set
 
 
 class RunningSum:
@@ -69,9 +72,15 @@ def select(weights: Tensors, *prefixes: str) -> Tensors:
     return {name: tensor for name, tensor in weights.items() if name.startswith(prefixes)}
 
 
+def copy_of(model: Module) -> Module:
+    """A deep copy. Most of its time would go into the dozen empty tables of hooks that every module has."""
+    tables = [value for module in model.modules() for value in vars(module).values() if type(value) in _TABLES]
+    return copy.deepcopy(model, {id(table): type(table)() for table in tables if not table})
+
+
 def frozen_copy(model: Module, weights: Tensors | None = None) -> Module:
     """A teacher: a copy in evaluation mode that takes no gradient, with other weights if they are given."""
-    twin = copy.deepcopy(model).eval().requires_grad_(False)
+    twin = copy_of(model).eval().requires_grad_(False)
     if weights is not None:
         twin.load_state_dict(weights)
     return twin

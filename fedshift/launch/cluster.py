@@ -17,6 +17,7 @@ class Pool:
     workers: int
     gpus: int
     cpus_each: float = 1  # as Ray counts them
+    has_a_spare: bool = False  # Whether sharing.py may start one more.
 
     @property
     def gpus_each(self) -> float:
@@ -33,7 +34,10 @@ def local_pool(settings: Settings, busy: int, gpu_memory: list[int]) -> Pool:
     if gpu_memory:
         per_card = min(max(min(gpu_memory) // _WORKER_GPU_MEMORY, 1), _MOST_PER_GPU)
         fitting = min(max(fitting, len(gpu_memory)), per_card * len(gpu_memory))
-    return Pool(max(1, min(fitting, busy)) if settings.workers == "auto" else settings.workers, len(gpu_memory))
+    if settings.workers != "auto":
+        return Pool(settings.workers, len(gpu_memory))
+    has_a_spare = not gpu_memory and 1 < fitting < min(busy, memory() // _WORKER_MEMORY)
+    return Pool(max(1, min(fitting, busy)), len(gpu_memory), has_a_spare=has_a_spare)
 
 
 def cluster_pool(settings: Settings, busy: int, nodes: list[dict[str, float]]) -> Pool:

@@ -30,7 +30,7 @@ def simulate(job: Job, observer: Observer, scratch: Path, log: Path | None) -> d
     prepare_forks(scratch)
     pool = _local_pool(job)
     observer.say(f"Flower in worker processes: {_describe(pool, job)}")
-    with closing(ProcessGrid(pool.workers, pool.gpus, log)) as grid:
+    with closing(ProcessGrid(pool, log)) as grid:
         return serve(grid, job, observer)
 
 

@@ -3,6 +3,7 @@
 So a worker is ready at once, and it inherits no thread, lock or CUDA state. Nothing here imports torch.
 """
 
+import atexit
 import gc
 import importlib
 import io
@@ -39,6 +40,7 @@ def import_for_good(*modules: str) -> None:
         importlib.import_module(module)
     gc.freeze()
     gc.enable()
+    atexit.register(gc.unfreeze)  # Triton would otherwise report leaks.
 
 
 def write_output_to(log: Path | None) -> None:

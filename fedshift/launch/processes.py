@@ -1,28 +1,49 @@
 """A Flower Grid that runs the ClientApp in worker processes on this machine."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from ctypes import c_int64
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
+import psutil
 import torch
 from flwr.app import Context, Message
 
 from fedshift.client_app.app import app
+from fedshift.common.activity import activity
 from fedshift.common.errors import RunError
 from fedshift.common.flower.pooled_grid import RETRIES, PooledGrid
+from fedshift.launch.cluster import Pool
 from fedshift.launch.forking import FORKS, write_output_to
+from fedshift.launch.sharing import Sharing, Work
 
 
 class ProcessGrid(PooledGrid):
-    """The workers are dealt to the `cards` in turn. What they print goes to `log`, if there is one."""
+    """The workers are dealt to the pool's cards in turn. What they print goes to `log`, if there is one."""
 
-    def __init__(self, workers: int, cards: int, log: Path | None) -> None:
-        super().__init__(workers)
-        self._workers = [_Worker(place % cards if cards else None, log) for place in range(workers)]
+    longest_pull = 0.05  # seconds; the cores are shared out anew at each
+
+    def __init__(self, pool: Pool, log: Path | None) -> None:
+        count = pool.workers + pool.has_a_spare
+        super().__init__(count)
+        self._workers = [_Worker(place % pool.gpus if pool.gpus else None, log) for place in range(count)]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
+        self._sharing = Sharing(pool.workers)
+        self._last: Message | None = None
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        if messages := list(messages):
+            self._last = messages[-1]
+            self._sharing.more_to_come = True
+        return super().push_messages(messages)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        self._sharing.balance()
+        return super().pull_messages(message_ids)
 
     def close(self) -> None:
         """End the workers, also one that is still busy with a message that nobody waits for."""
@@ -31,9 +52,17 @@ class ProcessGrid(PooledGrid):
             worker.dismiss()
 
     def _ask_a_worker(self, message: Message, context: Context) -> Message:
+        if message is self._last:
+            self._last = None
+            self._sharing.more_to_come = False
+        order = message.content.config_records.get("config") or {}
+        kind = message.metadata.message_type, order.get("stage")
+        work = Work(kind, self.images.get(str(order.get("client")), 0), message.metadata.created_at)
         worker = self._idle.get()
         try:
-            return worker.ask(message, context)
+            worker.count.value = 0
+            with self._sharing.doing(worker, work):
+                return worker.ask(message, context)
         finally:
             self._idle.put(worker)
 
@@ -42,10 +71,15 @@ class _Worker:
     """A process that is replaced when it dies."""
 
     def __init__(self, card: int | None, log: Path | None) -> None:
+        self.count = FORKS.RawValue(c_int64)  # in memory that it shares with us
         self._card = card
         self._log = log
         self._is_dismissed = False
         self._start()
+
+    @property
+    def loaded(self) -> int:
+        return self.count.value
 
     def ask(self, message: Message, context: Context) -> Message:
         for _ in range(1 + RETRIES):
@@ -60,18 +94,31 @@ class _Worker:
             self._start()
         raise RunError(f"it died with status {status}. If memory ran out, lower workers or batch-size.")
 
+    def suspend(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._handle.suspend()
+
+    def resume(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._handle.resume()
+
     def dismiss(self) -> None:
         self._is_dismissed = True
         self._process.kill()
 
     def _start(self) -> None:
         self._connection, theirs = FORKS.Pipe()
-        self._process = FORKS.Process(target=_work, args=(theirs, self._card, self._log))
+        self._process = FORKS.Process(target=_work, args=(theirs, self.count, self._card, self._log))
         with theirs:
             self._process.start()
+        self._handle = psutil.Process(self._process.pid)
 
 
-def _work(connection: Connection, card: int | None, log: Path | None) -> None:
+def _work(connection: Connection, count: c_int64, card: int | None, log: Path | None) -> None:
+    def add(images: int) -> None:
+        count.value += images
+
+    activity.on_advance = add
     write_output_to(log)
     if card is not None:
         torch.cuda.set_device(card)
