@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -13,6 +14,18 @@ def _convolution(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequ
     return nn.Sequential(nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs))
 
 
+def _subsample(x: Tensor, stride: int) -> Tensor:
+    """The shortcut's stride. It cannot be left to the 1×1 convolution: on a CPU, PyTorch's backward pass of that
+    corrupts memory when a channels-last input has very few channels (seen with 4, in version 2.14).
+
+    Pooling keeps the gradient channels-last, where slicing does not, and that makes a bfloat16 step a quarter faster.
+    It also changes the order of later sums, so float32 is sliced: stored runs resume to the same bits.
+    """
+    if stride > 1 and x.dtype == torch.bfloat16:
+        return F.avg_pool2d(x, 1, stride)
+    return x[:, :, ::stride, ::stride]
+
+
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -22,9 +35,7 @@ class BasicBlock(nn.Module):
         self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
-        # The same as a strided 1×1 convolution. On a CPU, PyTorch's backward pass of that corrupts memory when
-        # a channels-last input has very few channels (seen with 4, in version 2.14).
-        shortcut = self.shortcut(x[:, :, :: self.stride, :: self.stride])
+        shortcut = self.shortcut(_subsample(x, self.stride))
         return F.relu(self.second(F.relu(self.first(x), inplace=True)) + shortcut, inplace=True)
 
 
