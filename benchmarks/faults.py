@@ -75,23 +75,28 @@ def simulation(scratch: Path, rng: random.Random) -> None:
     def start(*arguments: object) -> subprocess.Popen[str]:
         return subprocess.Popen([*FEDSHIFT, "run", *map(str, arguments)], stdout=subprocess.DEVNULL, text=True)
 
-    def kill(word: str) -> None:
-        def found() -> list[psutil.Process]:
-            with suppress(psutil.Error):
-                family = psutil.Process(trial.process.pid).children(recursive=True)
-                return [process for process in family if word in " ".join(process.cmdline())]
-            return []
+    def descendants(generation: int) -> list[psutil.Process]:
+        """The command starts the server, that the fork server, and that the workers."""
+        with suppress(psutil.Error):
+            found = [psutil.Process(trial.process.pid)]
+            for _ in range(generation):
+                found = [child for parent in found for child in parent.children()]
+            return found
+        return []
 
-        rng.choice(wait_for(found)).kill()
-        if word == "launch.simulation":
-            trial.process.wait(HANG)
+    def kill_a_worker() -> None:
+        rng.choice(wait_for(lambda: descendants(3))).kill()
+
+    def kill_the_server() -> None:
+        wait_for(lambda: descendants(1))[0].kill()
+        trial.process.wait(HANG)
 
     print("Simulation: fdac on the demo")
     arguments = ["--method", "fdac", "--set", "rounds=60", "--set", "steps-per-epoch=3"]
     trial = Trial(start, scratch / "simulated", arguments)
-    faults = [
-        ("killed a worker", lambda: kill("ray::Client")),
-        ("killed the server", lambda: kill("launch.simulation")),
+    faults: list[tuple[str, Callable[[], object]]] = [
+        ("killed a worker", kill_a_worker),
+        ("killed the server", kill_the_server),
     ] * 6
     trial.suffer(rng.sample(faults, len(faults)), 1.0, rng)
     trial.compare(arguments)

@@ -1,4 +1,4 @@
-"""How the cost of a round on Ray depends on the method, the number of clients and the age of the run.
+"""How the cost of a round depends on the method, the number of clients and the age of the run.
 
 Usage: python benchmarks/rounds.py
 """

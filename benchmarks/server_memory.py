@@ -1,4 +1,4 @@
-"""The peak memory of the server of a closed-form run on Ray, for few clients and for many. Each upload is 17 MB.
+"""The peak memory of the server of a closed-form run, for few clients and for many. Each upload is 17 MB.
 
 Usage: python benchmarks/server_memory.py [CLIENTS ...]
 """
@@ -19,7 +19,7 @@ SETTINGS = {"expansion": 2048, "backbone-width": 16, "image-size": 32, "min-shar
 
 
 def peak(data: Path, out: Path, clients: int) -> tuple[float, float]:
-    """In MB: its private memory, and that with the pages of Ray's shared store which it has touched."""
+    """In MB: its private memory, and that with the shared pages which it has touched."""
     flags = [word for key, value in (SETTINGS | {"clients": clients}).items() for word in ("--set", f"{key}={value}")]
     command = [*FEDSHIFT, "run", "--method", "fedridge", "--data", str(data), "--out", str(out), *flags]
     private = resident = 0

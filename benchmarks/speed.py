@@ -1,7 +1,8 @@
 """Training images a second, and start-up time, of fedshift, stock Flower, pfl and bare compute.
 
 Usage: python benchmarks/speed.py [--data office-caltech10.tar.gz] [--repeats 3] [--rounds 9] [--json]
-It needs `pip install pfl`. A repeat launches every contender. They then take short turns.
+It needs `pip install --no-deps pfl prv-accountant`.
+A repeat launches every contender. They then take short turns.
 """
 
 import argparse

@@ -31,9 +31,16 @@ RECORDS, PICTURE = ROOT / "records", ROOT / "docs/results.png"
 PAGES = ROOT / "docs/results.md", ROOT / "README.md"
 PAPERS: dict[str, dict[str, list[float]]] = tomllib.loads((RECORDS / "papers.toml").read_text(encoding="utf-8"))
 SEEDED = {"Office-Caltech10": "office-caltech10-incremental", "Digits": "digits-incremental"}
+CLIFF = "office-caltech10-cliff"
+FULL_SCALE = "reffil-protocols"
 ADAPTED = {"PACS": "pacs-adaptation", "Office-Caltech10": "office-caltech10-adaptation"}
 PARTS = "cdap", "gpl", "dpcl", "mixup"  # of the papers' methods; each is on by default
 VARIANTS = "cautious", "incautious"
+
+
+def sweep_file(name: str) -> Path:
+    (found,) = ROOT.glob(f"sweeps/*/{name}.toml")
+    return found
 
 
 def keep(run: fedshift.Run, folder: Path) -> None:
@@ -41,7 +48,7 @@ def keep(run: fedshift.Run, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     method = run.config["method"]
     paths = {"method": f"../../../sweeps/cpu/{Path(method).name}"} if ":" in method else {}
-    sweep = tomllib.loads((ROOT / f"sweeps/cpu/{folder.parent.name}.toml").read_text(encoding="utf-8"))
+    sweep = tomllib.loads(sweep_file(folder.parent.name).read_text(encoding="utf-8"))
     RunFolder(folder).write_config(run.config | paths | {"data": f"../{sweep['data']}"})
     write_results(folder, run.results)
 
@@ -102,12 +109,40 @@ def markdown(lines: list[list[str]]) -> str:
 
 
 def leads() -> str:
-    columns = [(title, from_scratch(name), key) for title, name in SEEDED.items() for key in ("avg", "last")]
+    benchmarks = SEEDED | {"Cliff": CLIFF}
+    columns = [(title, from_scratch(name), key) for title, name in benchmarks.items() for key in ("avg", "last")]
     lines = [["`reffil` minus", *(f"{title}, {key.title()}" for title, _, key in columns)]]
     for rival in sorted(columns[0][1].keys() - {"reffil", "fedridge"}):
         cells = [lead(groups["reffil"], groups[rival], key) if rival in groups else "–" for _, groups, key in columns]
         lines.append([rival, *cells])
     return markdown(lines)
+
+
+def protocols() -> str:
+    """The pooled accuracy on Office-Caltech10 after each task: the paper's, and ours at two scales."""
+    full_scale = benchmark(FULL_SCALE)
+    small_scale = [from_scratch(name) for name in (SEEDED["Office-Caltech10"], CLIFF)]
+    lines = [["Method", "Run", *full_scale.domains, "Avg", "Minutes", "Precision"]]
+    for method, printed in PAPERS["by-task"].items():
+        lines.append([f"`{method}`", "**The paper's own**", *_with_mean(printed), "", ""])
+        full = [group for group in full_scale.groups if group.first.results.method == method]
+        full.sort(key=lambda group: group.first.config["transition"])
+        for group in [*full, *(groups[method] for groups in small_scale)]:
+            lines.append(["", *_by_task(group)])
+    return markdown(lines)
+
+
+def _by_task(group: Group) -> list[str]:
+    config = group.first.config
+    protocol = "cliff" if config["retain"] == "none" else "described"
+    tasks = zip(*(record.results.steps for record in group.records), strict=True)
+    figures = [fmean(step.pooled_accuracy for step in steps) for steps in tasks]
+    minutes = f"{group.first.results.seconds / 60:.0f}" if config["preset"] == "paper" else ""
+    return [f"`{config['preset']}`, {protocol}", *_with_mean(figures), minutes, group.first.settings["precision"]]
+
+
+def _with_mean(figures: list[float]) -> list[str]:
+    return [f"{figure:.1f}" for figure in (*figures, fmean(figures))]
 
 
 def comparisons() -> str:
@@ -224,9 +259,8 @@ def mean_over_targets(name: str) -> dict[str, float]:
 
 def rebuilt(page: str) -> str:
     """Fill each `<!-- records/NAME -->` block with that folder's table, and the others by the function of that name."""
-    tables = {
-        table.__name__: table for table in (leads, comparisons, arrivals, harm, starts, warnings, malignant, headlines)
-    }
+    makers = leads, protocols, comparisons, arrivals, harm, starts, warnings, malignant, headlines
+    tables = {table.__name__: table for table in makers}
 
     def fill(block: re.Match[str]) -> str:
         table = accuracies(block[2]) if block[2] else tables[block[1]]()

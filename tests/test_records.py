@@ -21,13 +21,14 @@ SWEEPS = sorted(folder.name for folder in script.RECORDS.iterdir() if folder.is_
 
 def test_the_pages_are_what_the_records_give():
     text = "".join(page.read_text(encoding="utf-8") for page in script.PAGES)
-    assert all(f"<!-- records/{name} -->" in text for name in SWEEPS)
+    assert all(f"<!-- records/{name} -->" in text for name in SWEEPS if name != script.FULL_SCALE)
+    assert "<!-- protocols -->" in text
     assert script.rebuilt(text) == text
 
 
 @pytest.mark.parametrize("name", SWEEPS)
 def test_a_sweep_would_repeat_its_records_settings(name):
-    cells = {cell.name: cell for cell in read_sweep(ROOT / f"sweeps/cpu/{name}.toml", {})}
+    cells = {cell.name: cell for cell in read_sweep(script.sweep_file(name), {})}
     for folder in (script.RECORDS / name).iterdir():
         record = Record(fedshift.load(folder))
         today = plan(Request([cells[folder.name].settings]), find_method).config.as_table()

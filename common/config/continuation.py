@@ -48,6 +48,8 @@ def continuing(request: Request) -> Request:
     if request.get("engine") == "deployment":
         stale.discard("dataset")
         stale.add("data")
+        if earlier["engine"] != "deployment" and earlier["precision"] == "bf16":  # It may be slow at the sites.
+            stale.add("precision")
     elif earlier["engine"] == "deployment":
         stale |= {"engine", "sites"}
     method = request.get("method")

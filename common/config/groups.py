@@ -47,7 +47,7 @@ class Execution(Group):
         1, "CPU threads per client. In adaptation the default is the cores, up to 4.", Role.SITE, *_OPERATIONAL, ge=1
     )
     precision: Literal["auto", "fp32", "bf16"] = setting(
-        "fp32", "`fp32`, `bf16` or `auto`. Many methods [default to `auto`](speed.md#gpus).", Role.RESUME
+        "fp32", "`fp32`, `bf16` or `auto`. Many methods [default to `auto`](speed.md#precision).", Role.RESUME
     )
     compile: bool = setting(False, "[Compile](speed.md#gpus) the backbone's blocks.", *_OPERATIONAL)
     round_timeout: Annotated[float, Limit(1e12)] = setting(

@@ -116,7 +116,10 @@ def from_run_config(run_config: Mapping[str, Any], app_folder: Path) -> Request:
     except ValueError as error:
         raise UserError(f"Cannot read the run config's 'set': {error}.") from error
     values |= parse_assignments(assignments)
-    return gather(config and Path(config), values, out and Path(out), resume in (True, "true"), app_folder)
+    request = gather(config and Path(config), values, out and Path(out), resume in (True, "true"), app_folder)
+    if request.get("engine") in (None, "processes"):  # Flower's own simulation is on Ray.
+        request.layers[-1]["engine"] = "ray"
+    return request
 
 
 def normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = None) -> dict[str, Any]:

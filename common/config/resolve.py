@@ -26,7 +26,7 @@ from fedshift.common.models.trunk import MissingPartError
 from fedshift.common.privacy.rules import check_privacy
 from fedshift.common.roster import Roster
 from fedshift.common.scenarios import Scenario, find_scenario
-from fedshift.common.training.devices import fastest_precision, has_fast_bfloat16
+from fedshift.common.training.devices import fastest_precision, has_fast_bfloat16, uses_a_card
 from fedshift.common.training.seeds import seeded
 from fedshift.common.wire import RESERVED
 
@@ -182,6 +182,8 @@ def _settled_precision(settings: Settings, request: Request) -> str:
     if stored := [layer["precision"] for layer in request.layers if is_stored(layer) and "precision" in layer]:
         return stored[0]
     if settings.deployed or settings.ray_address:  # The clients' machines are not known here.
+        return "auto"
+    if settings.engine == "ray" and uses_a_card(settings.device):  # Under `flwr run`, clients may not be given it.
         return "auto"
     return fastest_precision(settings.device)
 

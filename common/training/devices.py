@@ -95,10 +95,23 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def uses_a_card(wanted: str) -> bool:
+    """Whether `pick_device` would give a card. Unlike it, this refuses nothing."""
+    return wanted != "cpu" and card_problem() is None
+
+
 def fastest_precision(wanted_device: str) -> str:
     """What `precision=auto` becomes for a simulation on this machine."""
-    on_a_card = wanted_device != "cpu" and card_problem() is None
-    return "bf16" if has_fast_bfloat16(torch.device("cuda" if on_a_card else "cpu")) else "fp32"
+    device = torch.device("cuda" if uses_a_card(wanted_device) else "cpu")
+    return "bf16" if has_fast_bfloat16(device) else "fp32"
+
+
+def precision_warning(precision: str, wanted_device: str) -> str | None:
+    if precision == "bf16" and fastest_precision(wanted_device) == "fp32":
+        return (
+            "This machine has no instructions for precision=bf16, so it is slow. fp32 is faster, and rounds otherwise."
+        )
+    return None
 
 
 def mixed_precision(device: torch.device, precision: str) -> torch.autocast:

@@ -13,7 +13,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import locate
 from fedshift.common.outside import file_of
 from fedshift.common.record.folder import RunFolder
-from fedshift.common.training.devices import device_warning
+from fedshift.common.training.devices import device_warning, precision_warning
 from fedshift.launch.console import ConsoleObserver
 from fedshift.launch.inline import InlineGrid
 from fedshift.server_app.observer import Observer
@@ -40,6 +40,8 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         if is_pretrained(backbone := job.config.settings.backbone) and not file_of(backbone):
             locate(backbone)
         if warning := device_warning(job.config.settings.device):  # Ray hides an unusable card from its workers.
+            observer.warn(warning)
+        if warning := precision_warning(job.config.settings.precision, job.config.settings.device):
             observer.warn(warning)
         observer.say("Reading the images.")
         job = replace(job, config=SimulatedSite(job.config).config)

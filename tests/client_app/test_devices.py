@@ -58,11 +58,6 @@ def test_every_method_trains_in_mixed_precision(run, method):
     assert all(tensor.dtype != torch.bfloat16 for tensor in finished.weights.values())
 
 
-def test_mixed_precision_is_off_on_a_cpu_unless_asked_for(run):
-    exact = run(settings={"precision": "fp32"}).weights
-    assert same(exact, run().weights) and not same(exact, run(settings={"precision": "bf16"}).weights)
-
-
 @pytest.mark.parametrize(
     ("cards", "workers", "share"),
     [

@@ -1,4 +1,4 @@
-"""The real command, Ray and `flwr run`, as processes."""
+"""The real command on each engine, and `flwr run`, as processes."""
 
 import json
 import os
@@ -8,13 +8,15 @@ import sys
 import tempfile
 import time
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from fedshift.common.config.request import gather
 from fedshift.launch.environment import PRIVACY_SWITCHES
+from fedshift.launch.supervisor import Supervisor
 from tests.support.helpers import (
     ROOT,
     Finished,
@@ -95,22 +97,15 @@ def inline(digits, tmp_path_factory):
     return short_run("reffil", SETTINGS | {"data": str(digits)}, tmp_path_factory.mktemp("inline") / "run")
 
 
-def test_ray_is_private_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inline(user, digits, inline, tmp_path):
-    out = tmp_path / "run"
-    user.env["RAY_ADDRESS"] = "127.0.0.1:1"  # The user's own cluster must be left alone.
-    process = user.start(out, "--data", digits, *set_flags(short_settings("reffil", SETTINGS | {"workers": 2})))
-    started = {child: env for child, env in user.processes().items() if child.pid != process.pid}
-    names = {child: " ".join(child.cmdline()) for child in started}
-    assert sum("ray::ClientAppActor" in name for name in names.values()) == 2
-    for child, env in started.items():
-        assert PRIVACY_SWITCHES.items() <= env.items() and not env["FLWR_HOME"].startswith(str(user.home))
-        if "dashboard.py" in names[child]:  # the process that would ask cloud metadata servers
-            assert Path(env["HOME"], "ray_bootstrap_config.yaml").is_file()
-        if "ray::ClientAppActor" in names[child]:
-            assert env["HOME"] == str(user.home)
-    assert any("dashboard.py" in name for name in names.values())
+def workers_of(user):
+    """The copies of the fork server, which all have its command line."""
+    forks = [process for process in user.processes() if "forkserver" in " ".join(process.cmdline())]
+    return [process for process in forks if process.parent() in forks]
 
-    next(child for child, name in names.items() if "ray::ClientAppActor" in name).kill()
+
+def outlast_faults(user, process, worker, out, inline):
+    """Kill a worker, press Ctrl-C, kill the command, and resume with one worker and then with as many as fit."""
+    worker.kill()
     reached = rounds_done(out)
     eventually(lambda: rounds_done(out) >= reached + 2)  # The model at the end shows that no client was lost.
     process.send_signal(signal.SIGINT)
@@ -124,11 +119,57 @@ def test_ray_is_private_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inl
     process.communicate()
     assert Finished(out).results["status"] == "running"
 
-    done = fedshift("run", "--resume", "--out", out, env=user.env)
+    done = fedshift("run", "--resume", "--out", out, "--set", "workers=auto", env=user.env)
     assert done.returncode == 0, done.stderr
     assert "ETA" in done.stdout and f"Avg {inline.results['avg']:.2f}" in done.stdout
     assert not user.processes() and not list(user.home.iterdir())
     assert (out / "model.safetensors").read_bytes() == (inline.folder / "model.safetensors").read_bytes()
+
+
+def test_the_default_engine_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inline(user, digits, tmp_path):
+    settings = SETTINGS | {"rounds": 25, "precision": "auto"}  # Its rounds are too quick for fewer.
+    inline = short_run("reffil", settings | {"data": str(digits)}, tmp_path / "inline")
+    out = tmp_path / "run"
+    process = user.start(out, "--data", digits, *set_flags(short_settings("reffil", settings | {"workers": 3})))
+    workers = workers_of(user)
+    assert len(workers) == 3
+    assert all(PRIVACY_SWITCHES.items() <= worker.environ().items() for worker in workers)
+    outlast_faults(user, process, workers[0], out, inline)
+
+
+def test_ray_is_private_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inline(user, digits, inline, tmp_path):
+    out = tmp_path / "run"
+    user.env["RAY_ADDRESS"] = "127.0.0.1:1"  # The user's own cluster must be left alone.
+    flags = set_flags(short_settings("reffil", SETTINGS | {"workers": 2}))
+    process = user.start(out, "--data", digits, "--engine", "ray", *flags)
+    started = {child: env for child, env in user.processes().items() if child.pid != process.pid}
+    names = {child: " ".join(child.cmdline()) for child in started}
+    actors = [child for child, name in names.items() if "ray::ClientAppActor" in name]
+    assert len(actors) == 2
+    for child, env in started.items():
+        assert PRIVACY_SWITCHES.items() <= env.items() and not env["FLWR_HOME"].startswith(str(user.home))
+        if "dashboard.py" in names[child]:  # the process that would ask cloud metadata servers
+            assert Path(env["HOME"], "ray_bootstrap_config.yaml").is_file()
+        if child in actors:
+            assert env["HOME"] == str(user.home)
+    assert any("dashboard.py" in name for name in names.values())
+    outlast_faults(user, process, actors[0], out, inline)
+
+
+def test_runs_share_a_server_process_until_one_has_outside_code_and_still_match_inline(digits, inline, tmp_path):
+    def server_after(name, method, **more):
+        settings = short_settings(method, SETTINGS | {"data": str(digits), **more})
+        supervisor.start(gather(None, settings, tmp_path / name, False), tmp_path / f"{name}.log")
+        assert supervisor.wait() == 0
+        return [child for child in psutil.Process().children() if "launch.simulation" in " ".join(child.cmdline())]
+
+    with closing(Supervisor()) as supervisor:
+        (server,) = server_after("first", "fedlwf", seed=1, rounds=1)
+        assert server_after("second", "reffil") == [server]
+        assert server_after("outside", f"{ROOT}/examples/fedprox.py:FedProx", rounds=1) == []
+    assert same(inline.weights, Finished(tmp_path / "second").weights)
+    logs = [(tmp_path / f"{name}.log").read_text() for name in ("first", "second")]
+    assert ["reffil" in log for log in logs] == [False, True]
 
 
 def test_a_failing_method_gives_status_1_and_its_reason(user, digits, tmp_path):
