@@ -29,7 +29,7 @@ from fedshift.common.machine import cores
 from fedshift.common.method import Stage, Turn
 from fedshift.common.text import aligned
 from fedshift.datasets.sources import list_domains
-from fedshift.launch.environment import FOR_WORKERS, PRIVACY_SWITCHES
+from fedshift.launch.environment import FOR_WORKERS, HUGE_PAGES, PRIVACY_SWITCHES
 from fedshift.server_app.folding import dispatch_order
 from fedshift.server_app.scenarios.incremental import IncrementalSchedule
 from fedshift.strategies import find_method
@@ -112,7 +112,7 @@ def contender(name: str, folder: Path) -> Contender:
     env = {key: value for key, value in os.environ.items() if not key.startswith(("MALLOC_", "RAY_ADDRESS"))}
     env |= PRIVACY_SWITCHES | {"SPEED_TUNED": str(int(tuned)), "SPEED_FOLDER": str(folder)}
     if tuned and not name.startswith("fedshift"):  # It sets these itself.
-        env |= FOR_WORKERS
+        env |= FOR_WORKERS | HUGE_PAGES
     env |= {"HOME": str(home), "FLWR_HOME": str(home)}
     env["RAY_TMPDIR"] = str(home)  # Flower would otherwise join a cluster that was started on this machine.
     env |= {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()), "PATH": f"{BIN}{os.pathsep}{env['PATH']}"}

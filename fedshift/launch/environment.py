@@ -19,8 +19,10 @@ ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str
 # NumPy would start a thread for each core in every worker. PyTorch's threads follow the setting.
 FOR_WORKERS = ALLOCATOR | {"OMP_NUM_THREADS": "1"}
 FOR_A_CLUSTERS_WORKERS = ALLOCATOR | {key: value for key, value in PRIVACY_SWITCHES.items() if "RAY_" not in key}
+# Fresh memory for a large message then costs one fault in 2 MB, and not five hundred.
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # The server's memory should follow what it holds instead, so it gives each reply back, and has Ray do so at once.
-_FOR_THE_SERVER = {"MALLOC_MMAP_THRESHOLD_": str(2**22), "RAY_free_objects_batch_size": "1"}
+_FOR_THE_SERVER = HUGE_PAGES | {"MALLOC_MMAP_THRESHOLD_": str(2**22), "RAY_free_objects_batch_size": "1"}
 
 
 def environment_for(request: Request) -> dict[str, str]:
