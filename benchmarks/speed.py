@@ -1,6 +1,6 @@
 """Training images a second, and start-up time, of fedshift, stock Flower, pfl and bare compute.
 
-Usage: python benchmarks/speed.py [--data office-caltech10.tar.gz] [--repeats 3] [--rounds 9] [--json]
+Usage: python benchmarks/speed.py [--data office-caltech10.tar.gz] [--repeats 2] [--rounds 13] [--json]
 It needs `pip install --no-deps pfl prv-accountant`.
 A repeat launches every contender. They then take short turns.
 """
@@ -133,8 +133,8 @@ def measure(names: list[str], folder: Path, rounds: int, rng: random.Random) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="Office-Caltech10; without it, as many images of noise")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=13)
     parser.add_argument("--only", default=",".join(CONTENDERS))
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()

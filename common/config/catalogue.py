@@ -16,7 +16,14 @@ class Entry:
     aliases: Mapping[str, str] = field(default_factory=dict)  # what some copies call a domain -> our name
 
 
-_TINY = {"backbone": "resnet10", "backbone-width": 8, "image-size": 16, "augment": "none", "batch-size": 16}
+_TINY = {
+    "backbone": "resnet10",
+    "backbone-width": 8,
+    "image-size": 16,
+    "augment": "none",
+    "batch-size": 16,
+    "precision": "fp32",  # So small a network is slower in bfloat16.
+}
 _DIGITS = {"augment": "crop", "mirror": False}
 _DOMAINNET = ("clipart", "infograph", "painting", "quickdraw", "real", "sketch")
 _DOMAINNET_SECOND = ("infograph", "sketch", "quickdraw", "real", "painting", "clipart")

@@ -125,7 +125,7 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
     preset = request.get("preset") or "cpu"
     common = scenario.defaults(preset, dataset, request.get)
     if method.mixed_precision:
-        common["precision"] = "auto"
+        common.setdefault("precision", "auto")
     if deployed:
         common |= {"round-timeout": 3600, "quorum": 0.5}
     common |= {"method": method.name, "dataset": dataset, "preset": preset}
