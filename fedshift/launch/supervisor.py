@@ -96,11 +96,15 @@ class _Child:
         _end_session(self.process.pid)
         self.process.communicate()
         self.connection.close()
-        try:
-            if (self._scratch / OWNED_FILE).exists():
-                mark_ended(Path(os.fsdecode((self._scratch / OWNED_FILE).read_bytes())), status, reason)
-        finally:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        _clear_up(self._scratch, status, reason)
+
+
+def _clear_up(scratch: Path, status: str, reason: str) -> None:
+    try:
+        if (scratch / OWNED_FILE).exists():
+            mark_ended(Path(os.fsdecode((scratch / OWNED_FILE).read_bytes())), status, reason)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _end_session(session: int) -> None:
@@ -124,4 +128,4 @@ def _members(session: int) -> list[psutil.Process]:
 
 if __name__ == "__main__":  # A child whose supervisor has died turns into this, and clears up in its place.
     _end_session(os.getpid())
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    _clear_up(Path(sys.argv[1]), "stopped", "the command that started it was killed")

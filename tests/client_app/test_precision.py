@@ -59,12 +59,13 @@ def test_a_stored_auto_goes_on_in_fp32_on_a_fast_cpu(run, machine, tmp_path):
 
 def test_auto_is_left_open_where_the_clients_devices_are_unknown(machine, monkeypatch):
     def under_flwr_run():
-        return resolve.resolve(from_run_config({}, ROOT), find_method).settings
+        return resolve.resolve(from_run_config({"data": "/images"}, ROOT), find_method).settings
 
     machine(True)
-    assert configure().settings.precision == under_flwr_run().precision == "bf16"
+    assert configure().settings.precision == "fp32"  # the demo
+    assert configure(data="/images").settings.precision == under_flwr_run().precision == "bf16"
     assert configure(engine="deployment", dataset="folder").settings.precision == "auto"
-    assert configure(ray_address="127.0.0.1:1").settings.precision == "auto"
+    assert configure(data="/images", ray_address="127.0.0.1:1").settings.precision == "auto"
     monkeypatch.setattr(resolve, "uses_a_card", lambda wanted: True)
     assert (under_flwr_run().engine, under_flwr_run().precision) == ("ray", "auto")
 

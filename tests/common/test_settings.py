@@ -122,9 +122,9 @@ def test_a_preset_that_a_full_config_would_mask_is_refused():
 def test_flower_run_config_is_unset_by_default_and_reaches_every_setting():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
     assert declared.keys() - keys_of(Settings) == {"config", "out", "resume", "set"}
-    assert resolve(from_run_config(declared, ROOT), find_method) == configure()
+    assert resolve(from_run_config(declared, ROOT), find_method) == configure(engine="ray")
     given = declared | {"method": "fdac", "seed": 0, "rounds": 3, "set": "blocks=3,4 momentum=0.5, tau=0.1"}
-    expected = configure(method="fdac", rounds=3, blocks="3,4", momentum=0.5, tau=0.1)
+    expected = configure(method="fdac", rounds=3, blocks="3,4", momentum=0.5, tau=0.1, engine="ray")
     assert resolve(from_run_config(given, ROOT), find_method) == expected
 
 

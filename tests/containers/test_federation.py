@@ -16,7 +16,7 @@ from tests.support.rig import wait_for
 
 # Named as a simulation names its clients, so that both make the same random draws.
 SITES = {"client-0000": "amazon", "client-0001": "webcam", "client-0002": "dslr"}
-SHORT = {"rounds": 2, "local-epochs": 1, "threads": 1}
+SHORT = {"rounds": 2, "local-epochs": 1, "threads": 1, "precision": "fp32"}
 ONE_CLIENT_A_DOMAIN = {"clients": 1, "clients-per-round": 1, "new-clients": 1, "transition": 0}
 
 

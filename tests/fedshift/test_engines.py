@@ -117,7 +117,7 @@ def outlast_faults(user, process, worker, out, inline):
     process.kill()
     eventually(lambda: not user.processes(), 30)
     process.communicate()
-    assert Finished(out).results["status"] == "running"
+    assert Finished(out).results["status"] == "stopped"
 
     done = fedshift("run", "--resume", "--out", out, "--set", "workers=auto", env=user.env)
     assert done.returncode == 0, done.stderr

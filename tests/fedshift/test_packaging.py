@@ -27,7 +27,7 @@ def call(*arguments, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize(("kind", "engine", "method"), [("wheel", "ray", "reffil"), ("git", "inline", "fdac")])
+@pytest.mark.parametrize(("kind", "engine", "method"), [("wheel", "processes", "reffil"), ("git", "inline", "fdac")])
 def test_an_installed_copy_runs_the_demo_beside_hugging_face_datasets(tmp_path, kind, engine, method):
     source = copy_checkout(tmp_path / "source")
     if kind == "wheel":  # built from the sdist, which is thereby tested too
