@@ -97,7 +97,9 @@ def test_unicode_is_read_as_written_however_odd_it_looks(tmp_path_factory, label
 def test_a_stored_run_keeps_the_class_name_that_the_first_rules_garbled(folder):
     manifest = write(folder, labels=lambda site, kind, n: (RARE_WORD, "other")[kind])
     assert RARE_WORD in corpus(manifest).classes
-    if RARE_WORD in str(from_bytes(manifest.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()):
+    if RARE_WORD in str(
+        from_bytes(manifest.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    ):
         pytest.skip("this version of charset-normalizer does not garble the word")
     assert RARE_WORD.encode().decode("cp1252") in corpus(manifest, reading=1).classes
 
