@@ -6,6 +6,7 @@ from ctypes import c_int64
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 import psutil
 import torch
@@ -55,7 +56,7 @@ class ProcessGrid(PooledGrid):
         if message is self._last:
             self._last = None
             self._sharing.more_to_come = False
-        order = message.content.config_records.get("config") or {}
+        order: dict[str, Any] = dict(message.content.config_records.get("config") or {})
         kind = message.metadata.message_type, order.get("stage")
         work = Work(kind, self.images.get(str(order.get("client")), 0), message.metadata.created_at)
         worker = self._idle.get()
