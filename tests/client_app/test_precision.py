@@ -10,7 +10,7 @@ from fedshift.common.config.request import from_run_config, gather
 from fedshift.common.models.resnet10 import BasicBlock
 from fedshift.common.training import devices
 from fedshift.strategies import find_method
-from tests.support.helpers import ROOT, configure, go_on, same
+from tests.support.helpers import ROOT, configure, go_on, raising_in_round, same
 
 
 @pytest.fixture
@@ -24,11 +24,7 @@ def stored(finished):
 
 
 def interrupted(run, out, precision):
-    def stop_in_round_two(message, reply):
-        if message.content["config"].get("round") == 2:
-            raise KeyboardInterrupt
-        return reply
-
+    stop_in_round_two = raising_in_round(2, KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         run(settings={"precision": precision}, out=out, intercept=stop_in_round_two)
 

@@ -23,7 +23,7 @@ from fedshift.predict import Predictor
 from fedshift.report.groups import collect
 from fedshift.report.inspection import inspect
 from fedshift.sweep import read_sweep, run_sweep
-from tests.support.helpers import ROOT, Finished, same, short_settings
+from tests.support.helpers import ROOT, Finished, raising_in_round, same, short_settings
 
 
 def cli(*words):
@@ -69,11 +69,7 @@ def test_the_shipped_sweeps_are_valid():
 
 
 def test_a_sweep_skips_resumes_and_outlives_a_failure(run, digits, tmp_path):
-    def interrupt(message, reply):
-        if message.content["config"].get("round") == 2:
-            raise KeyboardInterrupt
-        return reply
-
+    interrupt = raising_in_round(2, KeyboardInterrupt)
     settings, out = short_settings("finetune", {"data": str(digits), "engine": "inline"}), tmp_path / "sweep"
     lines = [f"{key} = {json.dumps(value)}" for key, value in settings.items()]
     (tmp_path / "s.toml").write_text(

@@ -16,7 +16,7 @@ from fedshift.predict import Predictor
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method, method_references
-from tests.support.helpers import ROOT, Finished, Traffic, go_on, same
+from tests.support.helpers import ROOT, Finished, Traffic, go_on, raising_in_round, same
 
 INCREMENTAL = [name for name in method_references() if find_method(name).scenario == "incremental"]
 RIDGE = {"backbone": "random-conv"}
@@ -76,11 +76,7 @@ def test_earlier_domains_are_scored_while_their_test_images_are_known(run, own_d
 
 
 def test_a_continued_run_resumes_and_repeats(run, tmp_path):
-    def interrupt(message, reply):
-        if message.content["config"].get("round") == 2:
-            raise KeyboardInterrupt
-        return reply
-
+    interrupt = raising_in_round(2, KeyboardInterrupt)
     first = run("fedlwf", {"domains": "plain"})
     unbroken = go_on(first, tmp_path / "unbroken")
     serve(

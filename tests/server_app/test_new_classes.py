@@ -14,7 +14,7 @@ from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.tensor_files import load_groups
 from fedshift.predict import Predictor
 from fedshift.strategies import find_method, method_references
-from tests.support.helpers import Finished, Traffic, go_on, same
+from tests.support.helpers import Finished, Traffic, go_on, raising_in_round, same
 from tests.support.sites import ONE_EACH
 
 SUPERVISED = [name for name in method_references() if find_method(name).scenario != "adaptation"]
@@ -67,11 +67,7 @@ def test_a_class_is_never_predicted_before_it_arrives(run, growing, tmp_path):
 
 
 def test_a_stored_run_whose_domains_lack_classes_resumes_as_it_began(run, growing):
-    def interrupt(message, reply):
-        if message.content["config"].get("round") == 2:
-            raise KeyboardInterrupt
-        return reply
-
+    interrupt = raising_in_round(2, KeyboardInterrupt)
     settings = growing | {"growing-classes": False}
     unbroken = run("finetune", settings)
     with pytest.raises(KeyboardInterrupt):

@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvgM, FedMedian, Fed
 from fedshift.common.method import IncrementalMethod, average, flower_server
 from fedshift.common.wire import pack, unpack
 from fedshift.launch.inline import InlineGrid
-from tests.support.helpers import Traffic, same
+from tests.support.helpers import Traffic, raising_in_round, same
 
 OPTIMISERS = {
     "FedAvgM": lambda: FedAvgM(server_momentum=0.9, server_learning_rate=0.7),
@@ -63,11 +63,7 @@ class PowerCut(BaseException):
 
 @pytest.mark.parametrize("name", ["FedAvgM", "FedAdam"])
 def test_it_resumes_exactly(run, tmp_path, name):
-    def cut(message, reply):
-        if message.content["config"].get("round") == 3:
-            raise PowerCut
-        return reply
-
+    cut = raising_in_round(3, PowerCut)
     with pytest.raises(PowerCut):
         run(method(name), SILOS, out=tmp_path / "cut", intercept=cut)
     assert same(run(method(name), SILOS).weights, run(method(name), SILOS, out=tmp_path / "cut", resume=True).weights)

@@ -81,6 +81,17 @@ def garbage(message, reply):
     return reply
 
 
+def raising_in_round(number, error):
+    """An `intercept` that breaks a run off."""
+
+    def intercept(message, reply):
+        if message.content["config"].get("round") == number:
+            raise error
+        return reply
+
+    return intercept
+
+
 def same(first, second):
     """Whether `second` has every tensor of `first`, bit for bit."""
     assert first, "there is nothing to compare"
