@@ -1,7 +1,8 @@
 """Making a stage's last clients end together, so that no core is idle while one of them trains alone.
 
-There is one worker more than there are cores, and one of the busy workers is always suspended. While messages are
-waiting, that is the one with the newest message. After that it is whichever has the fewest images to go.
+There is one worker more than there are cores, and one of the busy workers is always suspended. They are ranked by the
+images that they have to go. While messages are waiting, the middle one is suspended: the longest job must not fall
+behind, and the shortest frees a worker for the next message. After that, the shortest is suspended.
 """
 
 import threading
@@ -72,9 +73,10 @@ class Sharing:
     def _choose(self) -> Suspendable | None:
         if len(self._busy) <= self._cores or self._has_stalled():
             return None
-        if self.more_to_come or any(work.kind not in self._passes for work in self._busy.values()):
+        if any(work.kind not in self._passes for work in self._busy.values()):  # They cannot be ranked yet.
             return max(self._busy, key=lambda worker: self._busy[worker].written_at)
-        return min(self._busy, key=self._images_to_go)
+        ranked = sorted(self._busy, key=self._images_to_go)
+        return ranked[len(ranked) // 2 if self.more_to_come else 0]
 
     def _images_to_go(self, worker: Suspendable) -> float:
         work = self._busy[worker]

@@ -51,9 +51,39 @@ def test_the_worker_with_the_fewest_images_to_go_waits(stage):
     assert stage.suspended() == [0]
 
 
-def test_the_newest_waits_while_more_messages_are_to_come(stage):
+def test_the_middle_one_waits_while_more_messages_are_to_come(stage):
     stage.sharing.more_to_come = True
-    assert stage.suspended() == [2]
+    assert stage.suspended() == [2]  # 200, 120 and 160 to go
+    stage.workers[0].loaded = 50
+    assert stage.suspended() == [0]
+
+
+def test_the_newest_waits_in_work_of_an_unknown_length(stage):
+    stage.jobs[0].close()
+    with stage.sharing.doing(stage.workers[0], Work("score", 1000, 3)):
+        assert stage.suspended() == [0]
+
+
+@pytest.mark.parametrize("sizes", [(459, 223, 216, 142, 64), (343, 178, 145, 142, 64), (100, 100, 100)])
+def test_no_core_is_idle_before_the_stage_ends(stage, sizes):
+    for job in stage.jobs:
+        job.close()
+    with stage.sharing.doing(earlier := Worker(), Work("train", 10, 0)):
+        earlier.loaded = 10
+    waiting, busy, ticks = list(enumerate(sizes)), {}, 0
+    while waiting or busy:
+        while waiting and len(busy) < 3:
+            (place, size), worker, job = waiting.pop(0), Worker(), ExitStack()
+            stage.sharing.more_to_come = bool(waiting)
+            job.enter_context(stage.sharing.doing(worker, Work("train", size, place)))
+            busy[worker] = size, job
+        stage.sharing.balance()
+        ticks += 1
+        for worker in [worker for worker in busy if not worker.is_suspended]:
+            worker.loaded += 1
+            if worker.loaded == busy[worker][0]:
+                busy.pop(worker)[1].close()
+    assert ticks == sum(sizes) / 2
 
 
 @pytest.mark.parametrize("ended", range(3))
