@@ -22,7 +22,9 @@ FOR_A_CLUSTERS_WORKERS = ALLOCATOR | {key: value for key, value in PRIVACY_SWITC
 # Fresh memory for a large message then costs one fault in 2 MB, and not five hundred.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 # The server's memory should follow what it holds instead, so it gives each reply back, and has Ray do so at once.
-_FOR_THE_SERVER = HUGE_PAGES | {"MALLOC_MMAP_THRESHOLD_": str(2**22), "RAY_free_objects_batch_size": "1"}
+# It keeps just enough free memory that a small model's replies need no fresh pages.
+_SERVERS_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**25), "MALLOC_MMAP_THRESHOLD_": str(2**22)}
+_FOR_THE_SERVER = HUGE_PAGES | _SERVERS_ALLOCATOR | {"RAY_free_objects_batch_size": "1"}
 
 
 def environment_for(request: Request) -> dict[str, str]:
