@@ -43,9 +43,20 @@ class Progress(BaseModel):
         self.dropped_replies += len(exchange.dropped)
 
 
+class Snapshot:
+    """A copy, so that the run can go on while it is saved."""
+
+    def __init__(self, server: Server, progress: Progress) -> None:
+        groups = {WEIGHTS: server.weights} | {f"{_STATE}{name}": tensors for name, tensors in server.state.items()}
+        self._groups = {name: {key: t.detach().clone() for key, t in group.items()} for name, group in groups.items()}
+        self._progress = progress.model_dump()
+
+    def save(self, path: Path) -> None:
+        save_groups(path, self._groups, progress=self._progress)
+
+
 def save_checkpoint(path: Path, server: Server, progress: Progress) -> None:
-    state = {f"{_STATE}{name}": tensors for name, tensors in server.state.items()}
-    save_groups(path, {WEIGHTS: server.weights, **state}, progress=progress.model_dump())
+    Snapshot(server, progress).save(path)
 
 
 def restore_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:

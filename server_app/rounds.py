@@ -19,6 +19,7 @@ from fedshift.server_app.contributions import Keeper
 from fedshift.server_app.exchange import Exchange
 from fedshift.server_app.intake import Intake
 from fedshift.server_app.masked_intake import MaskedIntake, is_masked
+from fedshift.server_app.saving import Saver
 from fedshift.server_app.schedule import Schedule
 from fedshift.server_app.scoring import score
 
@@ -28,6 +29,7 @@ class Round:
     asker: Asker
     schedule: Schedule
     server: Server
+    saver: Saver  # of the round before
 
     def play(self) -> dict[str, Any]:
         """Return the round's line of metrics.jsonl."""
@@ -54,6 +56,8 @@ class Round:
         asker = self.asker
         federation = self.asker.federation
         clients = self.schedule.recipients(stage, asker.turn)
+        if clients.keys() & asker.progress.stored.keys():  # They will delete state that an older checkpoint needs.
+            self.saver.wait()
         arrays = pack(server.weights) if stage.send_weights else ArrayRecord()
         server.turn = replace(asker.turn, stage=stage.name)
 

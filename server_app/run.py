@@ -2,7 +2,8 @@
 
 import shutil
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from fedshift.common.scores.verdict import warnings_about
 from fedshift.common.version import VERSION
 from fedshift.server_app.asking import Asker
 from fedshift.server_app.board import Board, require_tensorboard
-from fedshift.server_app.checkpoint import Progress, inherit_checkpoint, restore_checkpoint, save_checkpoint
+from fedshift.server_app.checkpoint import Progress, Snapshot, inherit_checkpoint, restore_checkpoint, save_checkpoint
 from fedshift.server_app.deployment import Deployment
 from fedshift.server_app.federation import Simulation
 from fedshift.server_app.inquiry import Inquiry
@@ -33,6 +34,7 @@ from fedshift.server_app.judging import Judge, check_threshold
 from fedshift.server_app.masked_intake import check_groups
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.rounds import Round
+from fedshift.server_app.saving import Saver
 from fedshift.server_app.scenarios import SCHEDULES
 
 
@@ -115,31 +117,21 @@ class _Run:
             save_tensors(folder.frozen, self.backbone.frozen.state_dict())
         save_checkpoint(folder.checkpoint, self.server, self.progress)
         folder.keep_metrics(self.progress.rounds)
-        self._write_results("running")
+        write_results(folder.path, self._results("running"))
         self.board = Board(folder.path / "tensorboard", self.progress.rounds) if self.settings.tensorboard else None
         self.observer.summarise(self.server)
         self.observer.started(folder.path, self.progress.rounds, self.total)
 
     def complete(self) -> None:
         inquiry = Inquiry(self.schedule, self.server, self.folder)
-        while self.progress.rounds < self.total:
-            asker = self._asker(self.progress.rounds + 1)
-            row = Round(asker, self.schedule, self.server).play()
-            if asker.turn.round == self.server.rounds and self.config.scenario.has_tasks:
-                self._save_model(asker.turn.task)
-            self.progress.rounds += 1
-            inquiry.note_the_start(self.progress, self.progress.rounds == self.total)
-            now = time.monotonic()
-            self.progress.seconds += now - self.clock
-            self.clock = now
-            row |= self.progress.model_dump(include={"seconds", "bytes_up", "bytes_down"})
-            self.folder.append_metrics(row)
-            self.progress.warnings = self._warnings()
-            save_checkpoint(self.folder.checkpoint, self.server, self.progress)
-            self._write_results("running")
-            if self.board:
-                self.board.add(row)
-            self.observer.round_ended(row)
+        with closing(Saver()) as saver:
+            while self.progress.rounds < self.total:
+                row = self._play_a_round(inquiry, saver)
+                self._save_the_round(row, saver)
+                if self.board:
+                    self.board.add(row)
+                self.observer.round_ended(row)
+            saver.wait()
         judge = Judge(self._asker(self.total), self.schedule, self.server.weights)
         self.calibration = judge.calibrate()
         self._save_model(None)
@@ -152,7 +144,35 @@ class _Run:
         if self.evidence:
             self.progress.warnings += self.evidence.warnings
         self._deliver()
-        self._write_results("completed")
+        write_results(self.folder.path, self._results("completed"))
+
+    def _play_a_round(self, inquiry: Inquiry, saver: Saver) -> dict[str, Any]:
+        """Return its line of metrics.jsonl."""
+        asker = self._asker(self.progress.rounds + 1)
+        row = Round(asker, self.schedule, self.server, saver).play()
+        saver.wait()
+        if asker.turn.round == self.server.rounds and self.config.scenario.has_tasks:
+            self._save_model(asker.turn.task)
+        self.progress.rounds += 1
+        inquiry.note_the_start(self.progress, self.progress.rounds == self.total)
+        now = time.monotonic()
+        self.progress.seconds += now - self.clock
+        self.clock = now
+        self.progress.warnings = self._warnings()
+        return row | self.progress.model_dump(include={"seconds", "bytes_up", "bytes_down"})
+
+    def _save_the_round(self, row: dict[str, Any], saver: Saver) -> None:
+        snapshot = Snapshot(self.server, self.progress)
+        results = deepcopy(self._results("running"))
+
+        def save() -> None:
+            self.folder.append_metrics(row)
+            snapshot.save(self.folder.checkpoint)
+            write_results(self.folder.path, results)
+
+        saver.start(save)
+        if self.federation.has_real_sites:  # They should not train a round that a full disk would throw away.
+            saver.wait()
 
     def _asker(self, number: int) -> Asker:
         task, done = divmod(number - 1, self.server.rounds)
@@ -180,7 +200,7 @@ class _Run:
         )
         save_model(self.folder.model if task is None else self.folder.task_model(task), self.server.weights, header)
 
-    def _write_results(self, status: str) -> None:
+    def _results(self, status: str) -> dict[str, Any]:
         method = self.config.method
         scenario = self.config.scenario
         progress = self.progress
@@ -199,7 +219,7 @@ class _Run:
             results["evidence"] = self.evidence.model_dump()
         results |= self.federation.facts()
         results["history"] = [event.model_dump() for event in (*progress.history, self._event(results))]
-        write_results(self.folder.path, results)
+        return results
 
     def _event(self, results: dict[str, Any]) -> Event:
         settings = self.settings
