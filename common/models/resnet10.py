@@ -19,7 +19,7 @@ def _subsample(x: Tensor, stride: int) -> Tensor:
     corrupts memory when a channels-last input has very few channels (seen with 4, in version 2.14).
 
     Pooling keeps the gradient channels-last, where slicing does not, and that makes a bfloat16 step a quarter faster.
-    It also changes the order of later sums, so float32 is sliced: stored runs resume to the same bits.
+    Both give the same bits, and float32 gains nothing from it.
     """
     if stride > 1 and x.dtype == torch.bfloat16:
         return F.avg_pool2d(x, 1, stride)

@@ -7,6 +7,7 @@ import torch
 
 from fedshift.common.config import resolve
 from fedshift.common.config.request import from_run_config, gather
+from fedshift.common.models import resnet10
 from fedshift.common.models.resnet10 import BasicBlock
 from fedshift.common.training import devices
 from fedshift.strategies import find_method
@@ -95,3 +96,9 @@ def test_a_shortcut_takes_every_second_pixel_in_both_precisions(side):
     block.bfloat16()(x)
     assert torch.equal(taken[0], x[:, :, ::2, ::2].float())
     assert torch.equal(taken[1], x[:, :, ::2, ::2])
+
+
+def test_bfloat16_trains_to_the_bits_of_the_first_releases_shortcut(run, monkeypatch):
+    pooled = run(settings={"precision": "bf16"})
+    monkeypatch.setattr(resnet10, "_subsample", lambda x, stride: x[:, :, ::stride, ::stride])
+    assert same(pooled.weights, run(settings={"precision": "bf16"}).weights)
