@@ -1,5 +1,8 @@
 """From stored 8-bit pixels to a network's input, a whole batch at a time."""
 
+from functools import cache
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -35,6 +38,11 @@ def random_crop(pixels: Tensor, size: int, flip: bool) -> Tensor:
 
 def normalise(pixels: Tensor, mean: tuple[float, ...], std: tuple[float, ...]) -> Tensor:
     """Return (batch, 3, height, width) floats, which keep the channels-last layout that convolutions like."""
-    shift, scale = to_device(torch.tensor([mean, std]).repeat(1, pixels.shape[2]) * 255, pixels.device)
+    shift, scale = to_device(torch.from_numpy(_along_a_line(mean, std, pixels.shape[2])), pixels.device)
     lines = pixels.flatten(2).to(torch.float32, copy=True)  # Whole lines vectorise, where three channels do not.
     return lines.sub_(shift).div_(scale).view(pixels.shape).permute(0, 3, 1, 2)
+
+
+@cache
+def _along_a_line(mean: tuple[float, ...], std: tuple[float, ...], width: int) -> np.ndarray:
+    return np.tile(np.array([mean, std], np.float32) * 255, width)
