@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,9 @@ from fedshift.launch.processes import ProcessGrid
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
 
+# The last run's workers, if they can serve the next. They have prepared kernels for its sizes of batch.
+_kept: dict[cluster.Pool, ProcessGrid] = {}
+
 
 def simulate(job: Job, observer: Observer, scratch: Path, log: Path | None) -> dict[str, Any]:
     if job.config.settings.engine == "inline":
@@ -26,12 +28,35 @@ def simulate(job: Job, observer: Observer, scratch: Path, log: Path | None) -> d
     torch.set_num_threads(1)  # The cores belong to the workers.
     logging.getLogger("flwr").setLevel(logging.ERROR)
     if job.config.settings.engine == "ray":
+        _dismiss_kept_workers()
         return _on_ray(job, observer, scratch)
     prepare_forks(scratch)
+    return _in_processes(job, observer, log)
+
+
+def _in_processes(job: Job, observer: Observer, log: Path | None) -> dict[str, Any]:
     pool = _local_pool(job)
+    if pool not in _kept:
+        _dismiss_kept_workers()
+        pool = _local_pool(job)  # Their memory may make room for more.
+        _kept[pool] = ProcessGrid(pool)
     observer.say(f"Flower in worker processes: {_describe(pool, job)}")
-    with closing(ProcessGrid(pool, log)) as grid:
-        return serve(grid, job, observer)
+    grid = _kept[pool]
+    grid.log = log
+    can_serve_again = False
+    try:
+        results = serve(grid, job, observer)
+        # Idle workers would hold a card's memory, and PyTorch compiles only so many variants in a process.
+        can_serve_again = grid.is_idle() and not pool.gpus and not job.config.settings.compile
+        return results
+    finally:
+        if not can_serve_again:
+            _dismiss_kept_workers()
+
+
+def _dismiss_kept_workers() -> None:
+    while _kept:
+        _kept.popitem()[1].close()
 
 
 def _on_ray(job: Job, observer: Observer, scratch: Path) -> dict[str, Any]:

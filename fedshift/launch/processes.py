@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from ctypes import c_int64
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
@@ -26,10 +26,11 @@ class ProcessGrid(PooledGrid):
 
     longest_pull = 0.05  # seconds; the cores are shared out anew at each
 
-    def __init__(self, pool: Pool, log: Path | None) -> None:
+    def __init__(self, pool: Pool) -> None:
+        self.log: Path | None = None
         count = pool.workers + pool.has_a_spare
         super().__init__(count)
-        self._workers = [_Worker(place % pool.gpus if pool.gpus else None, log) for place in range(count)]
+        self._workers = [_Worker(place % pool.gpus if pool.gpus else None) for place in range(count)]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -45,6 +46,9 @@ class ProcessGrid(PooledGrid):
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         self._sharing.balance()
         return super().pull_messages(message_ids)
+
+    def is_idle(self) -> bool:
+        return not self._replies
 
     def close(self) -> None:
         """End the workers, also one that is still busy with a message that nobody waits for."""
@@ -63,7 +67,7 @@ class ProcessGrid(PooledGrid):
         try:
             worker.count.value = 0
             with self._sharing.doing(worker, work):
-                return worker.ask(message, context)
+                return worker.ask(message, context, self.log)
         finally:
             self._idle.put(worker)
 
@@ -71,10 +75,9 @@ class ProcessGrid(PooledGrid):
 class _Worker:
     """A process that is replaced when it dies."""
 
-    def __init__(self, card: int | None, log: Path | None) -> None:
+    def __init__(self, card: int | None) -> None:
         self.count = FORKS.RawValue(c_int64)  # in memory that it shares with us
         self._card = card
-        self._log = log
         self._is_dismissed = False
         self._start()
 
@@ -82,10 +85,10 @@ class _Worker:
     def loaded(self) -> int:
         return self.count.value
 
-    def ask(self, message: Message, context: Context) -> Message:
+    def ask(self, message: Message, context: Context, log: Path | None) -> Message:
         for _ in range(1 + RETRIES):
             with suppress(EOFError, OSError):
-                self._connection.send((message, context))
+                self._connection.send((message, context, log))
                 return self._connection.recv()
             self._process.kill()
             self._process.join()
@@ -106,24 +109,25 @@ class _Worker:
     def dismiss(self) -> None:
         self._is_dismissed = True
         self._process.kill()
+        wait([self._process.sentinel], timeout=5)  # Its memory is then free for the next run's workers.
 
     def _start(self) -> None:
         self._connection, theirs = FORKS.Pipe()
-        self._process = FORKS.Process(target=_work, args=(theirs, self.count, self._card, self._log))
+        self._process = FORKS.Process(target=_work, args=(theirs, self.count, self._card))
         with theirs:
             self._process.start()
         self._handle = psutil.Process(self._process.pid)
 
 
-def _work(connection: Connection, count: c_int64, card: int | None, log: Path | None) -> None:
+def _work(connection: Connection, count: c_int64, card: int | None) -> None:
     def add(images: int) -> None:
         count.value += images
 
     activity.on_advance = add
-    write_output_to(log)
     if card is not None:
         torch.cuda.set_device(card)
     with suppress(EOFError, ConnectionError):  # The server has gone.
         while True:
-            message, context = connection.recv()
+            message, context, log = connection.recv()
+            write_output_to(log)
             connection.send(app(message, context))

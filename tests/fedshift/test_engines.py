@@ -172,6 +172,31 @@ def test_runs_share_a_server_process_until_one_has_outside_code_and_still_match_
     assert ["reffil" in log for log in logs] == [False, True]
 
 
+def test_runs_share_workers_while_they_need_as_many_and_each_log_gets_its_own_output(digits, tmp_path):
+    (tmp_path / "talking.py").write_text(
+        "from fedshift.common.method import Client, IncrementalMethod\n"
+        "class Talking(IncrementalMethod):\n"
+        "    class client(Client):\n"
+        "        def train(self): import os; print('worker', os.getpid()); return super().train()\n"
+    )
+
+    def workers_after(name, workers, method="finetune"):
+        settings = short_settings("finetune", {"data": str(digits), "domains": "plain", "workers": workers})
+        supervisor.start(gather(None, settings | {"method": method}, tmp_path / name, False), tmp_path / f"{name}.log")
+        assert supervisor.wait() == 0
+        servers = [child for child in psutil.Process().children() if "launch.simulation" in " ".join(child.cmdline())]
+        return {worker.pid for server in servers for forker in server.children() for worker in forker.children()}
+
+    with closing(Supervisor()) as supervisor:
+        two = workers_after("first", 2)
+        assert len(two) == 2 and workers_after("second", 2) == two
+        (one,) = workers_after("third", 1)
+        assert one not in two
+        workers_after("fourth", 1, f"{tmp_path}/talking.py:Talking")
+    assert f"worker {one}" in (tmp_path / "fourth.log").read_text()
+    assert f"worker {one}" not in (tmp_path / "third.log").read_text()
+
+
 def test_a_failing_method_gives_status_1_and_its_reason(user, digits, tmp_path):
     (tmp_path / "broken.py").write_text(
         "from fedshift.common.method import Client, IncrementalMethod\n"
