@@ -156,12 +156,16 @@ def test_ray_is_private_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inl
     outlast_faults(user, process, actors[0], out, inline)
 
 
+def servers():
+    return [child for child in psutil.Process().children() if "launch.simulation" in " ".join(child.cmdline())]
+
+
 def test_runs_share_a_server_process_until_one_has_outside_code_and_still_match_inline(digits, inline, tmp_path):
     def server_after(name, method, **more):
         settings = short_settings(method, SETTINGS | {"data": str(digits), **more})
         supervisor.start(gather(None, settings, tmp_path / name, False), tmp_path / f"{name}.log")
         assert supervisor.wait() == 0
-        return [child for child in psutil.Process().children() if "launch.simulation" in " ".join(child.cmdline())]
+        return servers()
 
     with closing(Supervisor()) as supervisor:
         (server,) = server_after("first", "fedlwf", seed=1, rounds=1)
@@ -184,8 +188,7 @@ def test_runs_share_workers_while_they_need_as_many_and_each_log_gets_its_own_ou
         settings = short_settings("finetune", {"data": str(digits), "domains": "plain", "workers": workers})
         supervisor.start(gather(None, settings | {"method": method}, tmp_path / name, False), tmp_path / f"{name}.log")
         assert supervisor.wait() == 0
-        servers = [child for child in psutil.Process().children() if "launch.simulation" in " ".join(child.cmdline())]
-        return {worker.pid for server in servers for forker in server.children() for worker in forker.children()}
+        return {worker.pid for server in servers() for forker in server.children() for worker in forker.children()}
 
     with closing(Supervisor()) as supervisor:
         two = workers_after("first", 2)
