@@ -94,6 +94,7 @@ def plain_images(site: Site, rows: dict[str, np.ndarray], labelled: bool, ours: 
 
 class Clock(Observer):
     def __init__(self) -> None:
+        super().__init__()
         self.ends: list[float] = []
 
     def summarise(self, server: Server) -> None:

@@ -12,6 +12,8 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 @pytest.mark.parametrize("method", method_references())
 @pytest.mark.parametrize("pretrained", [False, True])
 def test_every_method_trains_and_predicts_on_cuda(run, digits, tiny_vit, method, pretrained):
+    if pretrained and method == "fedbn":
+        pytest.skip("a transformer has no BatchNorm")
     finished = run(method, {"device": "cuda", "allow-per-image": True, **(tiny_vit if pretrained else {})})
     assert finished.results["dropped_replies"] == 0
     assert all(device.startswith("cuda") for device in finished.results["devices"].values())

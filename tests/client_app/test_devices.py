@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -17,7 +18,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.training.devices import device_warning, pick_device
 from fedshift.launch import cluster
 from fedshift.strategies import method_references
-from tests.support.helpers import Finished, configure, fedshift, same, set_flags, short_settings
+from tests.support.helpers import ROOT, Finished, configure, fedshift, same, set_flags, short_settings
 
 CPU, GIB = torch.device("cpu"), 2**30
 
@@ -119,6 +120,14 @@ def test_without_a_compiler_a_run_goes_on_uncompiled(run, digits, tmp_path):
     done = fedshift("run", "--out", tmp_path / "asked", *set_flags(settings), env=env)
     assert done.returncode == 0 and "without compile=true" in done.stderr, done.stderr
     assert same(run().weights, Finished(tmp_path / "asked").weights)
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_to_its_end():
+    words = [sys.executable, ROOT / "benchmarks/gpu.py", "--tiny"]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert {line.split()[0] for line in done.stdout.splitlines() if "accuracy" in line} == {"reffil", "fdac"}
 
 
 @pytest.mark.parametrize(
