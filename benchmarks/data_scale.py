@@ -37,7 +37,7 @@ def measure(data: str) -> dict[str, float]:
     """In a process of its own. Private memory leaves out the mapped cache, which the kernel can drop."""
     from fedshift.common.config.request import Request
     from fedshift.common.config.resolve import resolve
-    from fedshift.datasets.simulation import load_corpus
+    from fedshift.datasets.simulation import SimulatedData
     from fedshift.strategies import find_method
 
     settings = resolve(Request([{"data": data, "image-size": SIDE}]), find_method).settings
@@ -55,7 +55,7 @@ def measure(data: str) -> dict[str, float]:
     threading.Thread(target=watch, daemon=True).start()
     for _ in ("cold", "warm"):
         start = time.perf_counter()
-        corpus = load_corpus(settings)
+        corpus = SimulatedData(settings).corpus
         seconds.append(time.perf_counter() - start)
         pixels = sum(domain.pixels.images.nbytes for domain in corpus.domains.values())
         for domain in corpus.domains.values():

@@ -5,6 +5,7 @@ import json
 import traceback
 from collections.abc import Callable
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +21,9 @@ from fedshift.client_app.scoring import count_scores, tally
 from fedshift.client_app.sent_log import discreet, log_reply
 from fedshift.client_app.site import SimulatedSite, Site
 from fedshift.client_app.stage import run_stage
-from fedshift.common.config.request import Request
-from fedshift.common.config.resolve import Config, resolve
+from fedshift.common.config.checks import check_config
+from fedshift.common.config.config import Config
+from fedshift.common.config.stored import load_config
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import DiskFullError, UserError
 from fedshift.common.flower import codes
@@ -110,18 +112,16 @@ def _simulated_site(order: dict[str, Any]) -> Site:
     asked = json.loads(order["settings"])
     if asked["engine"] == "deployment":
         raise UserError("its node config names no site; start it with `fedshift deploy site`")
-    return SimulatedSite(resolve(Request([asked]), find_method))
+    return SimulatedSite(load_config(asked, find_method), Path(order["store"]).parent)
 
 
 def _real_site(site: Site | None, order: dict[str, Any], node: Node) -> Site:
+    charter = Charter.model_validate_json(order["charter"]) if "charter" in order else None
     if not isinstance(site, RealSite):
-        config = _config_at(node, order)
-        if config.settings.reading != node.reading.reading and "charter" not in order:
-            raise UserError("A new run must read its files as its administrator was shown. Leave out `reading`.")
-        site = RealSite(node, config)
-    if "charter" in order and site.charter is None:
+        site = RealSite(node, _config_at(node, order), charter.run if charter else None)
+    if charter and site.charter is None:
         terms = hashlib.sha256(json.dumps([order["settings"], order["charter"]]).encode()).hexdigest()
-        site.join(_config_at(node, order), Charter.model_validate_json(order["charter"]), terms)
+        site.join(_config_at(node, order), charter, terms)
     return site
 
 
@@ -130,11 +130,12 @@ def _config_at(node: Node, order: dict[str, Any]) -> Config:
     if asked.get("engine") != "deployment":
         raise UserError(f"{node.site} is a real site, and takes no part in a simulation. Use `fedshift deploy run`.")
     ours = Software.own()
-    theirs = Software.model_validate_json(order.get("software", "{}"))
+    theirs = Software.model_validate_json(order["software"])
     if conflict := ours.conflict_with_server(theirs):
         raise UserError(conflict)
     try:
-        config = resolve(Request([node.overrule(asked)]), find_method)
+        config = load_config(node.overrule(asked), find_method)
+        check_config(config)
     except UserError as error:
         if ours == theirs:
             raise

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedshift.client_app.feeds import Feeds
 from fedshift.client_app.frozen_cache import FrozenCache
 from fedshift.common.activity import activity
-from fedshift.common.config.resolve import Config
+from fedshift.common.config.config import Config
 from fedshift.common.method import Images
 from fedshift.common.models.backbone import Backbone
 from fedshift.common.models.fast_frozen import FastFrozen

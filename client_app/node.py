@@ -52,9 +52,8 @@ class Node(Policy, FileSettings):
     def overrule(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The server's settings, with this site's own paths, limits and consent in place of the server's."""
         own = {key: value for key, value in self.model_dump(by_alias=True).items() if key in keys_with(Role.SITE)}
-        # A run from before groups keeps its split. But a budget is for the site's own groups, whatever the run says.
-        if (self.group_by == "auto" or asked.get("reading") == 1) and not self.max_epsilon:
-            own["group-by"] = asked.get("group-by", "auto")
+        if self.group_by == "auto" and not self.max_epsilon:  # A budget is for the site's own groups.
+            own["group-by"] = asked["group-by"]
         own["min-shard"] = max(asked["min-shard"], self.min_shard)
         own |= {"method": self._method(asked["method"]), "backbone": self._backbone(asked["backbone"])}
         if self.strict:

@@ -16,7 +16,7 @@ from fedshift.client_app.privacy.ledgers import Release, Salt
 from fedshift.client_app.privacy.releases import Releases
 from fedshift.client_app.site import Site
 from fedshift.common.activity import activity
-from fedshift.common.config.resolve import Config
+from fedshift.common.config.config import Config
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
 from fedshift.common.names import match_domain
@@ -25,10 +25,13 @@ from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.model_file import ModelHeader, save_model
 from fedshift.common.record.predictions import as_csv, labelled
 from fedshift.common.record.tensor_files import save_tensors
+from fedshift.common.roster import CHANGED_IMAGES
 from fedshift.common.scores.calibration import Calibration
 from fedshift.common.sites import Charter, SiteReport, Software
+from fedshift.common.text import listed
 from fedshift.common.wire import Tensors
 from fedshift.datasets.decode import name_unreadable
+from fedshift.datasets.listing import StoredListing
 from fedshift.datasets.site_data import SiteData, describe_site
 
 _AGREED = ("domains", "target", "hold-out", "privacy-unit", "class-tasks")  # what the sites' reports complete
@@ -37,14 +40,16 @@ _AGREED = ("domains", "target", "hold-out", "privacy-unit", "class-tasks")  # wh
 class RealSite(Site):
     """Until there is a charter, it can only report."""
 
-    def __init__(self, node: Node, config: Config) -> None:
+    def __init__(self, node: Node, config: Config, run: str | None = None) -> None:
+        """`run` names a run that has been agreed, of which the site may have a listing."""
         super().__init__(config)
         self.node = self.policy = node
         self.charter: Charter | None = None
         activity.begin("reading its images")
         try:
             salt = Salt.lasting(node.private_folder) if config.settings.epsilon else ""
-            self.data = SiteData(node.site, node.data, node.domains, config.settings, salt)
+            self._listing = StoredListing.read(self._folder_of(run).listing) if run else None
+            self.data = SiteData(node.site, node.data, node.domains, config.settings, salt, self._listing)
         except UserError as error:  # File names may identify people, so they stay here.
             print(f"Error: {error}", file=sys.stderr)
             raise UserError("its images cannot be read; its own log says why") from None
@@ -67,12 +72,19 @@ class RealSite(Site):
         if node.max_epsilon and self._has_groups and config.settings.privacy_unit != "group":
             raise UserError("its budget is for its groups, so the run needs privacy-unit=group")
         if charter.images.get(node.site) != self.data.fingerprint():
-            raise UserError("its images or labels have changed since this run began")
+            differences = self._listing.differences(self.data.listing()) if self._listing else []
+            print(listed(f"Error: {CHANGED_IMAGES}", differences), file=sys.stderr)
+            raise UserError("its images or labels have changed since this run began; its own log says which")
         self.corpus, holdings = self.data.join(charter.classes, config.settings)
         self.config = config
         self.charter = charter
         self.population = {node.site: holdings}
-        self.folder = RunFolder(node.state / "runs" / charter.run)
+        self.folder = self._folder_of(charter.run)
+        self.folder.path.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.folder.listing, self.data.listing([holdings]).as_bytes())
+
+    def _folder_of(self, run: str) -> RunFolder:
+        return RunFolder(self.node.state / "runs" / run)
 
     @property
     def _has_groups(self) -> bool:
@@ -130,7 +142,7 @@ class RealSite(Site):
     def _store(self) -> Path:
         assert self.charter is not None
         if self.charter.earlier_run and not self.folder.sites.exists():
-            earlier = RunFolder(self.folder.path.with_name(self.charter.earlier_run)).sites
+            earlier = self._folder_of(self.charter.earlier_run).sites
             if earlier.is_dir():
                 partial = self.folder.path / "sites.partial"
                 shutil.copytree(earlier, partial, dirs_exist_ok=True)
@@ -138,7 +150,6 @@ class RealSite(Site):
         return self.folder.sites
 
     def keep_summary(self, summary: Tensors) -> None:
-        self.folder.path.mkdir(parents=True, exist_ok=True)
         save_tensors(self.folder.summary, summary)
 
     def keep(self, order: Order, weights: Tensors) -> None:
@@ -147,7 +158,6 @@ class RealSite(Site):
         backbone = self.backbone
         classes = self.corpus.classes
         activity.begin("keeping the final model")
-        self.folder.path.mkdir(parents=True, exist_ok=True)
         self.folder.write_config(self.config.as_table())
         if backbone.frozen:
             save_tensors(self.folder.frozen, backbone.frozen.state_dict())

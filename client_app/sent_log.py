@@ -10,10 +10,10 @@ from flwr.app import Message
 from fedshift.client_app.node import Node
 from fedshift.client_app.privacy.releases import Releases
 from fedshift.common.privacy import protocol
+from fedshift.common.storage import formats
 from fedshift.common.wire import layout_of
 
 SENT_LOG = "sent.jsonl"
-_LOG_VERSION = 1
 
 
 def discreet(error: Exception) -> str:
@@ -24,7 +24,7 @@ def discreet(error: Exception) -> str:
 
 def log_reply(node: Node, order: dict[str, Any], reply: Message) -> None:
     """Called before a reply leaves. If the log cannot be written, nothing is sent."""
-    entry: dict[str, Any] = {"format_version": _LOG_VERSION, "time": datetime.now(UTC).isoformat(timespec="seconds")}
+    entry = formats.SENT_LOG.stamped({"time": datetime.now(UTC).isoformat(timespec="seconds")})
     entry |= {"run": json.loads(order.get("charter", "{}")).get("run"), "round": order.get("server-round")}
     entry["stage"] = order.get("stage") or reply.metadata.message_type
     if protocol.KEY in order:

@@ -14,7 +14,7 @@ from fedshift.client_app.order import Order
 from fedshift.client_app.privacy.identity import Identity
 from fedshift.client_app.privacy.policy import Policy
 from fedshift.client_app.store import StateStore
-from fedshift.common.config.resolve import Config
+from fedshift.common.config.config import Config
 from fedshift.common.method import Setup, Trunk
 from fedshift.common.method.weights import copy_of
 from fedshift.common.models.axes import hide_classes
@@ -25,7 +25,7 @@ from fedshift.common.training.normalisation import measure_statistics
 from fedshift.common.wire import Tensors
 from fedshift.datasets.population import Dealer, Holdings, Rows
 from fedshift.datasets.scenarios import dealer_for
-from fedshift.datasets.simulation import deal, load_corpus
+from fedshift.datasets.simulation import SimulatedData, deal
 
 LOCAL = "fedshift/local weights"  # their record in a client's stored state
 
@@ -118,16 +118,17 @@ class Site(Loader, ABC):
 
 
 class SimulatedSite(Site):
-    """It holds all the data, and can play any client."""
+    """It holds all the data, and can play any client. Given a run's `folder`, it follows the listing there."""
 
     policy = Policy()
     identity = Identity()
     run_name = "simulation"
     terms = ""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, folder: Path | None = None) -> None:
         super().__init__(config)
-        self.corpus = load_corpus(config.settings)
+        self._data = SimulatedData(config.settings, RunFolder(folder).listing if folder else None)
+        self.corpus = self._data.corpus
         dealt = deal(self.corpus, config.settings)
         self.population, self.roster = dealt.population, dealt.roster
         self.config = config.completed_by(self.roster)
@@ -135,7 +136,8 @@ class SimulatedSite(Site):
     def describe(self) -> dict[str, Any]:
         warning = device_warning(self.config.settings.device)
         notes = (*self.roster.notes, warning) if warning else self.roster.notes
-        return {"roster": self.roster.model_copy(update={"notes": notes}).model_dump_json()}
+        roster = self.roster.model_copy(update={"notes": notes})
+        return {"roster": roster.model_dump_json(), "listing": self._data.listing(self.population).as_bytes()}
 
     def store(self, asked: Path) -> Path:
         return asked

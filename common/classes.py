@@ -15,10 +15,10 @@ def agree_on_classes(held: Held, target: str | None, settings: Settings) -> Agre
     earlier = settings.earlier_classes
     new = []
     if earlier and settings.growing_classes:
-        offered = settings.classes or agree(held, reading=settings.reading).classes
-        known = agree({"": offered}, fixed=earlier, reading=settings.reading).spellings
+        offered = settings.classes or agree(held).classes
+        known = agree({"": offered}, fixed=earlier).spellings
         new = [name for name in offered if name not in known]
-    agreement = agree(held, target, (*earlier, *new) or settings.classes, settings.reading)
+    agreement = agree(held, target, (*earlier, *new) or settings.classes)
     check_classes(agreement, held, target, settings.classes)
     doubts = [
         f"'{name}' is learnt as a new class. If it is the model's '{close[0]}', rename it and run again."

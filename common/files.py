@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedshift.common.errors import DiskFullError, UserError
+from fedshift.common.storage.formats import Format
 
 
 @contextmanager
@@ -79,8 +81,8 @@ def first_bytes(path: Path, count: int) -> bytes:
         return file.read(count)
 
 
-def read_toml(path: Path, version: int, advice: Mapping[type[OSError], str] | None = None) -> dict[str, Any]:
-    """A file that users edit, without its `format-version`. `advice` says what to do if it cannot be opened."""
+def read_toml(path: Path, form: Format, advice: Mapping[type[OSError], str] | None = None) -> dict[str, Any]:
+    """A file that users edit, migrated, and without its version. `advice` says what to do if it cannot be opened."""
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -91,9 +93,25 @@ def read_toml(path: Path, version: int, advice: Mapping[type[OSError], str] | No
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}") from error
-    if (found := values.pop("format-version", version)) != version:
-        raise UserError(f"{path} has format-version {found!r}; this fedshift reads {version}. Upgrade it.")
+    values = form.migrated(values, path)
+    del values[form.version_key]
     return values
+
+
+def read_json(path: Path, form: Format) -> dict[str, Any]:
+    """A file that fedshift has written, migrated."""
+    try:
+        values = json.loads(path.read_bytes())
+        if form.version_key not in values:
+            raise ValueError(f"it has no {form.version_key}")
+        return form.migrated(values, path)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged or not from fedshift: {error}") from error
+
+
+def write_json(path: Path, form: Format, values: Mapping[str, Any]) -> None:
+    text = json.dumps(form.stamped(values), indent=2, allow_nan=False)
+    write_atomically(path, f"{text}\n".encode())
 
 
 def files_key(paths: Iterable[str]) -> str:

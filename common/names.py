@@ -44,22 +44,19 @@ class Agreement:
     notes: list[str]
 
 
-def agree(
-    held: Mapping[str, Collection[str]], target: str | None = None, fixed: tuple[str, ...] = (), reading: int = 2
-) -> Agreement:
+def agree(held: Mapping[str, Collection[str]], target: str | None = None, fixed: tuple[str, ...] = ()) -> Agreement:
     """`held` has the class names of each domain or site. Unless `fixed` gives the list, all but the target make it.
 
     The target has no say, since its labels must not influence the model. Names outside the list are left out of
     `spellings`. Names that one holder keeps apart, such as 'a' and 'A', stay apart everywhere.
     """
-    loose = spelling_key if reading == 1 else number_key
     sources = {holder: names for holder, names in held.items() if holder != target}
     voters = [fixed] if fixed else list(sources.values())
-    apart = {key for names in voters for key, count in Counter(map(loose, names)).items() if count > 1}
+    apart = {key for names in voters for key, count in Counter(map(number_key, names)).items() if count > 1}
     votes = Counter(name for names in voters for name in names)
 
     def key(name: str) -> str:
-        return f"exactly {name}" if loose(name) in apart else loose(name)
+        return f"exactly {name}" if number_key(name) in apart else number_key(name)
 
     chosen = {key(name): name for name in sorted(votes, key=lambda name: (votes[name], name))}
     spellings = {name: chosen[key(name)] for names in held.values() for name in names if key(name) in chosen}

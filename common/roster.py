@@ -2,6 +2,8 @@
 
 from pydantic import BaseModel
 
+CHANGED_IMAGES = "The images or their labels have changed since this run began, so it cannot resume."
+
 
 class Member(BaseModel, frozen=True):
     name: str

@@ -16,16 +16,16 @@ Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]
 
 Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+!_-]{1,60}$")]
 
-PROTOCOL = 2  # Server and sites must agree on it.
+PROTOCOL = 3  # Server and sites must agree on it.
 IDLE = "idle"
 NOTES_VARIABLE = "FEDSHIFT_NOTES"  # The server names the folder of the sites' notes here, for the runs that it starts.
 
 
 class Software(BaseModel, frozen=True):
-    """Which fedshift a machine runs. Version 0.1.0 is the only one that does not say so."""
+    """Which fedshift a machine runs."""
 
-    protocol: int = 1
-    version: Version = "0.1.0"
+    protocol: int
+    version: Version
 
     @classmethod
     def own(cls) -> "Software":

@@ -10,6 +10,7 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.names import agree
 from fedshift.common.scenarios.adaptation import Adaptation
+from fedshift.common.storage.formats import DATA_CHECK
 from fedshift.datasets import formats
 from fedshift.datasets.cache import cached_pixels
 from fedshift.datasets.contact_sheet import SIDE, draw_sheet
@@ -23,7 +24,6 @@ from fedshift.datasets.simulation import deal
 from fedshift.datasets.sources import read_dataset
 from fedshift.datasets.suspects import suspects_by_content, suspects_by_name, warn_of_masks
 
-FORMAT_VERSION = 1
 _NO_LABEL = "(no label)"
 _ONE_CLIENT = {"clients": 1, "new_clients": 0, "transition": 1.0}
 
@@ -39,7 +39,7 @@ class Check:
         self.dataset = dataset = read_dataset(Path(str(settings.data)), settings, settings.domains)
         self.advice: list[str] = []
         self.refusal = self._try_a_run(chose_scenario, chose_clients)
-        self.agreement = agree(dataset.labels, fixed=settings.classes, reading=settings.reading)
+        self.agreement = agree(dataset.labels, fixed=settings.classes)
         self.pixels = {}
         self.unreadable = dict[str, str]()
         for name in dataset.domains:
@@ -73,8 +73,7 @@ class Check:
 
     def report(self) -> dict[str, Any]:
         dataset, classes = self.dataset, self.agreement.classes
-        return {
-            "format_version": FORMAT_VERSION,
+        findings = {
             "reading": dataset.describe(classes),
             "refusal": self.refusal,
             "classes": list(classes),
@@ -89,6 +88,7 @@ class Check:
             "notes": [*self.agreement.notes, *dataset.notes, *warn_of_masks(dataset.domains)],
             "advice": self.advice,
         }
+        return DATA_CHECK.stamped(findings)
 
     def _counts(self, items: list[Item]) -> dict[str, Any]:
         counts = Counter(map(self._class, items))

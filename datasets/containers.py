@@ -11,7 +11,7 @@ from fedshift.common.cache import cached_folder
 from fedshift.common.errors import UserError
 from fedshift.common.files import files_key
 from fedshift.datasets.items import Item, Split, in_folder_order
-from fedshift.datasets.survey import Survey
+from fedshift.datasets.survey import Survey, Unpacking
 
 _PER_FOLDER = 10_000
 
@@ -23,8 +23,8 @@ class Record(NamedTuple):
     split: Split
 
 
-def extracted(survey: Survey, files: Sequence[Path], read: Callable[[Path], Iterator[Record]]) -> dict[str, list[Item]]:
-    """The items of these files by domain. Names in them never become paths, so they cannot point anywhere."""
+def extract(files: Sequence[Path], read: Callable[[Path], Iterator[Record]]) -> Path:
+    """The folder of their images. Names in these files never become paths, so they cannot point anywhere."""
 
     def fill(folder: Path) -> None:
         with (folder / "index.jsonl").open("w", encoding="utf-8") as index:
@@ -35,8 +35,13 @@ def extracted(survey: Survey, files: Sequence[Path], read: Callable[[Path], Iter
                 (folder / name).write_bytes(record.content)
                 index.write(json.dumps([name, *record[1:]]) + "\n")
 
-    survey.used.update(map(str, files))
-    folder = cached_folder("extracted-2", files_key(map(str, files)), fill)
+    return cached_folder("extracted-2", files_key(map(str, files)), fill)
+
+
+def extracted_items(survey: Survey, folder: Path, source: Unpacking) -> dict[str, list[Item]]:
+    """By domain."""
+    survey.used.update(map(str, source.files))
+    survey.unpacked[folder] = source
     domains: dict[str, list[Item]] = {}
     with (folder / "index.jsonl").open(encoding="utf-8") as index:
         for name, domain, label, split in map(json.loads, index):

@@ -45,7 +45,7 @@ class Domain:
         return ~(self.test | self.validation)
 
     def content(self) -> bytes:
-        """Data without validation images and groups keeps the fingerprints that it has in stored runs."""
+        """Runs store hashes of this, so it is part of their format."""
         validation = self.validation.tobytes() if self.validation.any() else b""
         groups = b"" if self.groups is None else self.groups.tobytes()
         order = self.strata[np.unique(self.labels, return_index=True)[1]].argsort()
@@ -168,7 +168,7 @@ def decode_domains(
         raise UserError(f"The domain '{empty[0]}' has no readable image of any class of this run.")
     kept = {ids[label] for labels in dataset.labels.values() for label in labels}
     vanished = sorted(label for label in listed_labels if ids[label] not in kept)
-    if vanished and reading.reading > 1 and not reading.classes:
+    if vanished and not reading.classes:
         raise UserError(f"The class '{vanished[0]}' would vanish. {name_unreadable(unreadable)}")
     return domains, unreadable
 

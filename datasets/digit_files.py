@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedshift.datasets.containers import Record, extracted, from_extra
+from fedshift.datasets.containers import Record, extract, extracted_items, from_extra
 from fedshift.datasets.items import Item, Listing
-from fedshift.datasets.survey import Survey
+from fedshift.datasets.survey import Survey, Unpacking
 
 # Where a domain comes in several forms, the first one that is present counts.
 _FORMS = [
@@ -24,6 +24,7 @@ _FORMS = [
     ("syn", ["syn_number.mat"]),
     ("syn", ["synth_train_32x32.mat", "synth_test_32x32.mat"]),
 ]
+_DOMAINS = {name: domain for domain, names in _FORMS for name in names}
 _MAT_KEYS = {
     "mnist_data.mat": ("{}_32", "label_{}"),
     "mnistm_with_label.mat": ("{}", "label_{}"),
@@ -42,11 +43,16 @@ def list_digit_files(survey: Survey, files: list[Path]) -> Listing:
     return listing
 
 
+def extract_digit_files(files: list[Path]) -> Path:
+    return extract(files, _records)
+
+
 def _read(survey: Survey, domain: str, files: list[Path]) -> list[Item]:
-    return extracted(survey, files, partial(_records, domain)).get(domain, [])
+    return extracted_items(survey, extract_digit_files(files), Unpacking("digits", files)).get(domain, [])
 
 
-def _records(domain: str, file: Path) -> Iterator[Record]:
+def _records(file: Path) -> Iterator[Record]:
+    domain = _DOMAINS[file.name.lower()]
     for images, labels, test in _arrays(file):
         scale = 255 if images.dtype.kind == "f" and images.max() <= 1 else 1
         digits = labels.argmax(1) if labels.shape[1:] == (10,) else labels.ravel().astype(int) % 10  # 10 stands for 0.

@@ -99,7 +99,7 @@ def _plain_folders(folders: Folders, top: Path, root: Path, found: Listing, want
     )
     only_images = not any(map(survey.images_below, inner))
     is_one_domain = not found or (len(found) > 1 and only_images and not named_by_the_user)
-    if survey.reading.reading > 1 and not named_by_the_user:
+    if not named_by_the_user:
         doubt = doubt_classes(folders, top, root) if is_one_domain else doubt_domains(folders, top, root)
         if doubt and doubt.settled:
             return _by_layout(survey, top, "/".join(doubt.other))

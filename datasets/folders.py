@@ -55,7 +55,7 @@ class Folders:
     def unwrap(self, root: Path) -> Path:
         """Step into a lone top folder, as archives have, unless that folder is itself a domain."""
         folders = [folder for folder in self.survey.folders(root) if not self._holds_only_lists(folder)]
-        if len(folders) == 1 and not (self.survey.reading.reading > 1 and split_named(folders[0].name)):
+        if len(folders) == 1 and not split_named(folders[0].name):
             inner = [child for part, _ in self.parts(folders[0]) for child in self.survey.folders(part)]
             if any(self.survey.folders(child) for child in inner):
                 return self.unwrap(folders[0])
@@ -64,7 +64,7 @@ class Folders:
     def parts(self, folder: Path) -> list[tuple[Path, Split]]:
         """A folder's subfolders for the splits, or else the folder itself."""
         children = self.survey.folders(folder)
-        splits = {child: split for child in children if (split := self._split(child.name))}
+        splits = {child: split for child in children if (split := split_named(child.name))}
         others = [child.name for child in children if child not in splits]
         if not splits or (others and self._are_mere_names(list(splits))):
             return [(folder, "train")]
@@ -74,11 +74,6 @@ class Folders:
                 f"Move it into one, or pass it over with --set ignore=NAME. {_OTHERWISE}"
             )
         return list(splits.items())
-
-    def _split(self, name: str) -> Split | None:
-        if self.survey.reading.reading == 1 and name.lower() not in ("train", "test"):
-            return None
-        return split_named(name)
 
     def _are_mere_names(self, folders: list[Path]) -> bool:
         """Among other folders, `train` may be a class and `validation` a site. Two such names are splits."""

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fedshift.common.errors import UserError
-from fedshift.common.names import number_key, spelling_key
+from fedshift.common.names import number_key
 from fedshift.common.text import shown, some
 from fedshift.datasets import formats
 from fedshift.datasets.items import Item, Listing, Split, in_folder_order, split_named
@@ -21,6 +21,7 @@ _NO_VALUE = ("na", "n/a", "#n/a", "nan", "null", "?", "-")  # what other program
 def list_manifest(survey: Survey, manifest: Path) -> Listing:
     """Without a domain column, the one domain has an empty name."""
     table = read_table(survey, manifest, needed=("path", "label"))
+    survey.lists.append(manifest)
     labels = _labels(survey, [row["label"] for _, row in table.rows])
     domains = survey.rows
     spellings: dict[str, str] = {}  # A domain keeps the first of its spellings.
@@ -30,7 +31,7 @@ def list_manifest(survey: Survey, manifest: Path) -> Listing:
         if hidden := [column for column in ("label", "domain") if any(char < " " for char in row.get(column, ""))]:
             raise UserError(f"{where}: the {hidden[0]} {row[hidden[0]]!r} holds a control character. Remove it.")
         domain = unicodedata.normalize("NFC", row.get("domain", ""))
-        domain = spellings.setdefault(_key(survey, domain), domain)
+        domain = spellings.setdefault(number_key(domain), domain)
         group = None if row.get("group", "").lower() in ("", *_NO_VALUE) else number_key(row["group"])
         domains.setdefault(domain, []).append(Item(file, labels[row["label"]] or None, _split(row, where), group))
     columns = ", ".join(f"{role} in '{shown(name)}'" for role, name in table.columns.items())
@@ -81,15 +82,9 @@ def _split(row: dict[str, str], where: str) -> Split:
     return split
 
 
-def _key(survey: Survey, name: str) -> str:
-    return spelling_key(name) if survey.reading.reading == 1 else number_key(name)
-
-
 def _labels(survey: Survey, written: list[str]) -> dict[str, str]:
     """From each way in which a label is written to the commonest. Single letters keep their case: 'a' is not 'A'."""
     composed = {label: unicodedata.normalize("NFC", label) for label in set(written)}
-    if survey.reading.reading == 1:
-        return composed
     counts = Counter(composed[label] for label in written)
     spellings = defaultdict(list)
     for label in sorted(counts, key=lambda label: (-counts[label], len(label), label)):
@@ -119,7 +114,7 @@ class _Finder:
         for form in forms:
             if os.path.lexists(path := os.path.normpath(self._folder / form)):
                 return path
-        found = self._by_name(forms[1]) if self._survey.reading.reading > 1 else []
+        found = self._by_name(forms[1])
         if len(found) > 1:
             raise UserError(f"{where}: {shown(written)} may be any of {some(found, 3)}. Write out its path.")
         return found[0] if found else os.path.normpath(self._folder / written)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fedshift.common.errors import UserError
-from fedshift.datasets.containers import Record, extracted, from_extra
+from fedshift.datasets.containers import Record, extract, extracted_items, from_extra
 from fedshift.datasets.items import Item, Listing, Split, split_named
-from fedshift.datasets.survey import Survey
+from fedshift.datasets.survey import Survey, Unpacking
 
 _SPLIT = re.compile(r"(?<![a-z])(train|test|extra|validation|valid|val|dev)(?![a-z])")
 _WITHIN_A_REPOSITORY = ("data", "default", "cropped_digits", "train", "test", "extra", "validation")
@@ -20,17 +20,25 @@ def list_parquet(survey: Survey, files: list[Path]) -> Listing:
     """Files of the split `extra` are not read. Without a domain column, the folder names the domain."""
     repositories: dict[Path, list[Path]] = {}
     for file in files:
-        if _split(file) in ("train", "test") or (_split(file) and survey.reading.reading > 1):
+        if _split(file):
             folder = next(parent for parent in file.absolute().parents if parent.name not in _WITHIN_A_REPOSITORY)
             repositories.setdefault(folder, []).append(file)
     listing: Listing = {}
     for folder, group in repositories.items():
-        contents = cache(partial(extracted, survey, group, _records))
+        contents = cache(partial(_items, survey, group))
         for domain in {domain for file in group for domain in _domains(file)}:
             if (domain or folder.name) in listing:
                 raise UserError(f"There are Parquet files for the domain '{domain or folder.name}' in two folders.")
             listing[domain or folder.name] = partial(_of, contents, domain)
     return listing
+
+
+def extract_parquet(files: list[Path]) -> Path:
+    return extract(files, _records)
+
+
+def _items(survey: Survey, files: list[Path]) -> dict[str, list[Item]]:
+    return extracted_items(survey, extract_parquet(files), Unpacking("parquet", files))
 
 
 def _of(contents: Any, domain: str) -> list[Item]:

@@ -1,15 +1,18 @@
 """The data of a simulation: all its images, and the clients that they are dealt to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedshift.common.config.settings import Settings
-from fedshift.common.roster import Roster
+from fedshift.common.errors import UserError
+from fedshift.common.roster import CHANGED_IMAGES, Roster
+from fedshift.common.text import listed
 from fedshift.datasets.corpus import Corpus, corpus_of
 from fedshift.datasets.demo import demo_folder
+from fedshift.datasets.listing import StoredListing
 from fedshift.datasets.population import Holdings
 from fedshift.datasets.scenarios import dealer_for
-from fedshift.datasets.sources import read_dataset
+from fedshift.datasets.sources import Dataset, read_dataset
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,31 @@ class Dealt:
     roster: Roster
 
 
-def load_corpus(settings: Settings) -> Corpus:
-    data = Path(settings.data) if settings.data else demo_folder()
-    dataset = read_dataset(data, settings, settings.domains, settings.earlier_domains)
-    return corpus_of(dataset, settings, dealer_for(settings).target_among)
+class SimulatedData:
+    """If the run has stored a listing in `listing_file`, these are the images that it names."""
+
+    def __init__(self, settings: Settings, listing_file: Path | None = None) -> None:
+        self._settings = settings
+        stored = StoredListing.read(listing_file) if listing_file else None
+        reopened = stored.reopen(_data_of(settings), settings) if stored else None
+        self._read = reopened or read_simulated(settings)
+        self._kept = self._read.copy()
+        self.corpus = corpus_of(self._kept, settings, dealer_for(settings).target_among)
+        if stored and reopened:
+            self.corpus = replace(self.corpus, account=stored.header.account)
+        if stored and stored.header.fingerprint != self.corpus.fingerprint():
+            raise UserError(listed(CHANGED_IMAGES, stored.differences(self.listing({}))))
+
+    def listing(self, population: dict[str, Holdings]) -> StoredListing:
+        return StoredListing.of(self._read, self._kept, self.corpus, population.values(), self._settings)
+
+
+def read_simulated(settings: Settings) -> Dataset:
+    return read_dataset(_data_of(settings), settings, settings.domains, settings.earlier_domains)
+
+
+def _data_of(settings: Settings) -> Path:
+    return Path(settings.data) if settings.data else demo_folder()
 
 
 def deal(corpus: Corpus, settings: Settings) -> Dealt:

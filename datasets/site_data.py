@@ -1,6 +1,7 @@
 """The images of one real site: what it reports about them, and which of them it uses in each task."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from fedshift.common.names import agree
 from fedshift.common.sites import DomainReport
 from fedshift.common.training.pixels import stored_side
 from fedshift.datasets.corpus import UNLABELLED, Corpus, decode_domains, with_ranks
+from fedshift.datasets.listing import StoredListing
 from fedshift.datasets.population import Holdings
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.sources import Dataset, read_dataset
@@ -20,10 +22,24 @@ from fedshift.datasets.suspects import warn_of_masks
 
 
 class SiteData:
-    def __init__(self, name: str, data: Path, picked: tuple[str, ...], settings: Settings, salt: str = "") -> None:
+    """If the site has a `stored` listing of the run, these are the images that it names."""
+
+    def __init__(
+        self,
+        name: str,
+        data: Path,
+        picked: tuple[str, ...],
+        settings: Settings,
+        salt: str = "",
+        stored: StoredListing | None = None,
+    ) -> None:
         self.name, self.settings = name, settings
-        self.dataset = dataset = list_site(name, data, picked, settings)
-        agreement = agree(dataset.labels, fixed=settings.classes, reading=settings.reading)
+        read = stored.reopen(data, settings) if stored else None
+        if read is None or picked not in ((), tuple(read.domains)):
+            read = list_site(name, data, picked, settings)
+        self._read = read
+        self.dataset = dataset = self._read.copy()
+        agreement = agree(dataset.labels, fixed=settings.classes)
         ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
         self.classes = agreement.classes
         side = stored_side(settings.image_size, settings.augment)
@@ -34,6 +50,10 @@ class SiteData:
     def fingerprint(self) -> str:
         corpus = Corpus(self.domains, self.classes, None)
         return hashlib.sha256(ascii((list(self.domains), corpus.fingerprint())).encode()).hexdigest()[:32]
+
+    def listing(self, holdings: Iterable[Holdings] = ()) -> StoredListing:
+        corpus = Corpus(self.domains, self.classes, None)
+        return StoredListing.of(self._read, self.dataset, corpus, holdings, self.settings)
 
     def report(self) -> dict[str, DomainReport]:
         reports = {}
@@ -53,7 +73,7 @@ class SiteData:
 
     def join(self, classes: tuple[str, ...], settings: Settings) -> tuple[Corpus, Holdings]:
         """The images under the run's class ids."""
-        spellings = agree({"": self.classes}, fixed=classes, reading=settings.reading).spellings
+        spellings = agree({"": self.classes}, fixed=classes).spellings
         places = [classes.index(spellings[name]) if name in spellings else UNLABELLED for name in self.classes]
         ids = np.array([*places, UNLABELLED])  # UNLABELLED is −1, so it picks the last entry.
         domains = {name: replace(domain, labels=ids[domain.labels]) for name, domain in self.domains.items()}

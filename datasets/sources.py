@@ -16,7 +16,7 @@ from fedshift.datasets import formats
 from fedshift.datasets.discovery import ONLY_DOMAIN, find_domains, stem
 from fedshift.datasets.grouping import count_groups, warn_of_groups, with_groups
 from fedshift.datasets.items import Item, Listing
-from fedshift.datasets.survey import PassedOver, Survey
+from fedshift.datasets.survey import PassedOver, Survey, Unpacking
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Dataset:
     passed_over: PassedOver
     lost_classes: list[Path]  # folders of which nothing can be read
     notes: list[str]
+    unpacked: dict[Path, Unpacking]  # by the folder in the cache
+    lists: list[Path]  # the manifest or the split lists
 
     @property
     def labels(self) -> dict[str, set[str]]:
@@ -114,11 +116,12 @@ def read_dataset(
         raise UserError("\n".join(lines).strip())
     domains = {domain: items for domain, items in domains.items() if items}
     domains = with_groups(survey, domains)
-    lost = survey.lost_classes if reading.reading > 1 else []
-    dataset = Dataset(data, survey.form, domains, survey.passed_over, lost, [*survey.notes, *warn_of_groups(domains)])
-    if reading.reading > 1:
-        for domain, labels in dataset.labels.items():
-            _require_plain_names([domain, *labels])
+    notes = [*survey.notes, *warn_of_groups(domains)]
+    dataset = Dataset(
+        data, survey.form, domains, survey.passed_over, survey.lost_classes, notes, survey.unpacked, survey.lists
+    )
+    for domain, labels in dataset.labels.items():
+        _require_plain_names([domain, *labels])
     return dataset
 
 

@@ -33,7 +33,8 @@ def list_split_lists(survey: Survey, files: list[Path], folders: Locations, root
         folder = partial(Path, place) if (place / f"{domain}_train").is_dir() else folders.get(key)
         if placed and folder and test.is_file() and _is_list(train):
             lists: dict[Split, Path] = {"train": train, "test": test}
-            if (validation := place / f"{domain}_val{name['end']}").is_file() and survey.reading.reading > 1:
+            validation = place / f"{domain}_val{name['end']}"
+            if validation.is_file() and not survey.is_ignored(validation.name):
                 lists["validation"] = validation
             listing.setdefault(domain, partial(_read, survey, domain, lists, folder))
     return listing
@@ -51,6 +52,7 @@ def _read(survey: Survey, domain: str, lists: dict[Split, Path], locate: Callabl
     key = spelling_key(domain)
     items = []
     survey.used.update(map(str, lists.values()))
+    survey.lists += lists.values()
     for split, file in lists.items():
         word = "val" if split == "validation" else split
         flat = f"{domain}_{word}"

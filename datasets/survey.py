@@ -24,6 +24,13 @@ class Entries(NamedTuple):
     unseen: list[tuple[str, str]]  # hidden and ignored files and folders, each with that reason
 
 
+class Unpacking(NamedTuple):
+    """Files of many images, which are unpacked into one folder of the cache."""
+
+    kind: str
+    files: list[Path]
+
+
 class PassedOver(dict[str, list[str]]):
     """The files that are not used, by the reason."""
 
@@ -44,13 +51,14 @@ class Survey:
         self.reading = reading or Reading()
         self.roots: list[Path] = []  # all below these is to be accounted for
         self.used: set[str] = set()  # files that are read, and are no images themselves
+        self.lists: list[Path] = []  # the manifest or the split lists that are followed
+        self.unpacked: dict[Path, Unpacking] = {}  # by that folder
         self.passed_over = PassedOver()
         self.lost_classes: list[Path] = []  # folders of which nothing can be read
         self.class_folders: set[str] = set()
         self.rows: dict[str, list[Item]] = {}  # of a manifest, by domain
         self.notes: list[str] = []
         self.form = ""  # how the files were taken, in a few words
-        self._extensions = formats.FIRST_EXTENSIONS if self.reading.reading == 1 else formats.EXTENSIONS
         self._entries: dict[str, Entries] = {}
 
     def entries(self, folder: Path | str) -> Entries:
@@ -88,6 +96,7 @@ class Survey:
     def unpack(self, archive: Path) -> Path:
         folder = unpacked(archive)
         self.used.add(str(archive))
+        self.unpacked[folder] = Unpacking("archive", [archive])
         if folder not in self.roots:
             self.roots.append(folder)
         return folder
@@ -130,14 +139,14 @@ class Survey:
                 found.unseen.append((path, formats.IGNORED))
             elif is_folder:
                 found.folders.append(path)
-            elif name.lower().endswith(self._extensions) or self._is_unnamed_dicom(path):
+            elif name.lower().endswith(formats.EXTENSIONS) or self._is_unnamed_dicom(path):
                 found.images.append(path)
             else:
                 found.others.append(path)
         return found
 
     def _is_unnamed_dicom(self, path: str) -> bool:
-        if self.reading.reading == 1 or formats.why_no_image(path) != formats.OTHER_FORMAT or not Path(path).is_file():
+        if formats.why_no_image(path) != formats.OTHER_FORMAT or not Path(path).is_file():
             return False
         with suppress(OSError), Path(path).open("rb") as file:
             return formats.is_dicom(file)

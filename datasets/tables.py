@@ -81,7 +81,7 @@ def _matches(survey: Survey, role: str, header: list[str]) -> list[int]:
     keys = [spelling_key(cell) for cell in header]
     if asked := _asked(survey, role):
         return [place for place, key in enumerate(keys) if key == spelling_key(asked)]
-    for group in _USUAL[role][: 1 if survey.reading.reading == 1 else None]:
+    for group in _USUAL[role]:
         if places := [place for place, key in enumerate(keys) if key in group.split()]:
             return places
     return []
@@ -142,7 +142,7 @@ def _tidy(lines: Iterable[Line]) -> Iterator[Line]:
 
 def _text(survey: Survey, manifest: Path) -> str:
     asked = survey.reading.encoding
-    decoded = _decode(survey, manifest.read_bytes(), [asked] if asked else ["utf_8", "utf_16", "cp1252"])
+    decoded = _decode(manifest.read_bytes(), [asked] if asked else ["utf_8", "utf_16", "cp1252"])
     advice = "Name its encoding, as in --set encoding=cp1251, or save it as CSV in UTF-8."
     if decoded is None:
         raise UserError(f"{manifest} is not text in {asked or 'Unicode or Windows-1252'}. {advice}")
@@ -153,10 +153,8 @@ def _text(survey: Survey, manifest: Path) -> str:
     return str(decoded)
 
 
-def _decode(survey: Survey, content: bytes, encodings: list[str]) -> CharsetMatch | None:
-    """Valid Unicode is taken however odd its words look. The first rules judged by looks, and stored runs keep them."""
-    if survey.reading.reading == 1:
-        return from_bytes(content, cp_isolation=encodings, threshold=1).best()
+def _decode(content: bytes, encodings: list[str]) -> CharsetMatch | None:
+    """Valid Unicode is taken however odd its words look."""
     valid = from_bytes(content, cp_isolation=encodings, threshold=math.inf)
     return min(valid, key=lambda match: match.encoding == "cp1252", default=None)
 

@@ -10,12 +10,13 @@ import torch
 
 from fedshift.client_app.evidence import features_of, labels_of
 from fedshift.client_app.loader import Loader
+from fedshift.common.config.config import Config
 from fedshift.common.config.groups import Network
 from fedshift.common.config.limits import refuse_excess
 from fedshift.common.config.options import keys_of
 from fedshift.common.config.reading import FileSettings, Reading
-from fedshift.common.config.request import Request, read_config
-from fedshift.common.config.resolve import Config, resolve
+from fedshift.common.config.request import Request, read_run_config
+from fedshift.common.config.resolve import resolve
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.files import write_atomically
 from fedshift.common.method import Images, Turn
@@ -155,4 +156,4 @@ def _save(folder: RunFolder, predictor: Predictor, config: Config, adapted: Adap
     results["adapted_with"] = config.as_table()
     results["history"] = [each.model_dump() for each in (*history_of(source.path), event)]
     write_results(folder.path, results)
-    folder.write_config(read_config(source.config))
+    folder.write_config(read_run_config(source.path))

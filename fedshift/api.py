@@ -11,8 +11,9 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedshift.common.config.request import CONFIG_FILE, gather, read_config
+from fedshift.common.config.request import gather, read_run_config
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.predictions import Prediction
 from fedshift.common.record.results import read_results
 
@@ -43,14 +44,12 @@ class Run:
     @property
     def config(self) -> dict[str, Any]:
         """Every setting of the run."""
-        return read_config(self.folder / CONFIG_FILE)
+        return read_run_config(self.folder)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """A dict for each finished round."""
-        path = self.folder / "metrics.jsonl"
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        return [json.loads(line) for line in lines if line.endswith(b"\n")]
+        return RunFolder(self.folder).read_metrics()
 
     def predict(self, *paths: Any, **settings: Any) -> list[Prediction]:
         """The path, label and confidence of each image in these files, folders and manifests.

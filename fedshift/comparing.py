@@ -1,7 +1,6 @@
 """The first question of a study: what does each site gain by federating? docs/guides/study.md describes the answer."""
 
 import filecmp
-import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,23 +9,26 @@ from statistics import fmean
 from typing import Any
 from urllib.parse import quote
 
-from fedshift.common.config.request import CONFIG_FILE, Request, read_config
+from fedshift.common.config.request import Request, read_run_config
 from fedshift.common.config.resolve import plan
+from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError
-from fedshift.common.files import write_atomically
+from fedshift.common.files import write_json
 from fedshift.common.machine import cores
 from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.results import Results, flaws, load_results
+from fedshift.common.record.results import RESULTS_FILE, Results, flaws, load_results
+from fedshift.common.roster import CHANGED_IMAGES
 from fedshift.common.scenarios.cross_silo import CrossSilo
 from fedshift.common.scores.counts import Counts, add_to
 from fedshift.common.scores.metrics import differences, scores_of
 from fedshift.common.scores.records import load_counts
+from fedshift.common.storage.formats import COMPARISON
+from fedshift.datasets.simulation import read_simulated
 from fedshift.report.comparison import ARMS
 from fedshift.strategies import FOR_STUDIES, find_method
-from fedshift.sweep import Cell, state_of
+from fedshift.sweep import Cell, note_keys, state_of
 
 COMPARISON_FILE = "comparison.json"
-FORMAT_VERSION = 1
 GAPS = (("federated", "alone"), ("federated", "pooled"), ("unseen", "alone"))
 _OURS = ("scenario", "hold-out", "pooled", "folds", "fold")
 
@@ -63,17 +65,35 @@ class Comparison:
         if settings.secure_aggregation:
             raise UserError("A comparison trains and scores each site alone, which secure aggregation would forbid.")
         self._deployed = settings.deployed
+        self._first = RunFolder(self.out / "fold-1/federated")
         others = [path for path in self.out.glob("*") if not path.name.lstrip(".").startswith(("fold-", "comparison"))]
         if others or self.out.is_file():
             raise UserError(f"{self.out} is neither empty nor an earlier comparison. Choose another --out.")
 
     def run(self, stop_after: int | None = None) -> dict[str, Any]:
         """The file is written after every fold, with the folds so far."""
+        self._refuse_other_files()
         for fold in range(1, min(self.folds, stop_after or self.folds) + 1):
             self._fold(fold)
             summary = self._summary(fold)
-            write_atomically(self.out / COMPARISON_FILE, json.dumps(summary, indent=2).encode())
+            write_json(self.out / COMPARISON_FILE, COMPARISON, summary)
         return summary
+
+    def _refuse_other_files(self) -> None:
+        """A run that resumes keeps to its listing, but a new one would take files that have been added since."""
+        if self._deployed or not (self._first.path / RESULTS_FILE).exists():
+            return
+        stored = config_of_run(self._first.path, find_method).settings
+        now = read_simulated(stored.model_copy(update={"data": self.settings.get("data")}))
+        if now.fingerprint() != load_results(self._first.path).fingerprints["listing"]:
+            raise UserError(f"{CHANGED_IMAGES} Choose another --out.")
+
+    def _settings_of_the_first(self) -> dict[str, Any]:
+        """Every run repeats them, so that a default which has changed meanwhile cannot make one arm differ."""
+        if not self._first.config.exists():
+            return {}
+        stored = read_run_config(self._first.path)
+        return {key: value for key, value in stored.items() if key != "domains"}
 
     def _fold(self, fold: int) -> None:
         # The first run is resumed even if it has finished, because that refuses images that have changed.
@@ -98,9 +118,10 @@ class Comparison:
         title = f"Fold {fold} of {self.folds}: {arm}" + (f", {site}" if site else "")
         self.say(f"{title} (done)" if state == "finished" else title)
         if state == "new":
-            self.carry_out(Request([cell.settings], folder))
+            note_keys(cell, folder)
+            self.carry_out(Request([self._settings_of_the_first(), cell.settings], folder))
         elif state == "broken" or again:
-            self.carry_out(Request([read_config(folder / CONFIG_FILE), cell.settings], folder, resume=True))
+            self.carry_out(Request([read_run_config(folder), cell.settings], folder, resume=True))
         self._share_frozen_blocks(RunFolder(folder).frozen)
         results = load_results(folder)
         self._runs.append(results)
@@ -113,7 +134,7 @@ class Comparison:
 
     def _share_frozen_blocks(self, file: Path) -> None:
         """Every run has the same, so a link saves their size dozens of times."""
-        first = RunFolder(self.out / "fold-1/federated").frozen
+        first = self._first.frozen
         if file.exists() and not file.samefile(first) and filecmp.cmp(file, first, shallow=False):
             with suppress(OSError):  # Some file systems have no links.
                 file.with_suffix(".link").hardlink_to(first)
@@ -127,7 +148,7 @@ class Comparison:
                 if (each.confusion.sum(1) != counts["federated"][site].confusion.sum(1)).any():
                     raise UserError(f"The runs in {self.out} scored different images of {site}. Choose another --out.")
         scores = {arm: {site: scores_of(each, first.classes) for site, each in counts[arm].items()} for arm in ARMS}
-        summary = {"format_version": FORMAT_VERSION, "method": first.method, "classes": first.classes}
+        summary = COMPARISON.stamped({"method": first.method, "classes": first.classes})
         found: dict[str, Any] = summary | {"folds": self.folds, "folds_done": folds_done, "flaws": flaws(self._runs)}
         found |= {arm: {site: each.model_dump() for site, each in scores[arm].items()} for arm in ARMS}
         aucs = {arm: [each.auc for each in scores[arm].values() if each.auc is not None] for arm in ARMS}

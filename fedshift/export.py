@@ -11,11 +11,11 @@ from torch import nn
 
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.files import Output
+from fedshift.common.storage.formats import ONNX_METADATA
 from fedshift.common.training.pixels import stored_side
 from fedshift.predict import Predictor
 from fedshift.whole_model import WholeModel
 
-FORMAT_VERSION = 1
 _TOLERANCE = 1e-3
 
 
@@ -56,7 +56,7 @@ def export_onnx(run: Path, path: Path, device: str = "cpu", site: str | None = N
                 verbose=False,
             )
         assert program is not None
-        described = {"format_version": FORMAT_VERSION, "classes": predictor.classes, "crop": size}
+        described = ONNX_METADATA.stamped({"classes": predictor.classes, "crop": size})
         described["resize"] = stored_side(size, predictor.settings.augment)
         described |= predictor.settings.model_dump(include={"fit", "pixel_rule"})
         if (calibration := predictor.calibration).threshold is not None:

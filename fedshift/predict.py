@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from fedshift.common.config.reading import FileSettings, Reading
-from fedshift.common.config.request import Request, read_config
-from fedshift.common.config.resolve import resolve
+from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method.server import is_closed_form
 from fedshift.common.models.axes import hide_classes
@@ -23,6 +22,7 @@ from fedshift.common.record.predictions import Prediction, labelled
 from fedshift.common.record.tensor_files import load_groups, load_tensors
 from fedshift.common.scores.calibration import Calibration
 from fedshift.common.scores.familiarity import Familiarity
+from fedshift.common.storage import migrations
 from fedshift.common.text import shown
 from fedshift.common.training.devices import pick_device
 from fedshift.common.training.images import Images
@@ -56,7 +56,7 @@ class Predictor:
             raise UserError(f"{run} is not a run folder: it has no {folder.config.name}.")
         if not folder.model.is_file():
             raise UserError(f"The run in {run} has not finished. Continue it with --resume.")
-        config = resolve(Request([read_config(folder.config)]), find_method)
+        config = config_of_run(folder.path, find_method)
         weights, header = load_model(folder.model)
         self.method = config.method
         self.settings = config.settings
@@ -80,11 +80,11 @@ class Predictor:
 
     @cached_property
     def summary(self) -> Tensors | None:
-        """The sums of the training images' features. A closed-form run of fedshift 0.1 has them in its checkpoint."""
+        """The sums of the training images' features."""
         if self.folder.summary.exists():
             return load_tensors(self.folder.summary)[0]
         if is_closed_form(self.method.server) and self.folder.checkpoint.exists():
-            return load_groups(self.folder.checkpoint)[0].get("state/statistics")
+            return migrations.summary_in(load_groups(self.folder.checkpoint)[0])
         return None
 
     def use_site(self, site: str | None) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fedshift.common.config.settings import Settings
 from fedshift.common.names import match_domain
+from fedshift.common.record.enrolment import Enrolment
 from fedshift.common.record.folder import RunFolder
-from fedshift.server_app.deployment import Enrolment
 
 
 def retraining(source: RunFolder, settings: Settings, name: str, out: Path) -> str:
@@ -31,7 +31,7 @@ def _holdings(folder: RunFolder) -> dict[str, list[str]]:
     """Each real site's domains. In adaptation, the site is itself a domain."""
     if not folder.enrolment.exists():
         return {}
-    reports = Enrolment.model_validate_json(folder.enrolment.read_bytes()).reports
+    reports = Enrolment.read(folder.enrolment).reports
     return {site: [site, *report.domains] for site, report in reports.items()}
 
 

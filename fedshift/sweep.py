@@ -13,12 +13,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedshift.common.config.options import values_before
-from fedshift.common.config.request import AS_BEFORE, CONFIG_FILE, Request, gather, normalise, read_config
+from fedshift.common.config.options import dashed
+from fedshift.common.config.request import CONFIG_FILE, Request, gather, normalise, read_config, read_run_config
 from fedshift.common.config.resolve import plan
+from fedshift.common.config.stored import refuse_changes
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.files import read_json, write_json
 from fedshift.common.record.results import RESULTS_FILE, flaws, load_results, read_results
 from fedshift.common.scenarios import find_scenario
+from fedshift.common.storage.formats import SWEEP_CELL
 from fedshift.launch.supervisor import Supervisor
 from fedshift.strategies import find_method
 
@@ -27,6 +30,10 @@ from fedshift.strategies import find_method
 class Cell:
     name: str
     settings: dict[str, Any]
+
+    @property
+    def keys(self) -> set[str]:
+        return {*self.settings, *map(dashed, self.settings.get("options", {}))}
 
 
 def read_sweep(path: Path, overrides: dict[str, Any]) -> list[Cell]:
@@ -76,17 +83,28 @@ def _as_text(value: object) -> str:
 
 
 def state_of(cell: Cell, folder: Path) -> str:
-    """`new`, `broken` or `finished`. It raises if the folder holds a run with other settings."""
+    """`new`, `broken` or `finished`. It raises if the folder holds a run with other settings.
+
+    What the cell leaves to the defaults stays as the run stored it, unless the cell used to set it.
+    """
     if not (folder / CONFIG_FILE).exists():
         return "new"
-    stored = gather(None, {}, folder, True).layers[0]
-    rules = {key: stored[key] for key in AS_BEFORE["reading"]}  # An older run keeps them.
-    older = values_before(find_method(cell.settings.get("method")).options)
-    rules |= {key: value for key, value in older.items() if key not in stored.get("options", {})}
-    fresh = plan(Request([rules, cell.settings]), find_method).config.as_table()
-    plan(Request([stored, fresh], folder, True), find_method)
+    stored = plan(Request([read_run_config(folder), cell.settings], folder, resume=True), find_method).config
+    if _keys_file(folder).exists():
+        dropped = set(read_json(_keys_file(folder), SWEEP_CELL)["keys"]) - cell.keys
+        refuse_changes(stored, plan(Request([cell.settings]), find_method).config, among=dropped)
     is_finished = (folder / RESULTS_FILE).exists() and read_results(folder)["status"] == "completed"
     return "finished" if is_finished else "broken"
+
+
+def note_keys(cell: Cell, folder: Path) -> None:
+    """Before a new run. Its config will not tell which settings were chosen, and which were defaults."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    write_json(_keys_file(folder), SWEEP_CELL, {"keys": sorted(cell.keys)})
+
+
+def _keys_file(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.json")
 
 
 def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None]) -> list[str]:
@@ -118,6 +136,8 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
                 if state == "finished":
                     report(cell.name, "finished before")
                     continue
+                if state == "new":
+                    note_keys(cell, out / cell.name)
                 running[cell.name] = idle.pop()
                 request = gather(None, cell.settings, out / cell.name, resume=state == "broken")
                 running[cell.name].start(request, out / f"{cell.name}.log")

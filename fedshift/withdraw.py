@@ -4,13 +4,13 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedshift.common.config.request import Request, read_config
-from fedshift.common.config.resolve import Config, resolve
+from fedshift.common.config.config import Config
+from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError, suggest
-from fedshift.common.files import write_atomically
 from fedshift.common.method import Replies, Server
 from fedshift.common.method.server import is_closed_form
 from fedshift.common.names import match_domain
+from fedshift.common.record.enrolment import Enrolment
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.history import Event
 from fedshift.common.record.model_file import ModelHeader, load_model, save_model
@@ -22,7 +22,6 @@ from fedshift.report.model_record import ModelRecord
 from fedshift.retraining import retraining
 from fedshift.server_app.checkpoint import Progress, load_checkpoint, save_checkpoint
 from fedshift.server_app.contributions import Contribution
-from fedshift.server_app.deployment import Enrolment
 from fedshift.strategies import find_method
 
 _LASTING = {"status", "method", "scenario", "dataset", "preset", "backbone", "seed", "hold_out", "privacy"}
@@ -44,7 +43,7 @@ def withdraw(run: Path, asked: str, out: Path) -> list[str]:
         )
     if [name] in (record.domains, record.sites):
         raise UserError(f"{name} is all that the model has learnt from. Delete the run instead.")
-    config = resolve(Request([read_config(source.config)]), find_method)
+    config = config_of_run(source.path, find_method)
     return _Withdrawal(source, folder, config, record, name).carry_out()
 
 
@@ -129,9 +128,9 @@ class _Withdrawal:
         if source.frozen.exists():
             shutil.copyfile(source.frozen, folder.frozen)
         if source.enrolment.exists():
-            enrolment = Enrolment.model_validate_json(source.enrolment.read_bytes())
+            enrolment = Enrolment.read(source.enrolment)
             enrolment.reports = {name: report for name, report in enrolment.reports.items() if name not in event.sites}
-            write_atomically(folder.enrolment, enrolment.model_dump_json(indent=2).encode())
+            enrolment.write(folder.enrolment)
         if summary := server.summary_of_features():
             save_tensors(folder.summary, summary)
         cut = {name: value for name, value in progress.cut.items() if name not in event.domains}

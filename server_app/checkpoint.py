@@ -9,7 +9,9 @@ from fedshift.common.method import Server
 from fedshift.common.record.history import Event
 from fedshift.common.record.results import Accuracy, history_of, load_results
 from fedshift.common.record.tensor_files import load_groups, save_groups
+from fedshift.common.roster import CHANGED_IMAGES
 from fedshift.common.scenarios import find_scenario
+from fedshift.common.text import listed
 from fedshift.common.wire import WEIGHTS, Tensors, mismatch
 from fedshift.server_app.contributions import Contribution
 from fedshift.server_app.exchange import Exchange
@@ -35,7 +37,7 @@ class Progress(BaseModel):
     warnings: list[str] = []
     contributions: list[Contribution] = []
     history: list[Event] = []  # of the runs that this one continues
-    versions: list[str] = ["0.1.0"]  # that have worked on this run; the first did not say
+    versions: list[str] = []  # of fedshift, that have worked on this run
 
     def count(self, exchange: Exchange) -> None:
         self.bytes_up += exchange.bytes_up
@@ -66,7 +68,8 @@ def restore_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
     if not progress.images:
         raise UserError(f"The model in {path.parent} was made by a withdrawal, so there is nothing to resume.")
     if progress.images != fresh.images:
-        raise UserError("The images or their labels have changed since this run began, so it cannot resume.")
+        differing = [name for name, images in progress.cut.items() if fresh.cut.get(name, images) != images]
+        raise UserError(listed(CHANGED_IMAGES, (f"The domain '{name}' differs." for name in differing)))
     if progress.frozen != fresh.frozen:
         raise UserError("The backbone's weights have changed since this run began, so it cannot resume.")
     if problem := mismatch(weights, server.weights):
@@ -90,7 +93,7 @@ def inherit_checkpoint(
         has_grown = len(server.setup.classes) > len(server.settings.earlier_classes)
         hint = " To learn new classes, a network must declare its `class_axes`." if has_grown else ""
         raise UserError(f"These settings give another network than the run in --init-from has: {problem}.{hint}")
-    unchanged = earlier.images == earlier_images  # The first release kept only this fingerprint, and no `cut`.
+    unchanged = earlier.images == earlier_images  # That vouches for a domain even if `cut` lacks it.
     new = {name: value for name, value in fresh.cut.items() if unchanged or name not in server.settings.earlier_domains}
     if not find_scenario(load_results(path.parent).scenario).has_tasks:  # Its one task was all its domains.
         earlier.scores = [

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from flwr.app import Message
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from fedshift.common.errors import RunError, UserError
-from fedshift.common.files import write_atomically
+from fedshift.common.record.enrolment import Enrolment
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.roster import Roster
 from fedshift.common.sites import Charter, SiteReport, Software
-from fedshift.common.version import VERSION
 from fedshift.common.wire import Tensors
 from fedshift.server_app.agreement import roster_of_sites
 from fedshift.server_app.exchange import Exchange, Fault, exchange, no_fault
@@ -24,7 +23,6 @@ from fedshift.server_app.federation import NODE_WAIT, Federation
 from fedshift.server_app.scenarios import SCHEDULES
 from fedshift.server_app.watch import Watch, latest_note
 
-_VERSION = 1
 _STEPS = {
     "query": "collecting the sites' reports",
     "evaluate": "scoring",
@@ -34,15 +32,6 @@ _STEPS = {
     "query.secure": "a step of a masked sum",
     "query.deliver": "delivering the model",
 }
-
-
-class Enrolment(BaseModel):
-    """Kept in the run folder, so that a run resumes although a site is down."""
-
-    format_version: int = _VERSION
-    run: str
-    earlier_run: str | None
-    reports: dict[str, SiteReport]
 
 
 class Deployment(Federation):
@@ -56,14 +45,14 @@ class Deployment(Federation):
         stored = RunFolder(self.job.out).enrolment
         self.preamble["software"] = Software.own().model_dump_json()
         if self.job.resume and stored.exists():
-            self.enrolment = _read(stored)
+            self.enrolment = Enrolment.read(stored)
             self.allow_restart(list(self.enrolment.reports))
         else:
             earlier = RunFolder(Path(config.settings.init_from or "")).enrolment
             stem = re.sub(r"[^A-Za-z0-9]+", "-", self.job.out.name).strip("-")[:60] or "run"
             self.enrolment = Enrolment(
                 run=f"{stem}-{secrets.token_hex(4)}",
-                earlier_run=_read(earlier).run if config.settings.init_from and earlier.exists() else None,
+                earlier_run=Enrolment.read(earlier).run if config.settings.init_from and earlier.exists() else None,
                 reports=self._reports(),
             )
         casting = SCHEDULES[config.scenario.name].cast(self.enrolment.reports, config.settings)
@@ -79,7 +68,7 @@ class Deployment(Federation):
             raise UserError(f"The backbone's weights at {', '.join(other)} differ from the server's.")
 
     def begin(self, folder: RunFolder) -> None:
-        write_atomically(folder.enrolment, self.enrolment.model_dump_json(indent=2).encode())
+        self.enrolment.write(folder.enrolment)
         self.observer.say(f"The sites know this run as {self.enrolment.run}.")
         ours = Software.own().version
         if others := [f"{name} runs {version}" for name, version in self._versions().items() if version != ours]:
@@ -141,8 +130,6 @@ class Deployment(Federation):
         answered = self.exchange((self.query(name, node) for name, node in nodes.items()), _report_fault)
         if left_out := [name for name in expected if name not in answered.replies]:
             text = f"{', '.join(left_out)} cannot take part.\n{answered.explain()}"
-            if any(reason.startswith("Unknown setting") for reason in answered.dropped.values()):
-                text += f"\nA site that does not know a setting runs a fedshift older than {VERSION}. Upgrade it."
             raise UserError(text) if answered.refused else RunError(text)
         return {name: _report(reply) for name, reply in answered.replies.items()}
 
@@ -175,13 +162,3 @@ def _report_fault(name: str, reply: Message) -> str | None:
     if conflict := report.conflict_with_server(Software.own()):
         return conflict
     return None if report.name == name else f"its key is registered as {name}, but it calls itself {report.name}"
-
-
-def _read(path: Path) -> Enrolment:
-    try:
-        enrolment = Enrolment.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        raise UserError(f"{path} is damaged, or from a newer fedshift: {error}") from error
-    if enrolment.format_version != _VERSION:
-        raise UserError(f"{path} has format version {enrolment.format_version}; this fedshift reads {_VERSION}.")
-    return enrolment

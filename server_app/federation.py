@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 
 from fedshift.common.config.resolve import Job
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.files import write_atomically
 from fedshift.common.flower.pooled_grid import PooledGrid
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.roster import Roster
@@ -56,8 +57,9 @@ class Federation(ABC):
     def check_backbone(self, frozen: str) -> None:  # noqa: B027
         """Refuse clients whose frozen blocks do not have the server's fingerprint."""
 
-    def begin(self, folder: RunFolder) -> None:  # noqa: B027
-        """Called once the run has its folder."""
+    @abstractmethod
+    def begin(self, folder: RunFolder) -> None:
+        """Store what the clients have said of their images, now that the run has its folder."""
 
     def facts(self) -> dict[str, Any]:
         """What results.json says of this federation."""
@@ -115,7 +117,11 @@ class Simulation(Federation):
         self._nodes = sorted(answers, key=lambda node: answers[node]["partition"])
         self.in_flight = max(_LEAST_IN_FLIGHT, 2 * len(self._nodes))
         self.roster = Roster.model_validate_json(answers[nodes[first]]["roster"])
+        self._listing: bytes = answers[nodes[first]]["listing"]
         return self.roster
+
+    def begin(self, folder: RunFolder) -> None:
+        write_atomically(folder.listing, self._listing)
 
     def deliver(self, weights: Tensors, order: dict[str, Any], has_local_weights: bool) -> Exchange:
         """The run folder has the model already, unless the clients have weights of their own to add to it."""

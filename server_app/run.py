@@ -86,7 +86,6 @@ class _Run:
             images=self.roster.fingerprint,
             frozen=self.backbone.fingerprint if self.backbone.frozen else "",
             cut=self.roster.cut,
-            versions=[],
         )
         self.calibration: Calibration | None = None
         self.evaluation: Evaluation | None = None

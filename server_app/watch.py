@@ -16,7 +16,7 @@ _LOOK_EVERY = 1
 
 
 def latest_note(site: str) -> tuple[Note, float] | None:
-    """A site's last note, and when it arrived. A site on fedshift 0.1 leaves none."""
+    """A site's last note, and when it arrived."""
     if NOTES_VARIABLE not in os.environ:
         return None
     path = Path(os.environ[NOTES_VARIABLE], f"{site}.json")

@@ -10,6 +10,7 @@ from fedshift.common.scenarios import SCENARIOS
 from fedshift.strategies import find_method, method_references
 from tests.support.helpers import ROOT
 
+MIGRATIONS = ROOT / "common/storage/migrations.py"
 MAY_IMPORT = {
     "common": {"common"},
     "datasets": {"common", "datasets"},
@@ -42,11 +43,28 @@ def test_built_in_methods_use_only_the_public_interface():
 def test_nothing_outside_strategies_names_a_method():
     names = re.compile(rf"\b({'|'.join(method_references())})\b", re.IGNORECASE)
     for folder in ("common", "datasets", "server_app", "client_app", "fedshift"):
-        assert [path for path in (ROOT / folder).rglob("*.py") if names.search(path.read_text())] == []
+        files = [path for path in (ROOT / folder).rglob("*.py") if path != MIGRATIONS]
+        assert [path for path in files if names.search(path.read_text())] == []
 
 
 def source_files():
     return [path for folder in (*MAY_IMPORT, "fedshift") for path in (ROOT / folder).rglob("*.py")]
+
+
+OLD_RELEASE = re.compile(
+    r"(fedshift|release|version) 0\.\d|\b0\.\d\.\d\b|(first|earlier|old|older|last) (release|fedshift|rules)", re.I
+)
+
+
+def test_only_the_migrations_know_of_earlier_releases():
+    knowing = {path for path in source_files() if OLD_RELEASE.search(path.read_text())}
+    assert knowing == {MIGRATIONS, ROOT / "common/version.py"}
+
+
+def test_only_the_changelog_speaks_of_earlier_releases():
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").rglob("*.md")]
+    speaking = {page.name for page in pages if OLD_RELEASE.search(page.read_text())}
+    assert speaking == {"CHANGELOG.md"}
 
 
 def imported_modules(path):

@@ -2,29 +2,29 @@
 
 import secrets
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import UserError
-from fedshift.common.files import write_atomically
+from fedshift.common.files import read_json, write_json
+from fedshift.common.storage.formats import LEDGER
 
 
 class _Ledger(BaseModel):
     file: ClassVar[str]
-    format_version: Literal[1] = 1
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / cls.file
         try:
-            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
-        except ValidationError:
+            return cls.model_validate(read_json(path, LEDGER)) if path.exists() else cls()
+        except (UserError, ValidationError):
             raise UserError(f"its ledger {path.name} is damaged or from a newer fedshift; restore it") from None
 
     def write(self, folder: Path) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        write_atomically(folder / self.file, self.model_dump_json(indent=1).encode())
+        write_json(folder / self.file, LEDGER, self.model_dump())
 
 
 class Salt(_Ledger):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedshift.common.config.options import Role, keys_of
 from fedshift.common.config.reading import FileSettings
-from fedshift.common.config.request import CONFIG_FILE, Request, read_config
+from fedshift.common.config.request import Request, read_run_config
 from fedshift.common.config.settings import keys_with
 from fedshift.common.errors import UserError
 from fedshift.common.record.folder import RunFolder
@@ -32,13 +32,13 @@ def continuing(request: Request) -> Request:
         raise UserError(f"The sites of the simulation in {run} have weights of their own, so it cannot be continued.")
     if results.status != "completed":
         raise UserError(f"The run in {run} has not finished. Continue it with --resume first.")
-    earlier = read_config(run / CONFIG_FILE)
+    earlier = read_run_config(run)
     kept = _OFF | earlier
     for key in sorted(keys_with(Role.KEPT) - earlier["options"].keys()):  # A name that both have is the method's.
         if (value := request.get(key)) is not None and key in kept and not _same(value, kept[key]):
             raise UserError(f"A run in --init-from keeps its {key}, which was {kept[key]}, not {value}.")
 
-    stale = {"domains", "order", "reading", "deal-classes"} | (scenario.keys - Incremental().keys)
+    stale = {"domains", "order", "deal-classes"} | (scenario.keys - Incremental().keys)
     if request.get("data") not in (None, earlier.get("data")):  # These describe the earlier files.
         stale |= keys_of(FileSettings) - {"skip-unreadable", "group-by"}
     if request.get("dataset") not in (None, earlier["dataset"]):

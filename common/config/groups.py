@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
-from fedshift.common.config.options import Before, Group, Limit, Role, setting, split_names
+from fedshift.common.config.options import Group, Limit, Role, setting, split_names
 
 Augment = Literal["none", "crop", "crop-flip"]
 Rate = Annotated[float, Limit(1000)]
@@ -209,7 +209,7 @@ class Arrivals(Group):
     init_from: str | None = setting(None, "The run that this one [continues](lifecycle.md#adding-a-domain).")
     earlier_domains: tuple[str, ...] = setting((), "The domains that this run has learnt.", Role.INTERNAL)
     earlier_classes: tuple[str, ...] = setting((), "Its classes.", Role.INTERNAL)
-    growing_classes: Annotated[bool, Before(False)] = setting(
+    growing_classes: bool = setting(
         True, "A class [arrives](lifecycle.md#new-classes) with the first domain that has it.", Role.SAME_ROW
     )
     deal_classes: bool = setting(False, "Deal a benchmark's classes out evenly, so that each task brings new ones.")

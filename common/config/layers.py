@@ -1,14 +1,16 @@
 """Which scenario a request is for, and whose each key of a layer of settings is."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from fedshift.common.config.options import dashed, keys_of, values_before
-from fedshift.common.config.request import Request, is_stored
-from fedshift.common.config.settings import Settings
+from fedshift.common.config.options import dashed, keys_of, unset_values, values_before
+from fedshift.common.config.request import WRITTEN_BY, Request, is_stored
+from fedshift.common.config.settings import Settings, is_pretrained
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method
 from fedshift.common.scenarios import SCENARIOS, Scenario, find_scenario, scenarios_of
+
+_NO_SETTINGS = ("options", WRITTEN_BY)  # the other keys of a config file
 
 
 def choose_scenario(method: type[Method], request: Request) -> Scenario:
@@ -45,12 +47,27 @@ def sort_keys(
         if key not in own_keys:
             hint = suggest(key, own_keys) if own_keys and key not in scenario.keys else "Take it out of [options]."
             raise UserError(f"'{key}' is not one of {method.name}'s own options. {hint}")
-    own: dict[str, Any] = {}
-    if is_stored(layer):
-        own = values_before(method.options)
-        common = {key: value for key, value in values_before(Settings).items() if key in scenario.keys} | common
-    own |= {key: value for key, value in layer.items() if key not in common and key != "options"}
+    own = _absent_options(method) if is_stored(layer) else {}
+    own |= {key: value for key, value in layer.items() if key not in common and key not in _NO_SETTINGS}
     return common, own | _table(layer)
+
+
+def implied_by(settings: Settings, chosen_in: Callable[[str], int]) -> dict[str, Any]:
+    """The fields that follow from others, in a new run and in a resumed one."""
+    implied: dict[str, Any] = {}
+    if chosen_in("quorum") > chosen_in("allow-crashes"):
+        implied["allow_crashes"] = True
+    if settings.ray_address and settings.engine == "processes":
+        implied["engine"] = "ray"
+    if not is_pretrained(settings.backbone):
+        implied["cache_precision"] = "plain"
+    return implied
+
+
+def _absent_options(method: type[Method]) -> dict[str, Any]:
+    """What it means that a stored config lacks one of these."""
+    unset = {key: None for key, value in unset_values(method.options).items() if value is None}
+    return unset | values_before(method.options)
 
 
 def _without_own(layer: Mapping[str, Any], method: type[Method]) -> dict[str, Any]:
@@ -61,7 +78,7 @@ def _without_own(layer: Mapping[str, Any], method: type[Method]) -> dict[str, An
     own_keys = keys_of(method.options) - _table(layer).keys()
     if is_stored(layer):
         own_keys -= keys_of(Settings)
-    return {key: value for key, value in layer.items() if key not in own_keys and key != "options"}
+    return {key: value for key, value in layer.items() if key not in own_keys and key not in _NO_SETTINGS}
 
 
 def _table(layer: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from types import NoneType
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -51,6 +52,13 @@ def keys_of(model: type[BaseModel]) -> set[str]:
     return {dashed(name) for name in model.model_fields}
 
 
+def unset_values(model: type[BaseModel]) -> dict[str, Any]:
+    """What a key that a stored config leaves out stands for, whatever its default is: None, or no names."""
+    types = {dashed(name): field.annotation for name, field in model.model_fields.items()}
+    empty: dict[str, Any] = {key: () for key, kind in types.items() if get_origin(kind) is tuple}
+    return empty | {key: None for key, kind in types.items() if NoneType in get_args(kind)}
+
+
 @dataclass(frozen=True)
 class Limit:
     """Annotates a number that would exhaust memory or overflow beyond these bounds.
@@ -64,7 +72,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class Before:
-    """Annotates a setting that came later, with the value under which runs that were stored without it go on."""
+    """Annotates an option that a method's author has added, with its value for runs that were stored without it."""
 
     value: Any
 

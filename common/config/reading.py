@@ -61,7 +61,6 @@ class Reading(FileSettings):
     fit: Literal["stretch", "pad", "crop"] = setting(
         "stretch", "How an [image](data.md#images) becomes a square: `stretch`, `pad` or `crop`.", Role.KEPT
     )
-    reading: int = setting(2, "The version of the rules for reading files.", Role.INTERNAL, Role.SAME_ROW, ge=1, le=2)
     pixel_rule: int = setting(
         2, "The version of the rule for reading pixels.", Role.INTERNAL, Role.KEPT, Role.SAME_ROW, ge=1, le=2
     )

@@ -14,21 +14,13 @@ from typing import Any
 from fedshift.common.errors import UserError
 from fedshift.common.files import partial_of, read_toml
 from fedshift.common.outside import file_of
+from fedshift.common.storage import formats
 from fedshift.common.text import shown
 
 CONFIG_FILE = "config.toml"
-CONFIG_VERSION = 1
+WRITTEN_BY = formats.RUN_CONFIG.writer_key
 LOCK_FILE = ".lock"
 LEFTOVERS = {LOCK_FILE, partial_of(Path(CONFIG_FILE)).name}  # all that a run leaves if it is killed as it begins
-
-# A run's config from before one of these settings existed goes on, and repeats, as it ran then.
-_IN_EVERY_RUN = {"options", "cache-frozen", "round-timeout", "allow-per-image", "workers"}
-AS_BEFORE: dict[str, dict[str, Any]] = {
-    "precision": {"precision": "fp32", "split-lists": False},
-    "reading": {"reading": 1, "pixel-rule": 1, "group-by": "none"},
-    "cache-precision": {"cache-precision": "plain"},
-    "evidence": {"evidence": False},
-}
 
 
 @dataclass(frozen=True)
@@ -39,6 +31,10 @@ class Request:
 
     def get(self, key: str) -> Any:
         return next((layer[key] for layer in reversed(self.layers) if key in layer), None)
+
+    def chosen_in(self, key: str) -> int:
+        """The place of the last layer that has the key, or −1."""
+        return max((place for place, layer in enumerate(self.layers) if key in layer), default=-1)
 
     def to_json(self) -> str:
         return json.dumps(vars(self), default=str)
@@ -61,7 +57,7 @@ def gather(
         if out is None:
             raise UserError("--resume needs --out, the folder of the run to continue.")
         if (out / CONFIG_FILE).is_file():
-            layers.insert(0, read_config(out / CONFIG_FILE))
+            layers.insert(0, read_run_config(out))
         else:
             layers = [*_as_begun(out), *layers]
             resume = False
@@ -81,16 +77,18 @@ def _as_begun(out: Path) -> list[dict[str, Any]]:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    values = read_toml(path, CONFIG_VERSION)
-    for key, as_before in AS_BEFORE.items():
-        if is_stored(values) and key not in values:
-            values = as_before | values
-    return normalise(values, path.parent)
+    """A file of settings that the user names."""
+    return normalise(read_toml(path, formats.CONFIG), path.parent)
+
+
+def read_run_config(folder: Path) -> dict[str, Any]:
+    """Every setting of the run in that folder."""
+    return normalise(read_toml(folder / CONFIG_FILE, formats.RUN_CONFIG), folder)
 
 
 def is_stored(layer: Mapping[str, Any]) -> bool:
     """Whether a run wrote these settings, rather than a person."""
-    return layer.keys() >= _IN_EVERY_RUN
+    return WRITTEN_BY in layer
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

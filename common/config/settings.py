@@ -24,7 +24,7 @@ IN_EVERY_SCENARIO: tuple[type[Group], ...] = (WhatRuns, Reading, Network, Traini
 class Settings(
     Target, Silos, Arrivals, Supervised, Execution, Privacy, RareClasses, Training, Network, Reading, WhatRuns
 ):
-    """The settings of the scenarios that a run is not in have their defaults."""
+    """The settings of the scenarios that a run is not in are switched off."""
 
 
 def keys_with(role: Role) -> set[str]:

@@ -10,11 +10,10 @@ from urllib.parse import quote, unquote
 import tomli_w
 from filelock import FileLock, Timeout
 
-from fedshift.common.config.request import CONFIG_FILE, CONFIG_VERSION, LEFTOVERS, LOCK_FILE
+from fedshift.common.config.request import CONFIG_FILE, LEFTOVERS, LOCK_FILE
 from fedshift.common.errors import UserError
 from fedshift.common.files import flush, naming_a_full_disk, write_atomically
-
-_METRICS_VERSION = 1
+from fedshift.common.storage import formats
 
 
 class RunFolder:
@@ -22,6 +21,7 @@ class RunFolder:
         self.path = path
         self.config = path / CONFIG_FILE
         self.metrics = path / "metrics.jsonl"
+        self.listing = path / "listing.jsonl"
         self.checkpoint = path / "checkpoint.safetensors"
         self.model = path / "model.safetensors"
         self.frozen = path / "frozen.safetensors"
@@ -68,15 +68,22 @@ class RunFolder:
             lock.release()
 
     def write_config(self, table: Mapping[str, Any]) -> None:
-        write_atomically(self.config, tomli_w.dumps({"format-version": CONFIG_VERSION, **table}).encode())
+        write_atomically(self.config, tomli_w.dumps(formats.RUN_CONFIG.stamped(table)).encode())
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with naming_a_full_disk(self.metrics):
             with self.metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"format_version": _METRICS_VERSION, **row}) + "\n")
+                file.write(json.dumps(formats.METRICS.stamped(row)) + "\n")
             flush(self.metrics)
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """A line that is being written is left out."""
+        rows = [json.loads(line) for line in self._metrics_lines() if line.endswith(b"\n")]
+        return [formats.METRICS.migrated(row, self.metrics) for row in rows]
 
     def keep_metrics(self, rounds: int) -> None:
         """Drop the lines of rounds after the checkpoint, which will be run again."""
-        lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
-        write_atomically(self.metrics, b"".join(lines[:rounds]))
+        write_atomically(self.metrics, b"".join(self._metrics_lines()[:rounds]))
+
+    def _metrics_lines(self) -> list[bytes]:
+        return self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []

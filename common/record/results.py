@@ -1,6 +1,5 @@
 """results.json. docs/guides/runs.md describes its keys. Nothing here imports torch."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,14 +7,14 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import UserError
-from fedshift.common.files import write_atomically
+from fedshift.common.files import read_json, write_json
 from fedshift.common.record.evidence import Evidence
 from fedshift.common.record.history import Event
 from fedshift.common.record.scores import Evaluation
+from fedshift.common.storage import formats
 from fedshift.common.text import counted
 
 RESULTS_FILE = "results.json"
-FORMAT_VERSION = 1
 
 
 class Accuracy(BaseModel):
@@ -33,7 +32,7 @@ class Accuracy(BaseModel):
     new_classes_accuracy: float | None = None
     old_classes_accuracy: float | None = None
 
-    task: int | None = None  # in a checkpoint, since a task may go unscored
+    task: int = 0  # in a checkpoint, since a task may go unscored
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_defaults=True, exclude={"task"})
@@ -87,23 +86,14 @@ class Results(BaseModel, extra="allow"):
 
 
 def write_results(folder: Path, results: Mapping[str, Any]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **results}, indent=2, allow_nan=False)
-    write_atomically(folder / RESULTS_FILE, f"{text}\n".encode())
+    write_json(folder / RESULTS_FILE, formats.RESULTS, results)
 
 
 def read_results(folder: Path) -> dict[str, Any]:
-    """The file as it stands."""
     path = folder / RESULTS_FILE
     if not path.is_file():
         raise UserError(f"{folder} is not a run folder: it has no {RESULTS_FILE}.")
-    try:
-        results = json.loads(path.read_bytes())
-        version = results["format_version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged or not from fedshift: {error}") from error
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this fedshift reads {FORMAT_VERSION}. Upgrade it.")
-    return results
+    return read_json(path, formats.RESULTS)
 
 
 def load_results(folder: Path) -> Results:
@@ -115,21 +105,8 @@ def load_results(folder: Path) -> Results:
 
 
 def history_of(folder: Path) -> list[Event]:
-    """Fedshift 0.1 kept none, so its runs count as one step. A site's own copy of a model has no results at all."""
-    if not (folder / RESULTS_FILE).exists():
-        return []
-    results = load_results(folder)
-    return results.history or [
-        Event(
-            action="trained",
-            run=folder.absolute().name,
-            method=results.method,
-            versions=["0.1.0"],
-            domains=list(results.domains),
-            sites=sorted(results.devices) if (folder / "sites.json").exists() else [],
-            classes=list(results.classes),
-        )
-    ]
+    """A site's own copy of a model has no results."""
+    return load_results(folder).history if (folder / RESULTS_FILE).exists() else []
 
 
 def mark_ended(folder: Path, status: str, reason: str) -> None:

@@ -12,9 +12,8 @@ from safetensors.torch import save
 
 from fedshift.common.errors import UserError
 from fedshift.common.files import write_atomically
+from fedshift.common.storage.formats import TENSORS
 from fedshift.common.wire import Tensors
-
-FORMAT_VERSION = 1
 
 
 def save_tensors(path: Path, tensors: Tensors, **header: Any) -> None:
@@ -22,22 +21,22 @@ def save_tensors(path: Path, tensors: Tensors, **header: Any) -> None:
         name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
     }
     # One metadata key, since safetensors writes several in a random order and equal models should be equal files.
-    header = {"format_version": FORMAT_VERSION, **header}
+    header = TENSORS.stamped(header)
     write_atomically(path, save(plain, {"fedshift": json.dumps(header | {"checksum": _checksum(plain, header)})}))
 
 
 def load_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     try:
         with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["fedshift"])
+            written = json.loads((file.metadata() or {})["fedshift"])
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        header = TENSORS.migrated(written, path)
+        stated = header.pop("checksum")
     except (OSError, SafetensorError, KeyError, ValueError) as error:
         raise UserError(f"{path} is missing, damaged or not from fedshift: {error}") from error
-    stated = header.pop("checksum", None)  # Files from fedshift 0.1 have none.
-    if stated is not None and stated != _checksum(tensors, header):
+    written.pop("checksum", None)
+    if stated is not None and stated != _checksum(tensors, written):
         raise UserError(f"{path} is damaged: its content does not match its checksum. Restore it from a backup.")
-    if (version := header.pop("format_version", None)) != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this fedshift reads {FORMAT_VERSION}. Upgrade it.")
     return tensors, header
 
 

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 from fedshift.common.config.catalogue import entry
-from fedshift.common.config.options import Group, keys_of
+from fedshift.common.config.options import Group, dashed, keys_of, unset_values
 from fedshift.common.config.settings import IN_EVERY_SCENARIO, Settings, is_pretrained
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.record.results import Accuracy, Results
@@ -46,6 +46,12 @@ class Scenario(ABC):
         """The common settings that mean something here."""
         return {key for group in (*IN_EVERY_SCENARIO, *self.groups) for key in keys_of(group)}
 
+    @cached_property
+    def switched_off(self) -> dict[str, Any]:
+        """The other scenarios' settings, whatever their defaults are. Their numbers are left out, as none is read."""
+        flags = {dashed(name): False for name, info in Settings.model_fields.items() if info.annotation is bool}
+        return {key: value for key, value in (unset_values(Settings) | flags).items() if key not in self.keys}
+
     def defaults(self, preset: str, dataset: str, asked: Callable[[str], Any]) -> dict[str, Any]:
         """The values that a preset gives on a dataset. `asked` tells what the user chose for a key."""
         if preset not in self.presets:
@@ -59,8 +65,11 @@ class Scenario(ABC):
         return {key: value for key, value in values.items() if key in self.keys}
 
     def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
-        """Fit this scenario's settings together, or refuse them. Of two keys, the one chosen later counts."""
+        """Fit this scenario's settings together, for a new run. Of two keys, the one chosen later counts."""
         return settings
+
+    def check(self, settings: Settings) -> None:  # noqa: B027
+        """Refuse settings of this scenario that contradict each other."""
 
     def as_methods_see(self, settings: Settings) -> Settings:
         return settings

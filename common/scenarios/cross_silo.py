@@ -1,6 +1,6 @@
 """One client per site, all training together from the start."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +26,10 @@ class CrossSilo(SupervisedScenario):
     implied_by = ("hold-out",)
     headline = ("last", "unseen_accuracy")
 
-    def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
         if settings.pooled and settings.deployed:
             raise UserError("Real sites cannot pool their images. pooled=true is for simulations.")
-        return settings
 
     def as_methods_see(self, settings: Settings) -> Settings:
         """Methods take each domain for a task, and here there is only one."""

@@ -57,13 +57,16 @@ class Incremental(SupervisedScenario):
             values["domains"] = entry(dataset).second_order
         return values
 
-    def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
+    def check(self, settings: Settings) -> None:
+        super().check(settings)
         if bool(settings.init_from) != bool(settings.earlier_domains):
             raise UserError("earlier-domains is read from the run in --init-from, and cannot be set by itself.")
         if settings.deal_classes and (settings.deployed or settings.init_from):
             raise UserError(
                 "deal-classes is for a simulated benchmark in one run. Real domains bring their own classes."
             )
+
+    def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
         if settings.deployed or settings.clients_per_round <= settings.clients:
             return settings
         if chosen_in("clients") > chosen_in("clients-per-round"):

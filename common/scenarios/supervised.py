@@ -4,6 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from fedshift.common.config.settings import SCRATCH_BACKBONE, Settings
+from fedshift.common.errors import UserError
 from fedshift.common.record.results import Accuracy, Step
 from fedshift.common.scenarios.base import Scenario
 
@@ -40,13 +41,16 @@ class SupervisedScenario(Scenario):
     }
     trial = {"domains": ("plain", "slanted"), "rounds": 3}
 
+    def check(self, settings: Settings) -> None:
+        if settings.fold > (settings.folds or 1):
+            raise UserError(f"fold={settings.fold} needs folds={settings.fold} or more.")
+
     def _steps(self, settings: Settings, scores: list[Accuracy]) -> list[Step]:
         tasks = self.as_methods_see(settings).domains
         steps = []
-        for place, score in enumerate(scores):
+        for score in scores:
             mean = fmean(score.per_domain.values()) if score.per_domain else None
-            domain = tasks[place if score.task is None else score.task]
-            steps.append(Step(domain=domain, mean_accuracy=mean, **score.as_json()))
+            steps.append(Step(domain=tasks[score.task], mean_accuracy=mean, **score.as_json()))
         return steps
 
     def figures(self, settings: Settings, scores: list[Accuracy]) -> dict[str, Any]:

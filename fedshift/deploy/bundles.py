@@ -13,9 +13,9 @@ from fedshift.common.errors import UserError, suggest
 from fedshift.common.files import read_toml
 from fedshift.common.privacy.keys import PEERS, read_public_key
 from fedshift.common.sites import NAME_PATTERN
+from fedshift.common.storage.formats import SERVER_BUNDLE, SITE_BUNDLE
 from fedshift.deploy.keys import issue_certificates, new_site_key
 
-FORMAT_VERSION = 1
 PORT, CONTROL_PORT = 8443, 8000
 SERVER_FILE, SITE_FILE = "server.toml", "site.toml"
 BACKBONES = "backbones"
@@ -37,7 +37,7 @@ def create(folder: Path, host: str, port: int, sites: Sequence[str], strict: boo
     _make_private(server)
     (server / "sites").mkdir(0o700, exist_ok=True)
     issue_certificates(authority, server, host)
-    settings = {"format-version": FORMAT_VERSION, "address": address, "port": port, "control-port": CONTROL_PORT}
+    settings = SERVER_BUNDLE.stamped({"address": address, "port": port, "control-port": CONTROL_PORT})
     settings["strict"] = strict  # for sites that are added later
     (server / SERVER_FILE).write_text(tomli_w.dumps(settings))
     _copy_template("server.yaml", server / "compose.yaml", port=port)
@@ -59,8 +59,9 @@ def add(folder: Path, name: str, public_key: Path | None = None) -> Path:
             raise UserError(f"The key in {public_key} is, or was, in use here. Each site needs a new key of its own.")
     _make_private(bundle)
     shutil.copy(server / "ca.crt", bundle)
-    values = {"site": name, "address": described["address"], "strict": str(described.get("strict", False)).lower()}
-    _copy_template("site.toml", bundle / SITE_FILE, PORT, version=FORMAT_VERSION, **values)
+    values = {"site": name, "address": described["address"], "strict": str(described["strict"]).lower()}
+    stamp = tomli_w.dumps(SITE_BUNDLE.stamped({})).strip()
+    _copy_template("site.toml", bundle / SITE_FILE, stamp=stamp, **values)
     _copy_template("site.yaml", bundle / "compose.yaml")
     _copy_template("site.gpu.yaml", bundle / "compose.gpu.yaml")
     if (server / BACKBONES).is_dir():
@@ -101,7 +102,11 @@ def enrolled(server: Path) -> dict[str, Path]:
 
 
 def read_bundle(path: Path) -> dict[str, Any]:
-    return read_toml(path, FORMAT_VERSION, _ADVICE)
+    """The settings in a server's or a site's file."""
+    form = SERVER_BUNDLE if path.name == SERVER_FILE else SITE_BUNDLE
+    settings = read_toml(path, form, _ADVICE)
+    settings.pop(form.writer_key, None)
+    return settings
 
 
 def _make_private(folder: Path) -> None:

@@ -16,7 +16,7 @@ from fedshift.common.sites import Note, Software
 from fedshift.common.training.devices import describe_device, device_warning, pick_device
 from fedshift.datasets.decode import decode_each, name_unreadable
 from fedshift.datasets.site_data import describe_site
-from fedshift.deploy.contact import SET_THE_CLOCK, Answer, CertificateError, Contact
+from fedshift.deploy.contact import SET_THE_CLOCK, UNKNOWN_KEY, Answer, CertificateError, Contact
 from fedshift.deploy.site_bundle import SiteBundle
 
 # A decoded image of 256 px, and a small transformer's output for it at half precision.
@@ -83,11 +83,8 @@ def _clock(answer: Answer) -> Finding:
 
 
 def _welcome(answer: Answer) -> Iterator[Finding]:
-    if problem := answer.key_problem():
-        yield Finding("problem", "key", problem)
-        return
     if answer.software is None:
-        yield Finding("warning", "version", "The server runs an older fedshift. Ask the operator to upgrade it.")
+        yield Finding("problem", "key", UNKNOWN_KEY)
         return
     yield Finding("ok", "key", "The server knows it.")
     ours = Software.own().version

@@ -17,6 +17,10 @@ from fedshift.deploy import desk
 from fedshift.deploy.site_bundle import SiteBundle
 
 SET_THE_CLOCK = "Set both machines' clocks by NTP, for example with `timedatectl set-ntp true`."
+UNKNOWN_KEY = (
+    "The server does not know this site's key under this site's name: the key was revoked, or never enrolled "
+    "there, or `site` in site.toml was changed. Ask the operator for `fedshift deploy add`."
+)
 
 
 class UnreachableError(RunError):
@@ -29,8 +33,7 @@ class CertificateError(RunError):
 
 @dataclass(frozen=True)
 class Answer:
-    knows_key: bool | None  # None from a server that is too old to have a desk
-    software: Software | None
+    software: Software | None  # the server's; None if it does not know the site's key
     clock_ahead: float  # seconds by which this machine's clock is at least ahead, or if negative behind
 
     def clock_problem(self) -> str | None:
@@ -43,12 +46,7 @@ class Answer:
         return f"This machine's clock is {abs(self.clock_ahead):.0f} s {direction} the server's"
 
     def key_problem(self) -> str | None:
-        if self.knows_key is not False:
-            return None
-        return (
-            "The server does not know this site's key under this site's name: the key was revoked, or never enrolled "
-            "there, or `site` in site.toml was changed. Ask the operator for `fedshift deploy add`."
-        )
+        return None if self.software else UNKNOWN_KEY
 
     def version_problem(self) -> str | None:
         return Software.own().conflict_with_server(self.software) if self.software else None
@@ -68,19 +66,17 @@ class Contact:
             response = self._client.post(f"https://{self._bundle.server}{desk.ROUTE}", content=content, headers=headers)
         except httpx.TransportError as error:
             raise self.explain(error) from error
-        if response.status_code not in (200, 401, 403):
+        if response.status_code not in (200, 401):
             raise UnreachableError(f"The server at {self._bundle.server} is not ready (HTTP {response.status_code}).")
         # The date is cut to whole seconds, and was read at some moment of the call.
         theirs = parsedate_to_datetime(response.headers["Date"]).timestamp()
         ahead = max(sent - (theirs + 1), 0) + min(time.time() - theirs, 0)
-        if response.is_success:
-            return Answer(True, Software.model_validate_json(response.content), ahead)
-        return Answer(False if response.status_code == 401 else None, None, ahead)
+        return Answer(Software.model_validate_json(response.content) if response.is_success else None, ahead)
 
     def await_message(self, site: str) -> None:
         """Return when a message may be waiting at the SuperLink."""
         with suppress(RunError):  # Asking the SuperLink will meet the same trouble.
-            if self.tell(Note.of(site).model_copy(update={"waits": True})).knows_key:
+            if self.tell(Note.of(site).model_copy(update={"waits": True})).software:
                 return
         time.sleep(1)
 

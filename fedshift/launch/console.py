@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from fedshift.common.config.resolve import Config
+from fedshift.common.config.config import Config
 from fedshift.common.method import Server
 from fedshift.common.record.results import load_results
 from fedshift.common.scenarios import find_scenario

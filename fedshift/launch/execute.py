@@ -44,7 +44,7 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         if warning := precision_warning(job.config.settings.precision, job.config.settings.device):
             observer.warn(warning)
         observer.say("Reading the images.")
-        job = replace(job, config=SimulatedSite(job.config).config)
+        job = replace(job, config=SimulatedSite(job.config, job.out).config)
         observer.introduce(job.config)
         engine(job, observer)
     observer.conclude(job.out)

@@ -17,7 +17,7 @@ from fedshift.launch.forking import import_for_good, prepare_forks, write_output
 from fedshift.launch.supervisor import OWNED_FILE
 
 if TYPE_CHECKING:
-    from fedshift.common.config.resolve import Config
+    from fedshift.common.config.config import Config
 
 
 def _make_run(request: Request, scratch: Path, log: Path | None) -> None:

@@ -4,24 +4,18 @@ import json
 import os
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from fedshift.api import Run
-from fedshift.common.config.options import Role, dashed
-from fedshift.common.config.settings import RANDOM_BACKBONE, Settings, is_pretrained, keys_with
+from fedshift.common.config.options import Role
+from fedshift.common.config.settings import RANDOM_BACKBONE, is_pretrained, keys_with
 from fedshift.common.errors import UserError
-from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import RESULTS_FILE, flaws, load_results
 from fedshift.common.scenarios import Scenario, find_scenario
 
-# Older config files lack the settings that came later, and ran as those settings' defaults do.
-_DEFAULTS = {dashed(name): info.default for name, info in Settings.model_fields.items() if not info.is_required()}
 _IGNORED = keys_with(Role.SAME_ROW)
 _COLUMNS = ("backbone", "preset")  # Tables have a column for each of these.
 
@@ -40,9 +34,7 @@ class Record:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """All that can change the result, apart from the seed and the benchmark."""
-        values: dict[str, Any] = {
-            key: self.config.get(key, _DEFAULTS.get(key)) for key in self.scenario.keys - _IGNORED
-        }
+        values: dict[str, Any] = {key: self.config.get(key) for key in self.scenario.keys - _IGNORED}
         if not any(device.startswith("cuda") for device in self.results.devices.values()):
             values["precision"] = values["precision"].replace("auto", "fp32")
         if self.results.dataset in ("demo", "office-caltech10", "pacs"):  # None of them is split by lists.
@@ -61,18 +53,8 @@ class Record:
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """`training` is of the pixels and labels that it trained on, and `listing` of all names, labels and splits.
-
-        A run of fedshift 0.1 has only the first, in its checkpoint.
-        """
-        if self.results.fingerprints:
-            return {key: value for key, value in self.results.fingerprints.items() if value}
-        with (
-            suppress(OSError, SafetensorError, KeyError),
-            safe_open(RunFolder(self.run.folder).checkpoint, "np") as file,
-        ):
-            return {"training": json.loads(file.metadata()["fedshift"])["progress"]["images"]}
-        return {}
+        """`training` is of the pixels and labels that it trained on, and `listing` of all names, labels and splits."""
+        return {key: value for key, value in self.results.fingerprints.items() if value}
 
     def has_the_data_of(self, other: "Record") -> bool:
         """As far as can be told, for two runs with the same settings."""

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from sklearn.manifold import TSNE
+from sklearn.metrics import confusion_matrix
 from torch import Tensor, nn
 
 from fedshift.client_app.site import SimulatedSite
-from fedshift.common.config.request import Request
-from fedshift.common.config.resolve import resolve
+from fedshift.common.config.stored import load_config
 from fedshift.common.errors import UserError
 from fedshift.common.method import Images, Trunk
 from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.model_file import load_model
 from fedshift.common.record.tensor_files import load_groups, load_tensors
+from fedshift.common.scores.calibration import Calibration
 from fedshift.datasets.population import Rows
 from fedshift.report.groups import Record
 from fedshift.strategies import find_method
@@ -45,7 +47,7 @@ def inspect(record: Record, device: str = "auto") -> Inspection:
         raise UserError("its method is outside code, which a report does not run")
     if not (folder.model.exists() and folder.checkpoint.exists()):
         raise UserError("its folder holds no model")
-    site = SimulatedSite(resolve(Request([record.config, {"device": device, "compile": False}]), find_method))
+    site = SimulatedSite(load_config(record.config | {"device": device, "compile": False}, find_method), folder.path)
     if site.roster.fingerprint != load_groups(folder.checkpoint)[1]["progress"]["images"]:
         raise UserError("its images have changed since it ran")
     settings, classes = site.config.settings, site.corpus.classes
@@ -72,10 +74,9 @@ def inspect(record: Record, device: str = "auto") -> Inspection:
             embed = TSNE(perplexity=min(30, (len(chosen) - 1) / 3), init="pca", random_state=0).fit_transform
             points = embed(_features(model, images.subset(chosen), len(classes)))
             embeddings.append(Embedding(domain, points, images.labels[chosen].numpy(), domains))
-    if record.results.evaluation:
-        return Inspection(classes, np.array(record.results.evaluation.overall.confusion), embeddings)
-    confusion = np.zeros((len(classes),) * 2, dtype=int)  # Runs of fedshift 0.1 have none on record.
-    np.add.at(confusion, (np.asarray(images.labels), images.outputs(model).argmax(1).cpu().numpy()), 1)
+    calibration = load_model(folder.model)[1].calibration or Calibration()
+    _, predicted = calibration.decide(images.outputs(model))
+    confusion = confusion_matrix(np.asarray(images.labels), predicted, labels=range(len(classes)))
     return Inspection(classes, confusion, embeddings)
 
 

@@ -5,7 +5,6 @@ See docs/explanation/fedridge.md.
 
 import copy
 import math
-from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -14,7 +13,6 @@ from torch.nn import functional as F
 
 from fedshift.common.method import (
     AdaptationMethod,
-    Before,
     Replies,
     Sent,
     Setup,
@@ -48,7 +46,7 @@ _SURE = 0.8  # An image keeps a label that it had with this probability at the s
 
 
 class Options(RidgeOptions):
-    cautious: Annotated[bool, Before(False)] = True
+    cautious: bool = True
     refits: int = Field(5, ge=1)
     alignment: float = Field(0.5, ge=0, le=1)
     neighbours: int = Field(10, ge=1)

@@ -4,7 +4,6 @@ Feng et al., "KD3A: Unsupervised Multi-Source Decentralized Domain Adaptation vi
 """
 
 from collections import OrderedDict
-from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -16,7 +15,6 @@ from fedshift.common.method import (
     AdaptationMethod,
     AdaptationServer,
     Batch,
-    Before,
     MethodOptions,
     Sent,
     Setup,
@@ -35,7 +33,7 @@ class Options(MethodOptions):
     gate_start: float = Field(0.9, ge=0, le=1)
     gate_end: float = Field(0.95, ge=0, le=1)
     mixup: bool = True
-    exact_sources: Annotated[int, Before(1000)] = Field(8, ge=0)
+    exact_sources: int = Field(8, ge=0)
 
 
 def domain_shares(focus: Tensor, agreement: Tensor) -> Tensor:

@@ -44,7 +44,7 @@ def test_a_run_resumes_on_another_kind_of_cpu_in_the_precision_that_it_began_wit
 
 
 def test_a_stored_auto_goes_on_in_fp32_on_a_fast_cpu(run, machine, tmp_path):
-    """The first release stored `auto`, which there meant bfloat16 on cards only."""
+    """An `auto` that was left open means bfloat16 on cards only."""
     interrupted(run, tmp_path / "old", "fp32")
     config = tmp_path / "old" / "config.toml"
     config.write_text(config.read_text().replace('\nprecision = "fp32"', '\nprecision = "auto"'))
@@ -98,7 +98,7 @@ def test_a_shortcut_takes_every_second_pixel_in_both_precisions(side):
     assert torch.equal(taken[1], x[:, :, ::2, ::2])
 
 
-def test_bfloat16_trains_to_the_bits_of_the_first_releases_shortcut(run, monkeypatch):
+def test_bfloat16_trains_to_the_bits_of_a_shortcut_that_slices(run, monkeypatch):
     pooled = run(settings={"precision": "bf16"})
     monkeypatch.setattr(resnet10, "_subsample", lambda x, stride: x[:, :, ::stride, ::stride])
     assert same(pooled.weights, run(settings={"precision": "bf16"}).weights)

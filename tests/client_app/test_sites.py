@@ -14,7 +14,7 @@ from flwr.app import Array, Error, Message
 from typer.testing import CliRunner
 
 from fedshift.cli import app
-from fedshift.common.config import resolve
+from fedshift.common.config import config as config_module
 from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError, UserError
@@ -191,7 +191,7 @@ def test_a_site_keeps_to_its_role_whatever_the_server_chooses(sites, monkeypatch
         federation.run("pl", out="other")
 
 
-def test_a_site_that_returns_has_its_state_and_one_with_other_images_is_refused(sites, run):
+def test_a_site_that_returns_has_its_state_and_one_with_other_images_is_refused(sites, run, capsys):
     federation = sites(ONE_EACH)
 
     def lose_the_target(message, reply):
@@ -202,12 +202,15 @@ def test_a_site_that_returns_has_its_state_and_one_with_other_images_is_refused(
 
     with pytest.raises(RunError, match="tinted: it is offline"):
         federation.run("fdac", intercept=lose_the_target)
-    (extra := federation.data["tinted"] / "tinted/0/new.png").write_bytes(
-        image_files(federation.data["plain"])[0].read_bytes()
-    )
-    with pytest.raises(RunError, match="have changed since"):
+    changed = image_files(federation.data["tinted"])[0]
+    original = changed.read_bytes()
+    shutil.copy(image_files(federation.data["plain"])[0], changed)
+    with pytest.raises(RunError, match="have changed since") as refusal:
         federation.run("fdac", resume=True)
-    extra.unlink()
+    assert f"1 image with other pixels: tinted/0/{changed.name}" in capsys.readouterr().err
+    assert changed.name not in str(refusal.value)
+    changed.write_bytes(original)
+    put(changed.parent, "added since.png")  # The site keeps to its listing.
     federation.configs = dict(reversed(federation.configs.items()))  # Each is now another node.
     assert same(run("fdac").weights, federation.run("fdac", resume=True).weights)
 
@@ -259,9 +262,9 @@ def test_bad_names_write_nothing(tmp_path, host, names):
 
 
 def test_a_site_lists_its_images_and_builds_its_backbone_once_per_run(sites, monkeypatch, tiny_vit):
-    listing, building = Mock(wraps=site_data.list_site), Mock(wraps=resolve.build_backbone)
+    listing, building = Mock(wraps=site_data.list_site), Mock(wraps=config_module.build_backbone)
     monkeypatch.setattr(site_data, "list_site", listing)
-    monkeypatch.setattr(resolve, "build_backbone", building)
+    monkeypatch.setattr(config_module, "build_backbone", building)
     federation = sites(ONE_EACH)
     for config in federation.configs.values():
         config["backbones"] = str(Path(tiny_vit["backbone"]).parent)
@@ -302,8 +305,6 @@ def test_a_site_reads_its_files_by_its_own_settings_and_shows_the_names_that_it_
     put(data, *(f"{label}/patient-{label}{n}/scan.png" for label in "0123" for n in range(3)), "0/patient-00/scan.npy")
     with pytest.raises(UserError, match="b: its images cannot be read"):
         federation.run("finetune", {"layout": "domain/class"})
-    with pytest.raises(UserError, match="as its administrator was shown"):
-        federation.run("finetune", {"reading": 1})
     federation.configs["b"]["layout"] = "class"
     assert federation.run("finetune").results["unused_images"] == 1
     assert "the domain b, with the classes 0, 1, 2, 3" in capsys.readouterr().out

@@ -89,7 +89,7 @@ def test_flags_override_the_file_whose_paths_are_relative_to_it(tmp_path):
     assert (config.options.cdap, config.options.gpl, config.options.dpcl) == (False, False, True)
 
 
-@pytest.mark.parametrize(("text", "message"), [("rounds = ", "not valid TOML"), ("format-version = 2", "Upgrade")])
+@pytest.mark.parametrize(("text", "message"), [("rounds = ", "not valid TOML"), ("format-version = 3", "Upgrade")])
 def test_unreadable_config_files(tmp_path, text, message):
     (tmp_path / "c.toml").write_text(text)
     with pytest.raises(UserError, match=message):

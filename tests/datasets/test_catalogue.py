@@ -11,7 +11,7 @@ from scipy.io import savemat
 from fedshift.common.config.catalogue import CATALOGUE
 from fedshift.common.errors import UserError
 from fedshift.datasets.publishers import PUBLICATIONS
-from fedshift.datasets.simulation import load_corpus
+from fedshift.datasets.simulation import SimulatedData
 from fedshift.datasets.sources import list_domains
 from tests.support.helpers import configure, short_run
 from tests.support.published import parquet, png, shade
@@ -26,7 +26,7 @@ def put(path, content):
 
 
 def load(dataset, data, **settings):
-    return load_corpus(configure(dataset=dataset, data=str(data), image_size=8, **settings).settings)
+    return SimulatedData(configure(dataset=dataset, data=str(data), image_size=8, **settings).settings).corpus
 
 
 def assert_read(corpus, domains, classes, train, test):

@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fedshift.common.config.reading import Reading
-from fedshift.common.config.request import read_config
 from fedshift.common.errors import UserError
-from fedshift.datasets.simulation import deal, load_corpus
+from fedshift.datasets.simulation import SimulatedData, deal
 from fedshift.datasets.sources import read_dataset
 from fedshift.datasets.splits import deal_groups
-from tests.support.helpers import ROOT, configure, short_settings
+from tests.support.helpers import configure, short_settings
 from tests.support.inputs import cli, lesions, put, tree
 
 
@@ -36,7 +35,7 @@ def test_groups_are_stratified():
 
 def population(data, method, **settings):
     settings = configure(**short_settings(method, {"data": str(data), **settings})).settings
-    corpus = load_corpus(settings)
+    corpus = SimulatedData(settings).corpus
     return corpus, deal(corpus, settings)
 
 
@@ -94,10 +93,6 @@ def test_where_groups_come_from(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             groups_of(data, group_by=asked)
-
-
-def test_a_stored_run_keeps_its_split():
-    assert read_config(ROOT / "tests/released/stopped/config.toml")["group-by"] == "none"
 
 
 def test_the_check_reports_what_crosses_a_given_split(tmp_path):

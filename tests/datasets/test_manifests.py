@@ -5,7 +5,6 @@ import io
 
 import openpyxl
 import pytest
-from charset_normalizer import from_bytes
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -94,14 +93,10 @@ def test_unicode_is_read_as_written_however_odd_it_looks(tmp_path_factory, label
     assert not survey.notes
 
 
-def test_a_stored_run_keeps_the_class_name_that_the_first_rules_garbled(folder):
+def test_valid_unicode_is_taken_however_odd_it_looks_unless_an_encoding_is_named(folder):
     manifest = write(folder, labels=lambda site, kind, n: (RARE_WORD, "other")[kind])
     assert RARE_WORD in corpus(manifest).classes
-    if RARE_WORD in str(
-        from_bytes(manifest.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
-    ):
-        pytest.skip("this version of charset-normalizer does not garble the word")
-    assert RARE_WORD.encode().decode("cp1252") in corpus(manifest, reading=1).classes
+    assert RARE_WORD.encode().decode("cp1252") in corpus(manifest, encoding="cp1252").classes
 
 
 def test_the_first_sheet_of_a_workbook_is_read(folder):

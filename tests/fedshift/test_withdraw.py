@@ -11,9 +11,9 @@ import fedshift
 from fedshift.common.errors import UserError
 from fedshift.common.record.tensor_files import load_groups
 from fedshift.withdraw import withdraw
-from tests.support.helpers import ROOT, Finished, go_on, same
+from tests.support.helpers import Finished, go_on, same
 from tests.support.inputs import cli
-from tests.support.sites import ONE_EACH, TWO_AND_ONE
+from tests.support.sites import ONE_EACH
 
 RIDGE = {"backbone": "random-conv", "min-shard": 0}
 TOGETHER = RIDGE | {"scenario": "cross-silo"}
@@ -58,24 +58,6 @@ def test_a_model_goes_on_after_a_withdrawal_and_its_record_tells_all(run, digits
     assert "withdrew plain" in (tmp_path / "page.html").read_text()
     with pytest.raises(UserError, match="nothing to resume"):
         go_on(None, last.folder, resume=True)
-
-
-def test_a_run_of_the_first_release_has_a_record():
-    assert "reffil trained on plain, slanted" in cli("record", ROOT / "tests/released/finished").stdout
-
-
-@pytest.mark.parametrize("scenario", ["cross-silo", "incremental"])
-def test_a_real_site_leaves_with_all_its_domains(sites, scenario):
-    federation = sites(TWO_AND_ONE | {"c": ["slanted"]})
-    settings = RIDGE | {"scenario": scenario}
-    whole = federation.run("fedridge", settings)
-    assert same(without(whole, "a").weights, federation.run("fedridge", settings | {"sites": "b,c"}, out="bc").weights)
-    assert same(without(whole, "b").weights, federation.run("fedridge", settings | {"sites": "a,c"}, out="ac").weights)
-    assert json.loads((federation.folder / "run-b/sites.json").read_text())["reports"].keys() == {"a", "c"}
-    assert Finished(federation.folder / "run-b").results["domains"] == whole.results["domains"]
-    if scenario == "cross-silo":
-        with pytest.raises(UserError, match="as one sum"):
-            without(whole, "tinted")
 
 
 def test_a_source_leaves_the_other_sources_head(run):

@@ -73,7 +73,7 @@ def test_a_stored_run_whose_domains_lack_classes_resumes_as_it_began(run, growin
     with pytest.raises(KeyboardInterrupt):
         run("finetune", settings, out=(folder := unbroken.folder.with_name("stored")), intercept=interrupt)
     config = RunFolder(folder).config
-    config.write_text(config.read_text().replace("growing-classes = false\n", ""))
+    config.write_text(config.read_text().replace("growing-classes = false\n", "").replace("version = 2", "version = 1"))
     assert same(unbroken.weights, go_on(None, folder, resume=True).weights)
     assert not same(unbroken.weights, run("finetune", growing).weights)
 

@@ -64,9 +64,7 @@ def test_the_closed_form_head_is_the_plain_one(run, method, settings):
     assert masked.results.get("avg") == plain.results.get("avg") and masked.results["privacy"]["secure_aggregation"]
 
 
-@pytest.mark.parametrize(
-    "method", ["fedavg", "fedbn", "fedewc", "source-only", f"{ROOT}/tests/released-methods/fedprox.py:FedProx"]
-)
+@pytest.mark.parametrize("method", ["fedavg", "fedbn", "fedewc", "source-only", f"{ROOT}/examples/fedprox.py:FedProx"])
 def test_a_mean_agrees_within_the_stated_rounding(run, method):
     settings = {"rounds": 1} | ({"domains": "plain"} if method == "fedewc" or ":" in method else {})
     masked, plain = run(method, settings | MASKS), run(method, settings)
@@ -107,7 +105,7 @@ def test_a_method_that_needs_each_clients_own_record_needs_consent(run, sites):
     for method, reason in [
         ("reffil", "own 'lpg'"),
         ("fdac", "own 'weights'"),
-        (f"{ROOT}/tests/released-methods/prior.py:Prior", "overrides `aggregate`"),
+        ("tests.support.methods:Prior", "overrides `aggregate`"),
     ]:
         with pytest.raises(UserError, match=reason):
             run(method, MASKS)

@@ -22,7 +22,7 @@ LABELLED = [name for name in method_references() if find_method(name).scenario !
 NORM = "trunk.stem.0.1"
 
 
-@pytest.mark.parametrize("method", [*LABELLED, f"{ROOT}/tests/released-methods/fedprox.py:FedProx"])
+@pytest.mark.parametrize("method", [*LABELLED, f"{ROOT}/examples/fedprox.py:FedProx"])
 def test_every_site_trains_in_every_round_of_one_task(run, sites, method):
     finished = run(method, SILOS)
     assert all(stage["clients"] == list(ONE_EACH) for row in finished.metrics for stage in row["stages"])

@@ -98,6 +98,11 @@ def same(first, second):
     return all(torch.equal(tensor, second[name]) for name, tensor in first.items())
 
 
+def assert_close(found, expected):
+    """For weights from another machine, which rounds differently."""
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
+
+
 class Traffic(list):
     """An `intercept` that keeps the config and both directions' tensors of each training message."""
 

@@ -8,7 +8,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from fedshift.cli import app
-from fedshift.datasets.simulation import load_corpus
+from fedshift.datasets.simulation import SimulatedData
 from tests.support.helpers import configure, short_settings
 
 SITES, CLASSES = ("north", "south"), ("benign", "malignant")
@@ -52,16 +52,8 @@ def lesions(root, count, sites=("clinic",), signal=0):
 
 def corpus(data, method="finetune", **settings):
     config = configure(**short_settings(method, {"data": str(data), **settings}))
-    return load_corpus(config.settings)
+    return SimulatedData(config.settings).corpus
 
 
 def cli(*words):
     return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
-
-
-def first_release_data(root):
-    """The first release dropped its .jfif files, took `val` for a class, and turned its deep images black."""
-    tree(root, "{site}/{label}/{n}.png")
-    tree(root, "{site}/{label}/deep-{n}.png", count=2, dtype=np.uint16)
-    tree(root, "{site}/{label}/{n}.jfif", count=1)
-    return put(root, *(f"{site}/val/{n}.png" for site in SITES for n in range(4)))

@@ -25,7 +25,7 @@ from fedshift.common.wire import pack, unpack
 from fedshift.launch.inline import InlineGrid
 
 
-def test_codes_are_those_that_released_sites_send():
+def test_the_codes_on_the_wire_have_not_moved():
     assert (codes.UNKNOWN, codes.CLIENT_RAISED, codes.UNDELIVERED) == (0, 2, 3)
 
 

@@ -1,3 +1,5 @@
+"""Methods that use hooks which the guide shows, and no built-in method needs."""
+
 import torch
 from torch.nn import functional as F
 
@@ -5,7 +7,7 @@ from fedshift.common.method import AdaptationClient, AdaptationMethod, Adaptatio
 
 
 class PriorClient(AdaptationClient):
-    def survey(self):  # A stage calls the client's method of the same name.
+    def survey(self):
         shares = self.data.outputs(self.model).softmax(1).mean(0)
         return Update(self.name, len(self.data), {"prior": {"shares": shares}})
 
@@ -16,7 +18,7 @@ class PriorClient(AdaptationClient):
 class PriorServer(AdaptationServer):
     def begin_task(self):
         classes = len(self.setup.classes)
-        self.state["prior"] = {"shares": torch.full((classes,), 1 / classes)}  # `state` is checkpointed.
+        self.state["prior"] = {"shares": torch.full((classes,), 1 / classes)}
 
     def stages(self):
         return [Stage("train", to="sources"), Stage("survey", to="target")]
@@ -24,18 +26,18 @@ class PriorServer(AdaptationServer):
     def broadcast(self):
         return self.state
 
-    def expected(self, client):  # A reply of another shape is dropped.
+    def expected(self, client):
         return self.state if self.turn.stage == "survey" else super().expected(client)
 
     def aggregate(self, updates):
         if self.turn.stage == "train":
             return average([update.weights for update in updates])
         self.state["prior"] = average([self.state["prior"], updates[0].records["prior"]], [0.9, 0.1])
-        return None  # The weights stay as they are.
+        return None
 
 
 class Prior(AdaptationMethod):
-    """Sources correct for the classes that the model favours on the target."""
+    """It declares no stage, and uses `expected`, `aggregate` and `sends` instead."""
 
     server = PriorServer
     client = PriorClient

@@ -1,0 +1,37 @@
+"""Refusing settings that cannot train together, or that lack the user's consent."""
+
+from fedshift.common.config.config import Config
+from fedshift.common.config.settings import Settings
+from fedshift.common.errors import UserError
+from fedshift.common.method import Method
+from fedshift.common.privacy.rules import check_privacy
+from fedshift.common.wire import RESERVED
+
+
+def check_config(config: Config) -> None:
+    """Before any training, resumed too. What only new runs must keep to belongs in limits.py."""
+    config.scenario.check(config.settings)
+    _check_together(config.settings, config.method)
+    check_privacy(config.settings, config.method)
+
+
+def _check_together(settings: Settings, method: type[Method]) -> None:
+    if settings.deployed:
+        if settings.data:
+            raise UserError("In a deployment each site names its own images. Leave out --data.")
+    elif settings.dataset == "demo" and settings.data:
+        raise UserError("The demo brings its own images. Leave out either --dataset demo or --data.")
+    elif settings.dataset != "demo" and not settings.data:
+        raise UserError(f"The dataset '{settings.dataset}' needs --data, a folder or an archive of its images.")
+    if len({name.casefold() for name in settings.domains}) < len(settings.domains):
+        raise UserError(f"A domain is named twice in {', '.join(settings.domains)}.")
+    if len(set(settings.classes)) < len(settings.classes):
+        raise UserError(f"A class is named twice in {', '.join(settings.classes)}.")
+    if taken := RESERVED & method.sends.keys():
+        raise UserError(f"{method.name} declares a record '{min(taken)}', a name that fedshift uses itself. Rename it.")
+    for sent in method.sends.values():
+        if sent.per_image and not settings.allow_per_image:
+            raise UserError(
+                f"{method.name} sends values that describe single images out of a site: {sent.description}. "
+                "To consent, use --set allow-per-image=true; a real site must also say so in its own configuration."
+            )

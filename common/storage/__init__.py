@@ -1,0 +1,1 @@
+"""The versions of stored files, and the migrations between them."""
