@@ -117,8 +117,8 @@ class Comparison:
         state = state_of(cell, folder)
         title = f"Fold {fold} of {self.folds}: {arm}" + (f", {site}" if site else "")
         self.say(f"{title} (done)" if state == "finished" else title)
+        note_keys(cell, folder)
         if state == "new":
-            note_keys(cell, folder)
             self.carry_out(Request([self._settings_of_the_first(), cell.settings], folder))
         elif state == "broken" or again:
             self.carry_out(Request([read_run_config(folder), cell.settings], folder, resume=True))

@@ -14,7 +14,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fedshift.common.config.options import dashed
-from fedshift.common.config.request import CONFIG_FILE, Request, gather, normalise, read_config, read_run_config
+from fedshift.common.config.request import (
+    CONFIG_FILE,
+    WRITTEN_BY,
+    Request,
+    gather,
+    normalise,
+    read_config,
+    read_run_config,
+)
 from fedshift.common.config.resolve import plan
 from fedshift.common.config.stored import refuse_changes
 from fedshift.common.errors import RunError, UserError
@@ -22,6 +30,7 @@ from fedshift.common.files import read_json, write_json
 from fedshift.common.record.results import RESULTS_FILE, flaws, load_results, read_results
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.storage.formats import SWEEP_CELL
+from fedshift.common.version import VERSION
 from fedshift.launch.supervisor import Supervisor
 from fedshift.strategies import find_method
 
@@ -89,16 +98,19 @@ def state_of(cell: Cell, folder: Path) -> str:
     """
     if not (folder / CONFIG_FILE).exists():
         return "new"
-    stored = plan(Request([read_run_config(folder), cell.settings], folder, resume=True), find_method).config
+    table = read_run_config(folder)
+    stored = plan(Request([table, cell.settings], folder, resume=True), find_method).config
+    fresh = plan(Request([cell.settings]), find_method).config
     if _keys_file(folder).exists():
-        dropped = set(read_json(_keys_file(folder), SWEEP_CELL)["keys"]) - cell.keys
-        refuse_changes(stored, plan(Request([cell.settings]), find_method).config, among=dropped)
+        refuse_changes(stored, fresh, among=set(read_json(_keys_file(folder), SWEEP_CELL)["keys"]) - cell.keys)
+    elif table.get(WRITTEN_BY) == VERSION:  # Another command has made this run, and with the same defaults.
+        refuse_changes(stored, fresh, among={*fresh.as_table(), *fresh.as_table()["options"]})
     is_finished = (folder / RESULTS_FILE).exists() and read_results(folder)["status"] == "completed"
     return "finished" if is_finished else "broken"
 
 
 def note_keys(cell: Cell, folder: Path) -> None:
-    """Before a new run. Its config will not tell which settings were chosen, and which were defaults."""
+    """Before a run starts. Its config will not tell which settings were chosen, and which were defaults."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     write_json(_keys_file(folder), SWEEP_CELL, {"keys": sorted(cell.keys)})
 
@@ -136,8 +148,7 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
                 if state == "finished":
                     report(cell.name, "finished before")
                     continue
-                if state == "new":
-                    note_keys(cell, out / cell.name)
+                note_keys(cell, out / cell.name)
                 running[cell.name] = idle.pop()
                 request = gather(None, cell.settings, out / cell.name, resume=state == "broken")
                 running[cell.name].start(request, out / f"{cell.name}.log")

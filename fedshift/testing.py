@@ -6,9 +6,10 @@ import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from flwr.app import Message
@@ -24,6 +25,7 @@ from fedshift.common.record.tensor_files import load_tensors
 from fedshift.common.wire import unpack_all
 from fedshift.datasets.demo import demo_folder
 from fedshift.datasets.folders import image_files
+from fedshift.launch.in_process import keeping_the_threads
 from fedshift.launch.inline import InlineGrid
 from fedshift.launch.quiet import Silent
 from fedshift.predict import Predictor
@@ -42,32 +44,40 @@ def check_method(method: type[Method], settings: Mapping[str, Any] | None = None
     target labels, and learns to `min_accuracy` percent. `settings` are common or own settings, spelt as for
     `--set`. The checks run in this process on the CPU, download nothing, and take about 15 s.
     """
+    with checks_of(method, settings) as checks:
+        checks.sends_only_what_it_declares()
+        checks.is_repeatable()
+        checks.resumes_exactly()
+        checks.predicts_independently_of_the_batch()
+        if checks.has_a_target:
+            checks.ignores_target_labels()
+        checks.learns(min_accuracy)
+
+
+@contextmanager
+def checks_of(method: type[Method], settings: Mapping[str, Any] | None = None) -> Iterator["Checks"]:
     module = ModuleType(f"fedshift_checked_{uuid.uuid4().hex}")  # Clients find a method by reference.
     vars(module)["method"] = method
     sys.modules[module.__name__] = module
-    threads = torch.get_num_threads()
+    given = {key.replace("_", "-"): value for key, value in (settings or {}).items()}
     try:
-        with tempfile.TemporaryDirectory(prefix="fedshift-check-") as scratch:
-            given = {key.replace("_", "-"): value for key, value in (settings or {}).items()}
-            checks = _Checks(method, Path(scratch), given | {"method": f"{module.__name__}:method"})
-            checks.sends_only_what_it_declares()
-            checks.is_repeatable()
-            checks.resumes_exactly()
-            checks.predicts_independently_of_the_batch()
-            if "target" in checks.short:
-                checks.ignores_target_labels()
-            checks.learns(min_accuracy)
+        with keeping_the_threads(), tempfile.TemporaryDirectory(prefix="fedshift-check-") as scratch:
+            yield Checks(method, Path(scratch), given | {"method": f"{module.__name__}:method"})
     finally:
         del sys.modules[module.__name__]
-        torch.set_num_threads(threads)
 
 
 class _Interruption(BaseException):
     pass
 
 
-class _Checks:
-    """All but `learns` use short runs on a few of the demo's images."""
+class _FirstRun(NamedTuple):
+    folder: RunFolder
+    traffic: dict[tuple[Any, ...], int]
+
+
+class Checks:
+    """Each can be called alone. All but `learns` use short runs on a few of the demo's images, and share the first."""
 
     def __init__(self, method: type[Method], scratch: Path, settings: dict[str, Any]) -> None:
         self.method, self.scratch = method, scratch
@@ -76,12 +86,13 @@ class _Checks:
         self.demo = {**scenario.trial, "device": "cpu", "allow-per-image": True, **settings}
         self.short = resolve(Request([self.demo]), find_method).as_table()
         self.short |= {"dataset": "folder", "rounds": 2, "local-epochs": 1, **scenario.short_trial}
+        self.has_a_target = "target" in self.short
         self.data = self._copy_demo("data", per_class=3)
 
     def sends_only_what_it_declares(self) -> None:
         """The site refuses undeclared records. A declared one that grows with the data describes single images."""
         with self._check("sends only what it declares"):
-            shapes = [self._traffic("first", self.data), self._traffic("fewer", self._copy_demo("small", per_class=2))]
+            shapes = [self._first.traffic, self._traffic("fewer", self._copy_demo("small", per_class=2))]
             for key in shapes[0].keys() & shapes[1].keys():
                 sent = self.method.sends.get(key[-1])
                 if sent and not sent.per_image and shapes[0][key] != shapes[1][key]:
@@ -113,8 +124,8 @@ class _Checks:
 
     def predicts_independently_of_the_batch(self) -> None:
         with self._check("predicts independently of the batch"):
-            site = min(RunFolder(self.scratch / "first").sites_with_weights(), default=None)
-            predictor = Predictor(self.scratch / "first", site=site)
+            folder = self._first.folder
+            predictor = Predictor(folder.path, site=min(folder.sites_with_weights(), default=None))
             paths = image_files(self.data)[::5]
             together, alone = (predictor.probabilities(paths, batch_size) for batch_size in (len(paths), 1))
             if not torch.allclose(together, alone, atol=1e-4):
@@ -141,6 +152,11 @@ class _Checks:
                     f"it reached {accuracy:.1f}% of the required {min_accuracy:g}%, "
                     f"with {results.dropped_replies} replies dropped"
                 )
+
+    @cached_property
+    def _first(self) -> _FirstRun:
+        """The run that the others are compared with."""
+        return _FirstRun(RunFolder(self.scratch / "first"), self._traffic("first", self.data))
 
     @contextmanager
     def _check(self, name: str) -> Iterator[None]:
@@ -175,15 +191,14 @@ class _Checks:
         self._run(name, data, InlineGrid(intercept=note))
         return sizes
 
-    def _weights(self, name: str) -> Tensors:
-        folder = RunFolder(self.scratch / name)
+    def _weights(self, folder: RunFolder) -> Tensors:
         weights = load_tensors(folder.model)[0]
         for site in folder.sites_with_weights():
             weights |= {f"{key} at {site}": tensor for key, tensor in load_tensors(folder.weights_of(site))[0].items()}
         return weights
 
     def _require_same_weights(self, name: str, what: str) -> None:
-        first = self._weights("first")
-        other = self._weights(name)
+        first = self._weights(self._first.folder)
+        other = self._weights(RunFolder(self.scratch / name))
         if changed := [key for key in first if not torch.equal(first[key], other[key])]:
             raise AssertionError(f"{what} ended with other weights, '{changed[0]}' among them")

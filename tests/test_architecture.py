@@ -51,9 +51,8 @@ def source_files():
     return [path for folder in (*MAY_IMPORT, "fedshift") for path in (ROOT / folder).rglob("*.py")]
 
 
-OLD_RELEASE = re.compile(
-    r"(fedshift|release|version) 0\.\d|\b0\.\d\.\d\b|(first|earlier|old|older|last) (release|fedshift|rules)", re.I
-)
+VERSION_NUMBER = r"(fedshift|release|version) 0\.\d|(?<![\d.])0\.\d\.\d(?!\.?\d)"
+OLD_RELEASE = re.compile(rf"{VERSION_NUMBER}|(first|earlier|old|older|last) (release|fedshift|rules)", re.IGNORECASE)
 
 
 def test_only_the_migrations_know_of_earlier_releases():

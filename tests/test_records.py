@@ -1,6 +1,7 @@
 """The published results follow from the records, and the records from the shipped sweeps."""
 
 import runpy
+import tomllib
 from types import SimpleNamespace
 
 import pytest
@@ -32,7 +33,10 @@ def test_a_sweep_would_repeat_its_records_settings(name):
     for folder in (script.RECORDS / name).iterdir():
         record = Record(fedshift.load(folder))
         today = plan(Request([cells[folder.name].settings]), find_method).config.as_table()
-        today["options"] = {key: today["options"][key] for key in record.config["options"]}  # Some came later.
+        written = tomllib.loads((folder / "config.toml").read_text())["options"]
+        today["options"] = record.config["options"] | {
+            key: today["options"][key] for key in written
+        }  # Some came later.
         today.setdefault("domains", sorted(record.config["domains"]))  # Only the catalogue names them in advance.
         compared = {*record.settings, "options", "seed", "target", "domains"} - keys_with(Role.RESUME)
         keys = record.config.keys() & compared

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,17 +9,38 @@ from pathlib import Path
 import pytest
 
 from tests.support.helpers import ROOT
+from tests.support.programs import need_nginx
 
-pytestmark = pytest.mark.slow
 STOP_JOBS = "trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT"
 
 
-def without_figures(text):
-    """Figures vary with the CPU and the noise, and the columns' widths with them."""
-    return re.sub(r"\s+", " ", re.sub(r"[+−-]?\d[\d.,]*", "#", text))
+NUMBER = re.compile(r"[+−-]?\d(?:[\d,]*\d)?(?:\.\d+)?")
 
 
-def follow(tutorial, folder):
+def value_of(number):
+    return float(number.replace("−", "-").replace(",", ""))
+
+
+def within(points):
+    """Counts are exact. A percentage may be off by so many points, as CPUs round differently."""
+    return lambda shown: pytest.approx(value_of(shown), abs=points if "." in shown else 0)
+
+
+def noisy(shown):
+    """A private run draws its noise and its split anew."""
+    return pytest.approx(value_of(shown), rel=0.25)
+
+
+def assert_printed(passage, printed, expected):
+    """The same words, and figures as `expected`. The columns' widths follow the figures, so they do not count."""
+    passage = " ".join(passage.split())
+    pattern = f"({NUMBER.pattern})".join(map(re.escape, NUMBER.split(passage)))
+    found = [list(map(value_of, match.groups())) for match in re.finditer(pattern, " ".join(printed.split()))]
+    assert list(map(expected, NUMBER.findall(passage))) in found, f"{passage}\nis not in\n{printed}"
+
+
+def follow(tutorial, folder, expected_in):
+    """`expected_in(passage)` says how close its figures must be."""
     blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorials" / tutorial).read_text(), re.DOTALL)
     for kind, text in blocks:
         if kind in ("python", "toml"):
@@ -31,19 +51,29 @@ def follow(tutorial, folder):
         done = subprocess.run(["bash", "-ec", script], cwd=folder, env=env, stdout=file, stderr=file, timeout=1200)
     assert done.returncode == 0, log.read_text()
 
-    printed = without_figures(log.read_text())
     for shown in (text for kind, text in blocks if kind == "text"):
         for passage in shown.split("…"):
-            assert without_figures(passage).strip() in printed
+            assert_printed(passage, log.read_text(), expected_in(passage))
 
 
-@pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not on the PATH")
+@pytest.mark.parametrize(
+    "printed", ["3 sites reach 90.0", "3 sites reach 87.9", "4 sites reach 85.0", "3 towns reach 85.0"]
+)
+def test_a_wrong_figure_is_noticed(printed):
+    assert_printed("3 sites reach 85.0", "So 3  sites reach 86.5.", within(2))
+    with pytest.raises(AssertionError):
+        assert_printed("3 sites reach 85.0", printed, within(2))
+
+
+@pytest.mark.system
 def test_the_hospital_study(tmp_path):
-    follow("hospital-study.md", tmp_path)
+    need_nginx()
+    follow("hospital-study.md", tmp_path, lambda passage: noisy if "overall" in passage else within(0.7))
     assert '"masked": true' in (tmp_path / "state/north/sent.jsonl").read_text()
     assert (tmp_path / "labels.csv").read_text().count("demo/slanted/7/") == 45
 
 
+@pytest.mark.system
 def test_the_new_method(tmp_path):
-    follow("new-method.md", tmp_path)
+    follow("new-method.md", tmp_path, lambda passage: within(4))
     assert "smooth" in (tmp_path / "report.html").read_text()

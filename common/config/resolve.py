@@ -63,10 +63,11 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
         layers.append(preset_of(method, "pretrained", scenario))
     if request.get("epsilon") is not None:
         layers.append(preset_of(method, "private", scenario))
+    preset_keys = set(common)
+    if any(layer.keys() >= preset_keys and layer["preset"] != preset for layer in request.layers):
+        raise UserError(f"The {preset} preset would have no effect: the config file sets all that it sets.")
     own: dict[str, Any] = {}
     for layer in (*layers, _left_unset(request, scenario), *request.layers):
-        if layer.keys() >= common.keys() and layer["preset"] != preset:
-            raise UserError(f"The {preset} preset would have no effect: the config file sets all that it sets.")
         more_common, more_own = sort_keys(layer, method, scenario)
         common |= more_common
         own |= more_own

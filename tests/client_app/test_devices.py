@@ -17,7 +17,6 @@ from fedshift.common import machine
 from fedshift.common.errors import UserError
 from fedshift.common.training.devices import device_warning, pick_device
 from fedshift.launch import cluster
-from fedshift.strategies import method_references
 from tests.support.helpers import ROOT, Finished, configure, fedshift, same, set_flags, short_settings
 
 CPU, GIB = torch.device("cpu"), 2**30
@@ -49,14 +48,6 @@ def test_shards_stay_within_the_budget_and_the_next_batch_is_read_once():
     large.ahead(torch.tensor([20, 3]))
     assert large(torch.tensor([20, 3])).tolist() == [20, 3] and large(torch.tensor([4])).tolist() == [4]
     assert reads.count([20, 3]) == 1
-
-
-@pytest.mark.parametrize("method", method_references())
-def test_every_method_trains_in_mixed_precision(run, method):
-    quick = {"generator-steps": 2} if method == "cpga" else {"adversarial-rounds": 1} if method == "fade" else {}
-    finished = run(method, {"precision": "bf16", "allow-per-image": True, "domains": "plain,tinted", **quick})
-    assert finished.results["dropped_replies"] == 0
-    assert all(tensor.dtype != torch.bfloat16 for tensor in finished.weights.values())
 
 
 @pytest.mark.parametrize(
@@ -95,6 +86,7 @@ def old_driver(tmp_path_factory):
     return os.environ | {"LD_LIBRARY_PATH": str(folder)}
 
 
+@pytest.mark.system
 def test_an_old_driver_is_named_and_auto_takes_the_cpu(old_driver, tmp_path):
     words = ["run", "--method", "finetune", "--domains", "plain", "--set", "rounds=1", "--out", tmp_path]
     refused = fedshift(*words, "--set", "device=cuda", env=old_driver)
@@ -114,6 +106,7 @@ def test_a_card_too_old_for_the_kernels_is_named(monkeypatch):
         pick_device("cuda")
 
 
+@pytest.mark.system
 def test_without_a_compiler_a_run_goes_on_uncompiled(run, digits, tmp_path):
     settings = short_settings("finetune", {"data": digits, "compile": "true", "engine": "inline"})
     env = os.environ | {"CXX": "/no/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "compiled")}
@@ -122,7 +115,7 @@ def test_without_a_compiler_a_run_goes_on_uncompiled(run, digits, tmp_path):
     assert same(run().weights, Finished(tmp_path / "asked").weights)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_the_gpu_benchmark_runs_to_its_end():
     words = [sys.executable, ROOT / "benchmarks/gpu.py", "--tiny"]
     done = subprocess.run(words, capture_output=True, text=True, timeout=400)

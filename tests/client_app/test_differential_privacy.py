@@ -95,7 +95,7 @@ def test_a_patient_more_or_less_changes_nobody_elses_part(tmp_path, more):
     assert 0.9 < max(moves) <= SENSITIVITY
 
 
-@pytest.mark.slow
+@pytest.mark.runs
 @pytest.mark.parametrize(("factor", "holds"), [(1, True), (0.1, False)])
 def test_an_attacker_tells_neighbouring_sets_apart_only_if_the_noise_is_cut(factor, holds):
     """The best test between two sets must not beat (ε, δ). Its error rates get one-sided bounds of 99.99%."""

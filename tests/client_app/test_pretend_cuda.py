@@ -11,12 +11,12 @@ from fedshift.datasets.folders import image_files
 from fedshift.predict import Predictor
 from fedshift.strategies import method_references
 from tests.support import pretend_cuda
-from tests.support.helpers import same
+from tests.support.helpers import QUICK_OPTIONS, same
 from tests.support.pretend_cuda import scenes
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("pretend-cuda")]
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("pretend-cuda")]
 
-QUICK = {"cpga": {"generator-steps": 32}, "fade": {"adversarial-rounds": 1}}
+QUICK = QUICK_OPTIONS | {"cpga": {"generator-steps": 32}}
 VARIANTS = [
     ("fdac", {"augmentation": "ssrt"}),
     ("fdac", {"augmentation": "ssrt-original"}),

@@ -33,6 +33,7 @@ from fedshift.server_app.scenarios import adaptation
 from fedshift.strategies import find_method
 from tests.support.helpers import ROOT, Finished, Traffic, garbage, hub_backbone, same
 from tests.support.inputs import put
+from tests.support.programs import need_git
 from tests.support.sites import ONE_EACH, TWO_AND_ONE
 
 
@@ -249,6 +250,7 @@ def test_each_bundle_has_only_its_own_secret(tmp_path):
 
 
 def test_git_takes_no_key(tmp_path):
+    need_git()
     assert deploy("init", tmp_path / "federation", "--host", "h", "--sites", "a").exit_code == 0
     subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
     added = subprocess.check_output(["git", "add", "--dry-run", "."], cwd=tmp_path, text=True)
@@ -288,6 +290,7 @@ def test_another_version_is_recorded_and_another_protocol_is_refused(sites, capl
         federation.run("finetune", out="other", intercept=claiming(version="8.0", protocol=99))
 
 
+@pytest.mark.system
 def test_a_bundled_backbone_is_found_by_its_name_and_reaches_later_sites(tmp_path, monkeypatch):
     original = hub_backbone("dinov2-small")
     assert deploy("init", tmp_path, "--host", "h", "--sites", "a").exit_code == 0

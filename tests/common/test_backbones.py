@@ -25,6 +25,7 @@ def pixels(size):
     return torch.randint(256, (2, size, size, 3), dtype=torch.uint8)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("name", "size", "mean"), [("dinov2-small", 168, 0.485), ("dinov2-base", 224, 0.485), ("vit-b16", 224, 0.5)]
 )
@@ -42,6 +43,7 @@ def test_converted_weights_agree_with_transformers(name, size, mean):
 
 
 @torch.no_grad()
+@pytest.mark.system
 def test_siglip_agrees_with_transformers():
     from transformers import SiglipVisionModel
 
@@ -159,6 +161,7 @@ def test_fast_frozen_blocks_agree_and_do_not_depend_on_the_batch(tiny_vit, preci
 
 
 @torch.no_grad()
+@pytest.mark.system
 def test_a_divided_resnet_agrees_with_timm():
     oracle = timm.create_model("resnet50", checkpoint_path=f"{hub_backbone('resnet50')}/model.safetensors").eval()
     oracle.reset_classifier(0)
@@ -251,6 +254,7 @@ def test_predicting_needs_no_backbone_source(run, tiny_vit, digits, tmp_path):
     assert accuracy == pytest.approx(finished.results["target_accuracy"])
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("name", ["dinov2-small", "resnet50"])
 def test_the_paper_preset_completes_a_round_with_real_weights(own_digits, tmp_path, name):
     from fedshift.common.config.resolve import Job

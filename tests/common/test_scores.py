@@ -49,7 +49,7 @@ def test_a_perfect_score_on_few_groups_is_not_certain():
     assert 60 < low < 75 and high == 100
 
 
-@pytest.mark.slow
+@pytest.mark.runs
 def test_intervals_cover_the_truth_on_grouped_data():
     """A patient's images share most of their noise. A score is normal with unit variance, 1.2 higher if malignant."""
     rng, trials = np.random.default_rng(0), 400

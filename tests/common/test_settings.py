@@ -1,4 +1,3 @@
-import json
 import re
 import tomllib
 
@@ -13,7 +12,7 @@ from fedshift.common.method import IncrementalMethod, Sent
 from fedshift.common.models.pretrained import locate
 from fedshift.common.record.folder import RunFolder
 from fedshift.strategies import find_method, method_references
-from tests.support.helpers import ROOT, Traffic, configure
+from tests.support.helpers import ROOT, configure
 from tests.support.inputs import cli, tree
 
 
@@ -143,6 +142,7 @@ def test_defaults_give_way_to_what_the_user_chose(tiny_vit):
 
 
 @pytest.mark.parametrize("count", [2, 3, 10])
+@pytest.mark.runs
 def test_the_advice_for_few_images_works_when_followed(tmp_path, count):
     words = ["run", "--engine", "inline", "--data", tree(tmp_path / "data", "{site}/{label}/{n}.png", count)]
     words += ["--method", "finetune", "--set", "rounds=1", "--out", tmp_path / "run"]
@@ -182,10 +182,3 @@ def test_a_record_cannot_take_one_of_our_names(name):
     method = type("Clashing", (IncrementalMethod,), {"sends": {name: Sent("anything")}})
     with pytest.raises(UserError, match=f"declares a record '{name}'"):
         resolve(Request([{}]), lambda reference: method)
-
-
-@pytest.mark.parametrize("method", ["fedridge", "fedridge-adapt", "reffil"])
-def test_the_list_of_methods_says_what_each_really_sends(run, method):
-    run(method, {"min-shard": 0}, intercept=(traffic := Traffic()))
-    (listed,) = [row for row in json.loads(cli("methods", "--json").stdout) if row["name"] == method]
-    assert set(listed["sends"]) == {record for _, _, sent in traffic for record in sent}

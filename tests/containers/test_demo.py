@@ -4,9 +4,13 @@ import json
 import re
 import secrets
 
+import pytest
+
 from tests.support.containers import Project, call
 from tests.support.helpers import ROOT
 from tests.support.rig import wait_for
+
+pytestmark = pytest.mark.system
 
 
 def test_the_demo_completes_its_runs_and_keeps_them(tmp_path):

@@ -14,6 +14,8 @@ from tests.support.containers import IMAGE, Federation, call, fedshift_in_image
 from tests.support.helpers import ROOT, Finished, fedshift, hub_backbone, same, set_flags
 from tests.support.rig import wait_for
 
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("containers")]
+
 # Named as a simulation names its clients, so that both make the same random draws.
 SITES = {"client-0000": "amazon", "client-0001": "webcam", "client-0002": "dslr"}
 SHORT = {"rounds": 2, "local-epochs": 1, "threads": 1, "precision": "fp32"}

@@ -177,6 +177,7 @@ def trees(draw):
     return names + [str(Path(draw(st.sampled_from(names))).with_name("x").parent / name) for name in stray]
 
 
+@pytest.mark.runs
 @settings(max_examples=60)
 @given(trees())
 def test_the_check_and_a_run_agree_and_no_name_below_a_class_leaves_a_site(names):

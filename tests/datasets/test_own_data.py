@@ -189,6 +189,7 @@ def test_a_bad_manifest_is_explained(tmp_path, text, message):
         corpus(tmp_path / "list.csv")
 
 
+@pytest.mark.runs
 def test_an_ascii_terminal_gets_escaped_names(digits, tmp_path):
     rows = f"{digits}/plain/0,café,a\n{digits}/plain/1,tea,a\n"
     (tmp_path / "m.csv").write_text(f"path,label,domain\n{rows}", encoding="utf-8")

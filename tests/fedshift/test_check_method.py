@@ -1,28 +1,18 @@
-"""Every method passes `check_method`, and each of its checks can fail."""
+"""Each check of `check_method` can fail. tests/strategies/test_every_method.py puts the methods through them."""
 
 import itertools
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from fedshift.common.method import AdaptationClient, AdaptationMethod, Client, IncrementalMethod, Sent, Server, TokenNet
-from fedshift.strategies import find_method, method_references
-from fedshift.testing import check_method
-from tests.support.helpers import ROOT
+from fedshift.testing import Checks, check_method, checks_of
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.runs
 
-CASES = [(name, {}) for name in method_references()]
-CASES += [(name, {"pool": False}) for name in ("fedl2p", "feddualprompt")]
-CASES += [(f"{ROOT}/examples/min_entropy.py:MinEntropy", {})]  # The guide's own test checks FedProx.
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"), CASES, ids=[name.split(":")[-1] + "-no-pool" * bool(s) for name, s in CASES]
-)
-def test_method_passes(name, settings):
-    check_method(find_method(name), settings)
+SHORT = {"rounds": 1, "batch-size": 64}
 
 
 class SendsLabels(Client):
@@ -79,21 +69,58 @@ def batch_model(self, trunk, setup):
 
 
 @pytest.mark.parametrize(
-    ("base", "parts", "message"),
+    ("base", "parts", "check", "message"),
     [
-        (IncrementalMethod, {"client": SendsLabels}, "declares.*'labels', which it does not declare"),
-        (IncrementalMethod, {"client": SendsLabels, "sends": {"labels": Sent("y")}}, "declare it as per_image"),
-        (IncrementalMethod, {"client": HidesLabelsInWeights}, "among its weights"),
-        (IncrementalMethod, {"client": KeepsACounter}, "is repeatable"),
-        (IncrementalMethod, {"server": ForgetsOnResume}, "resumes exactly"),
-        (IncrementalMethod, {"build_model": batch_model}, "independently of the batch"),
-        (IncrementalMethod, {"client": DoesNothing}, "learns on the demo"),
-        (AdaptationMethod, {"client": AsksForLabels}, "asked for the target's labels"),
-        (AdaptationMethod, {"client": PeeksAtFolders}, "ignores target labels"),
+        (
+            IncrementalMethod,
+            {"client": SendsLabels},
+            Checks.sends_only_what_it_declares,
+            "declares.*'labels', which it does not declare",
+        ),
+        (
+            IncrementalMethod,
+            {"client": SendsLabels, "sends": {"labels": Sent("y")}},
+            Checks.sends_only_what_it_declares,
+            "declare it as per_image",
+        ),
+        (IncrementalMethod, {"client": HidesLabelsInWeights}, Checks.sends_only_what_it_declares, "among its weights"),
+        (IncrementalMethod, {"client": KeepsACounter}, Checks.is_repeatable, "is repeatable"),
+        (IncrementalMethod, {"server": ForgetsOnResume}, Checks.resumes_exactly, "resumes exactly"),
+        (
+            IncrementalMethod,
+            {"build_model": batch_model},
+            Checks.predicts_independently_of_the_batch,
+            "independently of the batch",
+        ),
+        (IncrementalMethod, {"client": DoesNothing}, lambda checks: checks.learns(50), "learns on the demo"),
+        (
+            AdaptationMethod,
+            {"client": AsksForLabels},
+            Checks.sends_only_what_it_declares,
+            "asked for the target's labels",
+        ),
+        (AdaptationMethod, {"client": PeeksAtFolders}, Checks.ignores_target_labels, "ignores target labels"),
     ],
 )
-def test_a_broken_method_fails_the_right_check(base, parts, message):
-    threads = torch.get_num_threads()
-    with pytest.raises(AssertionError, match=message):
-        check_method(type("Broken", (base,), parts), {"rounds": 1, "batch-size": 64})
-    assert torch.get_num_threads() == threads
+def test_a_broken_method_fails_the_right_check(base, parts, check, message):
+    with checks_of(type("Broken", (base,), parts), SHORT) as checks, pytest.raises(AssertionError, match=message):
+        check(checks)
+
+
+@pytest.mark.parametrize(
+    ("base", "left_out"), [(AdaptationMethod, set()), (IncrementalMethod, {"ignores_target_labels"})]
+)
+def test_check_method_makes_every_check_that_applies(monkeypatch, base, left_out):
+    mocks = {name: Mock() for name in vars(Checks) if not name.startswith("_")}
+    for name, mock in mocks.items():
+        monkeypatch.setattr(Checks, name, mock)
+    check_method(type("Any", (base,), {}), min_accuracy=70)
+    assert {name for name, mock in mocks.items() if not mock.called} == left_out
+    mocks["learns"].assert_called_once_with(70)
+
+
+def test_a_failed_check_leaves_the_threads_as_they_were():
+    torch.set_num_threads(2)
+    with pytest.raises(AssertionError, match="broken fails the check 'sends only what it declares'"):
+        check_method(type("Broken", (IncrementalMethod,), {"client": SendsLabels}), SHORT)
+    assert torch.get_num_threads() == 2

@@ -32,6 +32,7 @@ def test_methods_as_json(cli):
     assert "source-only" in cli("methods").stdout
 
 
+@pytest.mark.runs
 def test_a_mistake_gives_status_2_and_no_traceback_under_ray(tmp_path):
     done = fedshift("run", "--set", "round=3", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (2, "Error: Unknown setting 'round' for reffil. Did you mean 'rounds'?\n")

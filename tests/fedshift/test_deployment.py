@@ -25,17 +25,18 @@ from fedshift.deploy.keys import new_site_key
 from fedshift.launch.environment import PRIVACY_SWITCHES
 from fedshift.predict import Predictor
 from tests.support.helpers import ROOT, Finished, command, fedshift, same, set_flags, short_run, short_settings
+from tests.support.programs import need_compose, need_nginx
 from tests.support.proxy import Proxy
 from tests.support.rig import HOST, Rig, compose_services, copy_domains, free_port, wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deployment")]
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("deployment")]
 DOMAINS = ("plain", "slanted", "tinted")
 
 
 @pytest.fixture(scope="module", autouse=True)
 def programs():
-    if missing := [name for name in ("docker-compose", "nginx") if not shutil.which(name)]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{' and '.join(missing)} not on the PATH")
+    need_compose()
+    need_nginx()
 
 
 @pytest.fixture(scope="module")
@@ -198,6 +199,9 @@ PAUSING = """
 import os, time
 from pathlib import Path
 from fedshift.common.method import Client, IncrementalMethod
+from fedshift.server_app import submission, watch
+
+watch._STILL_AFTER = submission._SAY_EVERY = 1  # The server loads this file too.
 
 class PausingClient(Client):
     def train(self):

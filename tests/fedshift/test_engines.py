@@ -30,7 +30,7 @@ from tests.support.helpers import (
 )
 from tests.support.rig import free_port
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.runs
 
 MARK = "FEDSHIFT_TEST_MARK"
 SETTINGS = {"augment": "crop-flip", "rounds": 8}
@@ -126,6 +126,7 @@ def outlast_faults(user, process, worker, out, inline):
     assert (out / "model.safetensors").read_bytes() == (inline.folder / "model.safetensors").read_bytes()
 
 
+@pytest.mark.system
 def test_the_default_engine_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inline(user, digits, tmp_path):
     settings = SETTINGS | {"rounds": 25, "precision": "auto"}  # Its rounds are too quick for fewer.
     inline = short_run("reffil", settings | {"data": str(digits)}, tmp_path / "inline")
@@ -137,6 +138,7 @@ def test_the_default_engine_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches
     outlast_faults(user, process, workers[0], out, inline)
 
 
+@pytest.mark.system
 def test_ray_is_private_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inline(user, digits, inline, tmp_path):
     out = tmp_path / "run"
     user.env["RAY_ADDRESS"] = "127.0.0.1:1"  # The user's own cluster must be left alone.
@@ -214,6 +216,7 @@ def test_a_failing_method_gives_status_1_and_its_reason(user, digits, tmp_path):
     assert not user.processes()
 
 
+@pytest.mark.system
 def test_flwr_run_matches_inline(ray_folder, user, digits, inline, tmp_path):
     """RefFiL, then an outside adaptation method with two threads, which travels in the app bundle."""
     env = user.env | PRIVACY_SWITCHES | ray_folder | {"FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port())}
@@ -243,6 +246,7 @@ def test_flwr_run_matches_inline(ray_folder, user, digits, inline, tmp_path):
     assert json.loads((finished.folder / "results.json").read_text())["method"] == "min-entropy"
 
 
+@pytest.mark.system
 def test_a_cluster_of_two_ray_nodes_matches_inline_and_is_left_running(ray_folder, user, digits, inline, tmp_path):
     port = free_port()
     (user.home / "ray_bootstrap_config.yaml").write_text("{}")

@@ -16,8 +16,7 @@ from packaging.requirements import Requirement
 
 from fedshift.common.version import VERSION
 from tests.support.helpers import ROOT, copy_checkout
-
-pytestmark = pytest.mark.slow
+from tests.support.programs import need_git
 
 
 def call(*arguments, cwd):
@@ -27,6 +26,7 @@ def call(*arguments, cwd):
     return done.stdout
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(("kind", "engine", "method"), [("wheel", "processes", "reffil"), ("git", "inline", "fdac")])
 def test_an_installed_copy_runs_the_demo_beside_hugging_face_datasets(tmp_path, kind, engine, method):
     source = copy_checkout(tmp_path / "source")
@@ -34,6 +34,7 @@ def test_an_installed_copy_runs_the_demo_beside_hugging_face_datasets(tmp_path, 
         call(sys.executable, "-m", "build", "--no-isolation", cwd=source)
         (package,) = (source / "dist").glob("*.whl")
     else:
+        need_git()
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
             call("git", *arguments, cwd=source)

@@ -19,7 +19,7 @@ from fedshift.datasets.objects import manifest_of
 from fedshift.strategies.incremental.fedridge import FedRidge
 from tests.support.helpers import ROOT, SMALL, Finished, same
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.runs
 
 QUICK = {"scenario": "cross-silo", "backbone_width": 4, "image_size": 16, "quiet": True}
 
@@ -111,6 +111,7 @@ def test_a_wrong_object_is_explained(tmp_path, settings, message):
         fedshift.run(out=tmp_path / "run", **SMALL, **settings)
 
 
+@pytest.mark.system
 def test_the_example_notebook_runs(tmp_path):
     notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
     nbclient.NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()

@@ -160,7 +160,7 @@ def test_evaluate_explains_data_that_does_not_fit(run, own_digits):
     assert "The model has no class 'cat'" in cli("evaluate", finished.folder, "--data", own_digits).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.runs
 def test_compare_scores_four_ways_on_the_same_images_and_resumes(study, tmp_path):
     settings = {key: value for key, value in RIDGE.items() if key != "scenario"} | {"threads": 1}
     words = ["compare", "--data", study, "--folds", 2, "--out", tmp_path / "out", *set_flags(settings)]

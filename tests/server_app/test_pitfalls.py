@@ -16,6 +16,7 @@ from fedshift.common.method import average
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.wire import pack, unpack
 from fedshift.datasets.folders import image_files
+from fedshift.server_app.saving import Saver
 from tests.support.helpers import Traffic, garbage, halves, same, tensor_images
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.int64, torch.bool]
@@ -186,7 +187,8 @@ def test_a_run_folder_is_never_overwritten_shared_or_resumed_with_other_data(run
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
 
-def test_memory_levels_off(run):
+def test_memory_levels_off(run, monkeypatch):
+    monkeypatch.setattr(Saver, "start", lambda saver, save: save())  # A save that is under way holds a model.
     live = []
 
     def count(message, reply):

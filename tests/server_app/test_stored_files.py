@@ -57,6 +57,7 @@ def test_a_crash_fails_a_simulation_unless_there_is_a_quorum_and_then_shows_ever
     assert "4 replies dropped" in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.runs
 def test_withheld_and_unused_images_show_in_the_closing_lines_and_the_report(own_digits, tmp_path):
     (own_digits / "plain/0/empty.png").touch()
     settings = short_settings("finetune", {"data": own_digits, "min-shard": 6, "skip-unreadable": True})
@@ -214,6 +215,7 @@ def test_a_run_that_was_killed_as_it_began_leaves_a_usable_folder(run, digits, t
     assert same(expected.weights, Finished(folder).weights)
 
 
+@pytest.mark.runs
 def test_the_runs_of_a_killed_sweep_end_with_it(tmp_path):
     (tmp_path / "sweep.toml").write_text('method = "finetune"\nengine = "inline"\nrounds = 100000\n')
     results = tmp_path / "out/run/results.json"
@@ -228,6 +230,7 @@ def test_the_runs_of_a_killed_sweep_end_with_it(tmp_path):
         raise
 
 
+@pytest.mark.runs
 def test_every_figure_of_ten_domains_is_legible_at_80_columns(tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     domains = [f"hospital-{number}" for number in range(10)]

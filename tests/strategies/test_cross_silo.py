@@ -103,6 +103,7 @@ def own_weights(finished, site):
     return load_tensors(finished.folder / f"site-weights/{site}.safetensors")[0]
 
 
+@pytest.mark.system
 def test_fedbn_is_scored_with_each_sites_own_statistics(run):
     settings = {"dataset": "demo", "data": None, "rounds": 4, "backbone-width": 8}
     finished = run("fedbn", settings, intercept=(traffic := Traffic()))

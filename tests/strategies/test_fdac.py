@@ -9,13 +9,10 @@ from fedshift.common.errors import UserError
 from fedshift.common.method import average, select
 from fedshift.common.record.tensor_files import load_groups
 from fedshift.datasets.folders import image_files
-from fedshift.strategies import find_method, method_references
 from fedshift.strategies.adaptation import fdac_losses as losses
 from fedshift.strategies.adaptation.fdac import candidate_blocks
 from fedshift.strategies.adaptation.vote import Mix, Vote, knowledge_vote, vote_loss
 from tests.support.helpers import Traffic, halves, jittered, same
-
-ADAPTATION = [name for name in method_references() if find_method(name).scenario == "adaptation"]
 
 
 def unit(*shape):
@@ -171,21 +168,3 @@ def test_a_target_without_labels_gives_the_same_model_and_no_accuracy(run, own_d
     unlabelled = run("fdac", {"data": str(own_digits)})
     assert same(labelled.weights, unlabelled.weights)
     assert unlabelled.results["target_accuracy"] is None and labelled.results["target_accuracy"] is not None
-
-
-@pytest.mark.parametrize("method", ADAPTATION)
-def test_no_message_holds_an_image_or_a_per_image_feature_except_in_fada(run, own_digits, method):
-    """Each site has 23 images, and no layer is 23 wide. Whatever is not the model must be a few numbers."""
-    for domain in own_digits.iterdir():
-        image_files(domain)[0].unlink()
-    options = {"cpga": {"generator-steps": 2}, "fade": {"adversarial-rounds": 2}}.get(method, {})
-    finished = run(
-        method, {"data": str(own_digits), "allow-per-image": True, **options}, intercept=(traffic := Traffic())
-    )
-    shapes = {name: tensor.shape for name, tensor in finished.weights.items()}
-    if method == "fedridge-adapt":  # Its sums have the shapes of 32 features and 4 classes.
-        shapes |= {"gram": (32 * 33 // 2,), "sums": (32, 4), "counts": (4,)}
-    tensors = [item for _, down, up in traffic for record in (*down.values(), *up.values()) for item in record.items()]
-    beyond_weights = [tensor for name, tensor in tensors if shapes.get(name) != tensor.shape]
-    assert any(23 in tensor.shape for _, tensor in tensors) == (method == "fada")
-    assert method == "fada" or all(tensor.numel() <= 2 for tensor in beyond_weights)

@@ -268,7 +268,7 @@ def test_a_tiny_target_and_a_class_that_no_source_has_give_a_finite_head(images)
 def test_a_stored_run_that_names_no_caution_resumes_without_it(run):
     config = run("fedridge-adapt", RANDOM).folder / "config.toml"
     assert plan(gather(None, {}, config.parent, resume=True), find_method).config.options.cautious
-    config.write_text(config.read_text().replace("cautious = true\n", ""))
+    config.write_text(config.read_text().replace("cautious = true\n", "").replace("version = 2", "version = 1"))
     assert not plan(gather(None, {}, config.parent, resume=True), find_method).config.options.cautious
 
 

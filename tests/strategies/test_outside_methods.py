@@ -56,7 +56,7 @@ def test_methods_that_cannot_be_loaded_are_explained(tmp_path):
             find_method(reference)
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_the_code_in_the_guide_runs(tmp_path, monkeypatch):
     """Blocks that begin with a file's name are written to it; then the guide's own tests are called."""
     blocks = re.findall(

@@ -73,6 +73,7 @@ def test_a_single_client_does_not_make_it_wait_for_more(run):
     assert run(method("FedAdam"), SILOS | {"domains": "plain"}).results["status"] == "completed"
 
 
+@pytest.mark.system
 def test_robust_strategies_outlast_a_poisoned_site(run):
     def poison(message, reply):
         if message.metadata.message_type == "train" and message.content["config"]["client"] == "grainy":

@@ -1,14 +1,12 @@
 """Short runs, and halves of methods set up by hand."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
 import torch
 from flwr.app import Array, ArrayRecord
 
@@ -24,6 +22,7 @@ from fedshift.launch.inline import InlineGrid
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
+from tests.support.programs import missing
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = {"backbone": "resnet10", "backbone-width": 4, "image-size": 16, "augment": "none", "device": "cpu"}
@@ -33,6 +32,7 @@ BY_SCENARIO = {
     "adaptation": {"target": "tinted"},
     "cross-silo": {"token-width": 8},
 }
+QUICK_OPTIONS = {"cpga": {"generator-steps": 2}, "fade": {"adversarial-rounds": 2}}
 
 
 def configure(**values):
@@ -153,9 +153,7 @@ def hub_backbone(name):
     try:
         return locate(name)
     except UserError:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"the weights of {name} are not at hand")
+        missing(f"the weights of {name}")
 
 
 def copy_checkout(destination):

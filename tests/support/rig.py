@@ -1,6 +1,6 @@
 """A deployment without Docker: processes on this machine, made of the commands that the compose files contain.
 
-The tests and the deployment benchmarks share it. It needs docker-compose, to read those files, and nginx.
+The tests and the deployment benchmarks share it. It needs Compose 2, to read those files, and nginx.
 """
 
 import json
@@ -19,6 +19,7 @@ from typing import Any, Self
 import psutil
 
 from fedshift.deploy import bundles
+from tests.support.programs import compose_command
 
 FEDSHIFT = [sys.executable, "-m", "fedshift"]
 HOST = "server.invalid"  # Only a proxy knows this name. The certificate also names localhost.
@@ -26,7 +27,13 @@ HOST = "server.invalid"  # Only a proxy knows this name. The certificate also na
 
 def compose_services(*files: Path, env: Mapping[str, str] | None = None) -> dict[str, Any]:
     """The services as docker-compose understands them. It fails if the files are not valid."""
-    command = ["docker-compose", *(word for file in files for word in ("-f", str(file))), "config", "--format", "json"]
+    command = [
+        *compose_command(),
+        *(word for file in files for word in ("-f", str(file))),
+        "config",
+        "--format",
+        "json",
+    ]
     return json.loads(subprocess.check_output(command, env={**os.environ, **(env or {})}))["services"]
 
 
