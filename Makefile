@@ -2,11 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
-
-# The tests start Python hundreds of times, so it keeps its bytecode. Their processes get what a run's workers get:
-# one thread, and an allocator that keeps its memory.
-PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=1073741824 \
-	MALLOC_MMAP_THRESHOLD_=33554432 "$(BIN)/pytest"
+unexport PYTHONDONTWRITEBYTECODE # The tests start Python hundreds of times.
 
 .PHONY: demo test test-quick test-all image test-containers test-oldest lint docs install install-dev
 
@@ -14,22 +10,22 @@ demo: install
 	"$(BIN)/fedshift" run
 
 test-quick: install-dev
-	$(PYTEST) -n 2 -m "not runs and not system" $(ARGS)
+	"$(BIN)/pytest" -n 2 -m "not runs and not system" $(ARGS)
 
 test: install-dev
-	$(PYTEST) -n 2 -m "not system" $(ARGS)
+	"$(BIN)/pytest" -n 2 -m "not system" $(ARGS)
 
 # Without a Docker engine, the tests in containers skip and say so.
 test-all: install-dev
 	if docker info >/dev/null 2>&1; then $(MAKE) image; fi
-	FEDSHIFT_IMAGE=fedshift:test $(PYTEST) -n 2 $(ARGS)
+	FEDSHIFT_IMAGE=fedshift:test "$(BIN)/pytest" -n 2 $(ARGS)
 
 # These need a Docker engine with Compose. Where no image can be pulled, set BASE_IMAGE to one from scripts/base_image.
 image:
 	docker build --tag fedshift:test $(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) .
 
 test-containers: install-dev image
-	FEDSHIFT_IMAGE=fedshift:test $(PYTEST) tests/containers $(ARGS)
+	FEDSHIFT_IMAGE=fedshift:test "$(BIN)/pytest" tests/containers $(ARGS)
 
 # The tests at the lower bounds of pyproject.toml, in an environment of their own. Flower brings uv along.
 OLDEST := $(abspath build/oldest)

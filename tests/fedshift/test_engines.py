@@ -162,6 +162,7 @@ def servers():
     return [child for child in psutil.Process().children() if "launch.simulation" in " ".join(child.cmdline())]
 
 
+@pytest.mark.system
 def test_runs_share_a_server_process_until_one_has_outside_code_and_still_match_inline(digits, inline, tmp_path):
     def server_after(name, method, **more):
         settings = short_settings(method, SETTINGS | {"data": str(digits), **more})

@@ -128,6 +128,7 @@ def test_a_sweep_skips_its_finished_run_and_resumes_the_other(study, any_default
     assert [state_of(cell, study / "sweep" / cell.name) for cell in cells] == ["finished", "broken"]
 
 
+@pytest.mark.system
 def test_a_sweep_ends_as_it_would_have_and_is_reported_in_one_row(study):
     assert run_sweep(read_sweep(study / "sweep.toml", {}), study / "sweep", 1, print) == []
     assert_close(Finished(study / "sweep/seed=1").weights, Finished(study / "runs/swept").weights)
