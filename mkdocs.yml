@@ -27,7 +27,6 @@ nav:
       - guides/experiments.md
       - guides/python.md
       - guides/writing-a-method.md
-      - guides/upgrading.md
   - Reference:
       - reference/glossary.md
       - reference/methods.md

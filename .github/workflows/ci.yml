@@ -16,18 +16,16 @@ jobs:
       matrix:
         include:
           - { target: lint docs, python: "3.11" }
-          - { target: test, python: "3.11" }
-          - { target: test-quick, python: "3.13" }
-          - { target: test-containers, python: "3.11" }
+          - { target: test-all, python: "3.11" }
+          - { target: test, python: "3.13" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Make room for PyTorch, and provide nginx and Compose
+      - name: Make room for PyTorch, and provide nginx
         run: |
           sudo rm -rf /usr/local/lib/android /usr/share/dotnet
           sudo apt-get update
           sudo apt-get install --yes nginx-light
-          sudo ln -sf /usr/libexec/docker/cli-plugins/docker-compose /usr/local/bin/docker-compose
       - run: make ${{ matrix.target }}
