@@ -51,8 +51,9 @@ def write_images(root: Path, side: int) -> str:
 
 def write_vit(folder: Path) -> str:
     folder.mkdir()
-    save_file(timm.create_model("deit_small_patch16_224").state_dict(), folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps({"architecture": "deit_small_patch16_224"}))
+    arguments = {"embed_dim": 24, "num_heads": 2} if TINY else {}
+    save_file(timm.create_model("deit_small_patch16_224", **arguments).state_dict(), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"architecture": "deit_small_patch16_224", "model_args": arguments}))
     return str(folder)
 
 

@@ -20,7 +20,10 @@ Values = dict[str, Any]
 _UNSTATED_WRITER = "0.2.0 or earlier"
 
 # Every run's config has had these keys, and those of 0.1 have none of the others.
-_KEYS_OF_EVERY_RUN = {"options", "cache-frozen", "round-timeout", "allow-per-image", "workers"}
+_KEYS_OF_EVERY_RUN = {
+    *("method", "dataset", "preset", "engine", "workers", "threads", "round-timeout", "eval-every", "allow-per-image"),
+    *("backbone", "cache-frozen", "image-size", "momentum", "weight-decay", "clip-norm", "options"),
+}
 _KEYS_SINCE_0_2 = {"scenario", "reading", "pixel-rule", "fit", "optimizer", "cache-precision"}
 
 # How a run behaved before each of these settings existed.

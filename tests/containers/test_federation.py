@@ -98,24 +98,25 @@ def test_fdac_on_a_bundled_backbone_outlives_faults_and_gives_the_simulations_we
 def test_a_strict_site_refuses_what_its_policy_forbids_and_says_why(federation, folder, tmp_path):
     """It comes last of the runs, since it leaves the sites with a policy."""
 
-    def refusal(*words):
-        process = federation.operate("run", "--scenario", "cross-silo", *words)
+    def refusal(sites, *words):
+        """Each site that takes part starts a worker, so only as many do as must."""
+        process = federation.operate("run", "--scenario", "cross-silo", "--sites", ",".join(sites), *words)
         printed = process.communicate()[0]
         assert process.returncode == 2, printed
         return printed
 
+    one, two = list(SITES)[:1], list(SITES)[:2]
     method = Path(shutil.copy(ROOT / "examples/fedprox.py", federation.folder / "server"))
-    assert "has not approved 'fedprox.py'" in refusal("--method", "/bundle/fedprox.py:FedProx")
-    for name in SITES:
-        fedshift_in_image(folder, "deploy", "approve", f"federation/sites/{name}", method)
+    assert "has not approved 'fedprox.py'" in refusal(one, "--method", "/bundle/fedprox.py:FedProx")
+    fedshift_in_image(folder, "deploy", "approve", f"federation/sites/{one[0]}", method)
     method.write_text(f"{method.read_text()}# One more line.\n")
-    assert "has not approved 'fedprox.py'" in refusal("--method", "/bundle/fedprox.py:FedProx")
+    assert "has not approved 'fedprox.py'" in refusal(one, "--method", "/bundle/fedprox.py:FedProx")
 
-    federation.add_policy("secure-aggregation = true\nmax-epsilon = 1\nnoise-sharers = 2\n")
-    assert "requires secure aggregation" in refusal("--method", "fedridge")
+    federation.add_policy("secure-aggregation = true\nmax-epsilon = 1\nnoise-sharers = 2\n", two)
+    assert "requires secure aggregation" in refusal(one, "--method", "fedridge")
     private = ["--method", "fedridge", *set_flags({"secure-aggregation": True, "epsilon": 1})]
-    assert "ε = 1 and δ = 1e-05" in federation.run("--scenario", "cross-silo", *private)
-    assert "would pass its privacy budget: it has spent ε = 1 of 1" in refusal(*private)
+    assert "ε = 1 and δ = 1e-05" in federation.run("--scenario", "cross-silo", "--sites", ",".join(two), *private)
+    assert "would pass its privacy budget: it has spent ε = 1 of 1" in refusal(two, *private)
 
 
 def check(project, *options):

@@ -261,11 +261,13 @@ def test_a_site_behind_a_proxy_takes_part_and_a_stalled_upload_does_not_hold_up_
         submitted = rig.submit(
             "--out", tmp_path / "run", "--sites", "plain,proxied", *set_flags(short_settings("finetune", wanted))
         )
-        wait_for(lambda: (tmp_path / "run/metrics.jsonl").exists() and submitted.poll() is not None)
+        assert any("goes on without proxied" in line for line in submitted.stdout)
+        proxy.recover()  # Otherwise every later message would wait out its time-out too.
+        printed = submitted.communicate(timeout=300)[0]
         site.stop()
         proxy.shutdown()
     bundles.revoke(rig.deployment, "proxied")
-    assert submitted.returncode == 0, submitted.communicate()[0]
+    assert submitted.returncode == 0, printed
     assert "runs whatever code the operator sends" in site.log.read_text()
     assert proxy.stalled.is_set() and set(proxy.requests) == {f"CONNECT {HOST}:{rig.port}"}
     (stage,) = Finished(tmp_path / "run").metrics[0]["stages"]

@@ -22,7 +22,8 @@ from fedshift.datasets.folders import image_files
 from fedshift.predict import Predictor
 from fedshift.report.groups import collect
 from fedshift.report.inspection import inspect
-from fedshift.sweep import read_sweep, run_sweep
+from fedshift.sweep import Cell, note_keys, read_sweep, run_sweep, state_of
+from tests.support.defaults import NEEDED_BY_NEW_RUNS, change_every_default
 from tests.support.helpers import ROOT, Finished, raising_in_round, same, short_settings
 
 
@@ -85,6 +86,19 @@ def test_a_sweep_skips_resumes_and_outlives_a_failure(run, digits, tmp_path):
     assert "resuming after round 1" in (out / "seed=1.log").read_text()
     assert "no domain 'nowhere'" in (out / "domains=nowhere.log").read_text()
     assert same(run(settings={"seed": 1}).weights, Finished(out / "seed=1").weights)
+
+
+def test_a_sweep_notices_a_setting_that_its_file_has_dropped_but_not_a_changed_default(
+    run, digits, tmp_path, monkeypatch
+):
+    settings = short_settings("finetune", {"data": str(digits), "domains": "plain", "classes": "0,1", "lr": 0.5})
+    note_keys(Cell("a", settings), folder := tmp_path / "a")
+    run(settings=settings, out=folder)
+    for key, message in {"lr": "lr was 0.5, not 0.03", "classes": "classes was .*, not unset"}.items():
+        with pytest.raises(UserError, match=message):
+            state_of(Cell("a", {name: value for name, value in settings.items() if name != key}), folder)
+    change_every_default(monkeypatch, but=NEEDED_BY_NEW_RUNS)
+    assert state_of(Cell("a", settings), folder) == "finished"
 
 
 def doctored(source, folder, config=None, **results):

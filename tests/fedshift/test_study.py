@@ -18,7 +18,7 @@ from fedshift.comparing import Comparison
 from fedshift.datasets.folders import image_files
 from fedshift.predict import Predictor
 from tests.support.helpers import configure, set_flags, short_settings
-from tests.support.inputs import cli, lesions
+from tests.support.inputs import cli, lesions, put
 from tests.support.scores import assert_agrees
 from tests.support.sites import ONE_EACH, TWO_AND_ONE
 
@@ -180,6 +180,16 @@ def test_compare_scores_four_ways_on_the_same_images_and_resumes(study, tmp_path
     assert torch.equal(*models)
     assert "settings that it began with" in cli(*words, "--set", "ridge=3").stderr
     assert "neither empty" in cli("compare", "--data", study, "--out", study.parent).stderr
+
+
+@pytest.mark.runs
+def test_a_comparison_does_not_go_on_with_files_that_were_added_since(own_digits, tmp_path):
+    words = ["compare", "--data", own_digits, "--domains", "plain,tinted", "--folds", 2, "--out", tmp_path / "out"]
+    words += set_flags({"backbone-width": 4, "image-size": 16, "threads": 1})
+    assert cli(*words, "--stop-after", 1).exit_code == 0
+    put(own_digits, "plain/0/new.png")
+    assert "have changed" in cli(*words).stderr
+    assert not (tmp_path / "out/fold-2").exists()
 
 
 def test_real_sites_give_the_simulations_comparison(sites, digits, tmp_path):

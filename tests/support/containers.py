@@ -87,9 +87,9 @@ class Federation(ExitStack):
             project.compose("up", "--detach")
         self.await_online()
 
-    def add_policy(self, lines: str) -> None:
-        """To every site's site.toml, followed by a restart."""
-        for project in self.sites.values():
+    def add_policy(self, lines: str, sites: Sequence[str]) -> None:
+        """To these sites' site.toml, followed by a restart."""
+        for project in (self.sites[name] for name in sites):
             with (project.folder / "site.toml").open("a") as file:
                 file.write(lines)
             project.compose("restart")

@@ -8,6 +8,7 @@ import socket
 import socketserver
 import sys
 import threading
+from contextlib import suppress
 
 
 class Proxy(socketserver.ThreadingTCPServer):
@@ -21,6 +22,18 @@ class Proxy(socketserver.ThreadingTCPServer):
         self.requests: list[str] = []
         self.stall_after: int | None = None  # A connection that has uploaded this many bytes passes nothing more on.
         self.stalled = threading.Event()
+        self._stalled_connections: list[socket.socket] = []
+
+    def stall(self, connection: socket.socket) -> None:
+        self._stalled_connections.append(connection)
+        self.stalled.set()
+
+    def recover(self) -> None:
+        """Drop the stalled connections, and let new ones pass."""
+        self.stall_after = None
+        for connection in set(self._stalled_connections):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
 
 class _Tunnel(socketserver.StreamRequestHandler):
@@ -52,7 +65,7 @@ class _Tunnel(socketserver.StreamRequestHandler):
                 continue
             uploaded += len(content)
             if self.server.stall_after is not None and uploaded > self.server.stall_after:
-                self.server.stalled.set()
+                self.server.stall(self.connection)
             else:
                 upstream.sendall(content)
 

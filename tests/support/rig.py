@@ -43,12 +43,15 @@ def free_port() -> int:
 
 
 def wait_for(condition: Callable[[], Any], seconds: float = 300) -> Any:
+    """A look may start a process, so it rests twice as long as each took. What it waits for needs the cores."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        if time.monotonic() > deadline:
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
+        if began > deadline:
             raise TimeoutError(f"waited {seconds} s in vain")
-        time.sleep(0.2)
-    return result
+        time.sleep(min(max(0.2, 2 * (time.monotonic() - began)), 3))
 
 
 class Service:

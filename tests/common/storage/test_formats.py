@@ -109,6 +109,13 @@ def test_no_default_changes_how_a_run_resumes(run, tmp_path, monkeypatch, method
     assert unbroken.results["evaluation"] == resumed.results["evaluation"]
 
 
+def test_a_config_that_a_person_wrote_is_never_taken_for_an_old_runs(tmp_path):
+    (tmp_path / "mine.toml").write_text(
+        "cache-frozen = true\nround-timeout = 60\nallow-per-image = false\nworkers = 2\n[options]\ngpl = false\n"
+    )
+    assert resolve(gather(tmp_path / "mine.toml", {}, None, False), find_method).settings.pixel_rule == 2
+
+
 def test_a_runs_config_that_has_lost_a_key_is_refused(tmp_path):
     RunFolder(tmp_path).write_config({key: value for key, value in configure().as_table().items() if key != "fit"})
     with pytest.raises(UserError, match="lack 'fit'"):
