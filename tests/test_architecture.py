@@ -51,7 +51,7 @@ def source_files():
     return [path for folder in (*MAY_IMPORT, "fedshift") for path in (ROOT / folder).rglob("*.py")]
 
 
-VERSION_NUMBER = r"(fedshift|release|version) 0\.\d|(?<![\d.])0\.\d\.\d(?!\.?\d)"
+VERSION_NUMBER = r'(fedshift|release|version|##) 0\.\d|"0\.\d\.\d'
 OLD_RELEASE = re.compile(rf"{VERSION_NUMBER}|(first|earlier|old|older|last) (release|fedshift|rules)", re.IGNORECASE)
 
 
