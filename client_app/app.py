@@ -112,7 +112,14 @@ def _simulated_site(order: dict[str, Any]) -> Site:
     asked = json.loads(order["settings"])
     if asked["engine"] == "deployment":
         raise UserError("its node config names no site; start it with `fedshift deploy site`")
-    return SimulatedSite(load_config(asked, find_method), Path(order["store"]).parent)
+    config = load_config(asked, find_method)
+    _require_the_servers_code(config, order)
+    return SimulatedSite(config, Path(order["store"]).parent)
+
+
+def _require_the_servers_code(config: Config, order: dict[str, Any]) -> None:
+    if config.code_hash() != order["code"]:
+        raise UserError("Its code of the method or the backbone is not that with which the server began. Restore it.")
 
 
 def _real_site(site: Site | None, order: dict[str, Any], node: Node) -> Site:
@@ -140,6 +147,7 @@ def _config_at(node: Node, order: dict[str, Any]) -> Config:
         if ours == theirs:
             raise
         raise UserError(f"{error} The site runs fedshift {ours.version}, and the server {theirs.version}.") from error
+    _require_the_servers_code(config, order)
     node.check_run(config.method.name, config.settings, only_a_target=node.role == "target")
     return config
 

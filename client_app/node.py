@@ -8,13 +8,14 @@ from pydantic import Field, field_validator
 
 from fedshift.client_app.privacy.policy import Policy
 from fedshift.common.config.options import Role, split_names
-from fedshift.common.config.reading import FileSettings, Reading
+from fedshift.common.config.reading import GROUPING_RULES, FileSettings, Reading
 from fedshift.common.config.settings import Settings, is_pretrained, keys_with
 from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
 from fedshift.common.models.pretrained import folder_name
 from fedshift.common.outside import file_of
 from fedshift.common.sites import Name, SiteRole
+from fedshift.datasets.dicom_tags import PATIENT, tag_named
 from fedshift.strategies import is_built_in
 
 
@@ -53,7 +54,7 @@ class Node(Policy, FileSettings):
         """The server's settings, with this site's own paths, limits and consent in place of the server's."""
         own = {key: value for key, value in self.model_dump(by_alias=True).items() if key in keys_with(Role.SITE)}
         if self.group_by == "auto" and not self.max_epsilon:  # A budget is for the site's own groups.
-            own["group-by"] = asked["group-by"]
+            own["group-by"] = _unless_a_header(asked["group-by"])
         own["min-shard"] = max(asked["min-shard"], self.min_shard)
         own |= {"method": self._method(asked["method"]), "backbone": self._backbone(asked["backbone"])}
         if self.strict:
@@ -97,3 +98,10 @@ class Node(Policy, FileSettings):
             if folder and (candidate := folder.joinpath(*parts[start:])).is_file():
                 return f"{candidate}:{name}"
         raise UserError(f"The file {parts[-1]} did not come with the run.")
+
+
+def _unless_a_header(group_by: str) -> str:
+    """The server learns how many groups there are, so it may not count the values of just any DICOM tag."""
+    if group_by not in GROUPING_RULES and tag_named(group_by) not in (None, tag_named(PATIENT)):
+        raise UserError(f"Only the site may group by the DICOM tag {group_by!a}, with `group-by` in its site.toml.")
+    return group_by

@@ -25,6 +25,7 @@ from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.model_file import ModelHeader, save_model
 from fedshift.common.record.predictions import as_csv, labelled
 from fedshift.common.record.tensor_files import save_tensors
+from fedshift.common.record.trained_images import load_trained, save_trained
 from fedshift.common.roster import CHANGED_IMAGES
 from fedshift.common.scores.calibration import Calibration
 from fedshift.common.sites import Charter, SiteReport, Software
@@ -32,6 +33,7 @@ from fedshift.common.text import listed
 from fedshift.common.wire import Tensors
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.listing import StoredListing
+from fedshift.datasets.population import Holdings
 from fedshift.datasets.site_data import SiteData, describe_site
 
 _AGREED = ("domains", "target", "hold-out", "privacy-unit", "class-tasks")  # what the sites' reports complete
@@ -72,7 +74,8 @@ class RealSite(Site):
         if node.max_epsilon and self._has_groups and config.settings.privacy_unit != "group":
             raise UserError("its budget is for its groups, so the run needs privacy-unit=group")
         if charter.images.get(node.site) != self.data.fingerprint():
-            differences = self._listing.differences(self.data.listing()) if self._listing else []
+            listing = self.data.listing(config.settings, Holdings())
+            differences = self._listing.differences(listing) if self._listing else []
             print(listed(f"Error: {CHANGED_IMAGES}", differences), file=sys.stderr)
             raise UserError("its images or labels have changed since this run began; its own log says which")
         self.corpus, holdings = self.data.join(charter.classes, config.settings)
@@ -80,8 +83,13 @@ class RealSite(Site):
         self.charter = charter
         self.population = {node.site: holdings}
         self.folder = self._folder_of(charter.run)
+        self._store_listing(self.data.listing(config.settings, holdings), charter.earlier_run)
+
+    def _store_listing(self, listing: StoredListing, earlier_run: str | None) -> None:
         self.folder.path.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.folder.listing, self.data.listing([holdings]).as_bytes())
+        write_atomically(self.folder.listing, listing.as_bytes())
+        inherited = load_trained(self._folder_of(earlier_run).trained) if earlier_run else {}
+        save_trained(self.folder.trained, inherited, listing.trained())
 
     def _folder_of(self, run: str) -> RunFolder:
         return RunFolder(self.node.state / "runs" / run)

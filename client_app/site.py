@@ -1,5 +1,6 @@
 """What a worker process prepares once per run: the images, the backbone and an untrained model."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
@@ -137,7 +138,12 @@ class SimulatedSite(Site):
         warning = device_warning(self.config.settings.device)
         notes = (*self.roster.notes, warning) if warning else self.roster.notes
         roster = self.roster.model_copy(update={"notes": notes})
-        return {"roster": roster.model_dump_json(), "listing": self._data.listing(self.population).as_bytes()}
+        listing = self._data.listing(self.population)
+        return {
+            "roster": roster.model_dump_json(),
+            "listing": listing.as_bytes(),
+            "trained": json.dumps(listing.trained()),
+        }
 
     def store(self, asked: Path) -> Path:
         return asked

@@ -69,17 +69,19 @@ def agree(held: Mapping[str, Collection[str]], target: str | None = None, fixed:
 
 def _suspects(held: dict[str, set[str]]) -> list[str]:
     """Look-alike names that never meet in one place may be one class. Only the user can tell."""
+    holders = {name: {holder for holder in held if name in held[holder]} for name in set().union(*held.values())}
     pairs = {
         tuple(sorted([name, *close]))
-        for mine in held.values()
-        for other in held.values()
-        for name in mine - other
-        if (close := get_close_matches(name, other - mine, n=1, cutoff=0.8))
+        for name, own in holders.items()
+        if (
+            close := get_close_matches(
+                name, [other for other in holders if own.isdisjoint(holders[other])], n=1, cutoff=0.8
+            )
+        )
     }
     return [
         f"'{first}' and '{second}' count as two classes. If they are one, rename either."
         for first, second in sorted(pairs)
-        if not any({first, second} <= names for names in held.values())
     ]
 
 

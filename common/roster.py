@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-CHANGED_IMAGES = "The images or their labels have changed since this run began, so it cannot resume."
+CHANGED_IMAGES = "The images or their labels have changed since this run began, so it cannot go on."
 
 
 class Member(BaseModel, frozen=True):
@@ -36,5 +36,6 @@ class Roster(BaseModel, frozen=True):
     held: dict[str, tuple[str, ...]] = {}  # the domains of each real site
     has_groups: bool = False
     ungrouped: tuple[str, ...] = ()  # the domains that have no groups, at one site or more
+    by_image: tuple[str, ...] = ()  # those whose patients are not known, at one site or more
     notes: tuple[str, ...] = ()  # what the user should be warned of
     account: Account = Account()

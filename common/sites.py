@@ -68,6 +68,7 @@ class DomainReport(BaseModel, frozen=True):
     calibration: NonNegativeInt = 0
     spared: NonNegativeInt = 0  # those of the training images that calibrate instead, unless the site is the target
     has_groups: bool = False
+    by_image: bool = False  # whether its patients are unknown
     cut: str | None  # a fingerprint, if its test images are cut from its own
 
 

@@ -13,7 +13,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.files import files_key
 from fedshift.datasets.decode import decode_each
 
-_KIND = "pixels-3"
+_KIND = "pixels-4"
 _DEFAULT = Reading()
 _BUFFER = 2**22  # bytes; a write for each small image would keep interrupting the decoding threads
 

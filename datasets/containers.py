@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fedshift.common.cache import cached_folder
 from fedshift.common.errors import UserError
 from fedshift.common.files import files_key
-from fedshift.datasets.items import Item, Split, in_folder_order
+from fedshift.datasets.items import Item, Split
 from fedshift.datasets.survey import Survey, Unpacking
 
 _PER_FOLDER = 10_000
@@ -23,8 +23,8 @@ class Record(NamedTuple):
     split: Split
 
 
-def extract(files: Sequence[Path], read: Callable[[Path], Iterator[Record]]) -> Path:
-    """The folder of their images. Names in these files never become paths, so they cannot point anywhere."""
+def extract(files: Sequence[Path], read: Callable[[Path], Iterator[Record]], part: str = "") -> Path:
+    """The folder of their images, or of one `part` of them. No name in these files becomes a path."""
 
     def fill(folder: Path) -> None:
         with (folder / "index.jsonl").open("w", encoding="utf-8") as index:
@@ -35,18 +35,17 @@ def extract(files: Sequence[Path], read: Callable[[Path], Iterator[Record]]) -> 
                 (folder / name).write_bytes(record.content)
                 index.write(json.dumps([name, *record[1:]]) + "\n")
 
-    return cached_folder("extracted-2", files_key(map(str, files)), fill)
+    return cached_folder("extracted-2", files_key(map(str, files)) + part, fill)
 
 
-def extracted_items(survey: Survey, folder: Path, source: Unpacking) -> dict[str, list[Item]]:
-    """By domain."""
+def extracted_images(survey: Survey, folder: Path, source: Unpacking) -> list[tuple[str, Item]]:
+    """Each with its domain, in the files' order."""
     survey.used.update(map(str, source.files))
     survey.unpacked[folder] = source
-    domains: dict[str, list[Item]] = {}
     with (folder / "index.jsonl").open(encoding="utf-8") as index:
-        for name, domain, label, split in map(json.loads, index):
-            domains.setdefault(domain, []).append(Item(f"{folder}/{name}", label, split))
-    return {domain: in_folder_order(items) for domain, items in domains.items()}
+        return [
+            (domain, Item(f"{folder}/{name}", label, split)) for name, domain, label, split in map(json.loads, index)
+        ]
 
 
 def _checked(read: Callable[[Path], Iterator[Record]], file: Path) -> Iterator[Record]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedshift.common.classes import agree_on_classes
+from fedshift.common.config.catalogue import OWN_DATA
 from fedshift.common.config.reading import Reading
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
@@ -17,65 +18,13 @@ from fedshift.common.training.pixels import stored_side
 from fedshift.common.training.seeds import derive
 from fedshift.datasets import formats
 from fedshift.datasets.cache import Pixels, cached_pixels
+from fedshift.datasets.copies import with_copies_joined
 from fedshift.datasets.decode import name_unreadable
+from fedshift.datasets.domain import UNLABELLED, Domain
+from fedshift.datasets.grouping import require_whole_groups
 from fedshift.datasets.items import Item
 from fedshift.datasets.sources import Dataset
-from fedshift.datasets.suspects import warn_of_masks
-
-UNLABELLED = -1
-
-
-@dataclass(frozen=True)
-class Domain:
-    pixels: Pixels
-    labels: np.ndarray  # class ids, or UNLABELLED
-    test: np.ndarray  # true for the images that the data itself sets aside for testing
-    validation: np.ndarray  # likewise
-    groups: np.ndarray | None = None  # a number for each image's group, which depends on the group's name alone
-    salt: str = ""  # a real site's secret, for `lots`
-    ranks: np.ndarray | None = None  # of the classes in name order, if their ids are in another
-
-    @property
-    def strata(self) -> np.ndarray:
-        """The labels by which it is split. They do not depend on whether a class came in this run or an earlier."""
-        return self.labels if self.ranks is None else self.ranks[self.labels]
-
-    @property
-    def train(self) -> np.ndarray:
-        return ~(self.test | self.validation)
-
-    def content(self) -> bytes:
-        """Runs store hashes of this, so it is part of their format."""
-        validation = self.validation.tobytes() if self.validation.any() else b""
-        groups = b"" if self.groups is None else self.groups.tobytes()
-        order = self.strata[np.unique(self.labels, return_index=True)[1]].argsort()
-        reordered = order.tobytes() if (np.diff(order) < 0).any() else b""
-        return self.pixels.digests.tobytes() + self.labels.tobytes() + validation + groups + reordered
-
-    def group_of(self, rows: np.ndarray) -> np.ndarray:
-        """In a domain without groups, an image shares one only with its copies."""
-        return (self.pixels.digests if self.groups is None else self.groups)[rows]
-
-    def lots(self, *occasion: int | str) -> np.ndarray:
-        """A number from 0 to 1 for each row, which depends on its group, or else its image, and on no other row.
-
-        Differential privacy needs this: in a stratified split, one more image can move many others.
-        """
-        units = self.group_of(np.arange(len(self.labels))).tolist()
-        return np.array([derive(self.salt, *occasion, unit) >> 11 for unit in units]) / 2**52
-
-    def units(self, rows: np.ndarray) -> np.ndarray:
-        """What is resampled together: a number for each row's group, which nobody without its images can tell."""
-        digests = self.pixels.digests[rows]
-        if self.groups is None:
-            return digests
-        _, member = np.unique(self.groups, return_inverse=True)
-        least = np.full(len(member), np.iinfo(np.uint64).max, dtype=np.uint64)
-        np.minimum.at(least, member, self.pixels.digests)
-        return least[member[rows]]
-
-    def fingerprint(self) -> str:
-        return hashlib.sha256(self.content()).hexdigest()[:32]
+from fedshift.datasets.suspects import refuse_masks, warn_of_odd_names
 
 
 @dataclass(frozen=True)
@@ -112,14 +61,16 @@ def corpus_of(dataset: Dataset, settings: Settings, choose_target: Callable[[lis
     target = choose_target(list(dataset.domains))
     require_labels(dataset.domains, target)
     agreement = agree_on_classes(dataset.labels, target, settings)
-    notes = [*agreement.notes, *dataset.notes, *warn_of_masks(dataset.domains)]
+    notes = [*agreement.notes, *dataset.notes, *warn_of_odd_names(dataset.domains)]
     if absent := [name for name in settings.classes if name not in agreement.spellings.values()]:
         notes.append(f"There are no images of these chosen classes: {', '.join(absent)}.")
     ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
+    refuse_masks(dataset.domains, settings)
+    require_whole_groups(dataset.domains, settings, follows_the_split=not settings.folds)
     if settings.deal_classes:
         _deal_classes(dataset, ids, len(agreement.classes))
     domains, skipped = decode_domains(dataset, ids, settings, stored_side(settings.image_size, settings.augment))
-    domains = with_ranks(domains, agreement.classes, settings)
+    domains = with_ranks(with_copies(domains, dataset, settings), agreement.classes, settings)
     if skipped:
         notes.append(f"{name_unreadable(skipped)}\nThey are left out, as skip-unreadable=true.")
     account = dataset.account(agreement.classes).model_copy(update={"listing": listing})
@@ -135,6 +86,21 @@ def _deal_classes(dataset: Dataset, ids: dict[str, int], classes: int) -> None:
 
 def _keep_classes(dataset: Dataset, domain: str, labels: Container[str]) -> list[Item]:
     return dataset.keep(domain, lambda item: item.label is None or item.label in labels, formats.OTHER_CLASS)
+
+
+def with_copies(domains: dict[str, Domain], dataset: Dataset, settings: Settings) -> dict[str, Domain]:
+    """With an ε, no image may move another, so only exact copies stay together: they draw the same lot."""
+    if not settings.join_copies or settings.epsilon:
+        return domains
+    return {
+        name: with_copies_joined(name, domain, dataset.domains[name], near_ones_too=is_by_image(domain, settings))
+        for name, domain in domains.items()
+    }
+
+
+def is_by_image(domain: Domain, settings: Settings) -> bool:
+    """Whether its patients are unknown. The images of the catalogue's benchmarks have none."""
+    return domain.lacks_groups and settings.group_by != "none" and settings.dataset == OWN_DATA
 
 
 def with_ranks(domains: dict[str, Domain], classes: tuple[str, ...], settings: Settings) -> dict[str, Domain]:

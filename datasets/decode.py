@@ -16,6 +16,7 @@ from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
 from fedshift.common.text import counted, listed
+from fedshift.datasets.deep_pixels import is_a_negative, to_8_bits
 from fedshift.datasets.dicom import read_dicom
 from fedshift.datasets.formats import is_dicom, is_volume
 
@@ -23,7 +24,6 @@ MOST_PIXELS = 100_000_000
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # Some of Pillow's others start outside programs.
 _CHUNK, _RUN = 256, 8
 _TINY_SIDE, _TINY_BYTES = 64, 4096
-_DEPTHS = (8, 10, 12, 14, 16)
 _DEFAULT = Reading()
 # Pillow keeps only the high byte of 16-bit colour. Told of the other byte order, it keeps the low one.
 _OTHER_ORDER = {f"{mode};16{a}": f"{mode};16{b}" for mode in ("RGB", "RGBA") for a, b in ("BL", "LB", "NB")}
@@ -56,20 +56,14 @@ def read_picture(file: BinaryIO, rule: int) -> Image.Image:
         has_deep_colour = rule > 1 and _raw_mode(opened) in _OTHER_ORDER
         image = ImageOps.exif_transpose(opened)
     if image.mode.startswith("I;16") or (image.mode == "I" and opened.format == "PPM"):
-        values = np.asarray(image)
-        return Image.fromarray(_to_8_bits(values) if rule > 1 else (values >> 8).astype(np.uint8))
+        grey = to_8_bits(np.asarray(image), rule)
+        return Image.fromarray(255 - grey if rule > 2 and is_a_negative(opened) else grey)
     if image.mode in ("I", "F"):
         raise ValueError("its pixels are 32-bit or signed, so their range is unknown; save it with 8 or 16 bits")
     if has_deep_colour:
         values = 256 * np.asarray(image).astype(np.uint16) + _low_bytes(file)
-        return Image.fromarray(np.dstack([_to_8_bits(values[..., :3]), (values[..., 3:] >> 8).astype(np.uint8)]))
+        return Image.fromarray(np.dstack([to_8_bits(values[..., :3], rule), (values[..., 3:] >> 8).astype(np.uint8)]))
     return image
-
-
-def _to_8_bits(values: np.ndarray) -> np.ndarray:
-    """Keep the top 8 bits of the least depth that holds the image's brightest value."""
-    depth = next(depth for depth in _DEPTHS if int(values.max()) < 2**depth)
-    return (values >> (depth - 8)).astype(np.uint8)
 
 
 def _raw_mode(opened: ImageFile.ImageFile) -> object:

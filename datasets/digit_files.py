@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedshift.datasets.containers import Record, extract, extracted_items, from_extra
-from fedshift.datasets.items import Item, Listing
+from fedshift.datasets.containers import Record, extract, extracted_images, from_extra
+from fedshift.datasets.items import Item, Listing, in_folder_order
 from fedshift.datasets.survey import Survey, Unpacking
 
 # Where a domain comes in several forms, the first one that is present counts.
@@ -48,7 +48,8 @@ def extract_digit_files(files: list[Path]) -> Path:
 
 
 def _read(survey: Survey, domain: str, files: list[Path]) -> list[Item]:
-    return extracted_items(survey, extract_digit_files(files), Unpacking("digits", files)).get(domain, [])
+    images = extracted_images(survey, extract_digit_files(files), Unpacking("digits", files))
+    return in_folder_order([item for name, item in images if name == domain])
 
 
 def _records(file: Path) -> Iterator[Record]:

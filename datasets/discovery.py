@@ -11,16 +11,16 @@ from fedshift.common.names import match_domain, spelling_key
 from fedshift.datasets.digit_files import list_digit_files
 from fedshift.datasets.doubts import doubt_classes, doubt_domains
 from fedshift.datasets.folders import Folders
-from fedshift.datasets.formats import ARCHIVES, TABLES
+from fedshift.datasets.formats import ARCHIVES, TABLES, is_parquet
 from fedshift.datasets.items import Item, Listing
 from fedshift.datasets.layouts import read_layout
 from fedshift.datasets.manifest import list_manifest
 from fedshift.datasets.parquet import list_parquet
+from fedshift.datasets.parquet_columns import image_columns
 from fedshift.datasets.split_lists import Locations, list_split_lists
 from fedshift.datasets.survey import Survey
 
 ONLY_DOMAIN = ""  # The key of the one domain of data that names none.
-_MANY = 2000  # A folder with more entries than this holds images, and is not searched for other files.
 
 
 def find_domains(survey: Survey, data: Path, wanted: Sequence[str]) -> Listing:
@@ -30,7 +30,9 @@ def find_domains(survey: Survey, data: Path, wanted: Sequence[str]) -> Listing:
         survey.roots.append(data)
         return _in_folder(survey, data, wanted)
     suffix = data.suffix.lower() or _suffix_by_content(data)
-    if suffix in TABLES:
+    if survey.reading.layout and suffix in (*TABLES, ".parquet"):
+        raise UserError(f"`layout` names levels of folders, but {data} is a table. Leave that setting out.")
+    if suffix in TABLES or (suffix == ".parquet" and not image_columns(data)):
         return list_manifest(survey, data)
     survey.form = "a file of many images"
     if suffix == ".parquet":
@@ -46,9 +48,8 @@ def stem(file: Path) -> str:
 
 def _suffix_by_content(file: Path) -> str:
     """A file that is mounted into a container has lost its name."""
-    with file.open("rb") as opened:
-        if opened.read(4) == b"PAR1":
-            return ".parquet"
+    if is_parquet(file):
+        return ".parquet"
     if zipfile.is_zipfile(file):
         return ".xlsx" if zipfile.Path(file, "xl/workbook.xml").exists() else ".zip"
     return ".tar" if tarfile.is_tarfile(file) else ".csv"
@@ -59,7 +60,7 @@ def _in_folder(survey: Survey, top: Path, wanted: Sequence[str]) -> Listing:
         return _by_layout(survey, top, survey.reading.layout)
     folders = Folders(survey)
     root = folders.unwrap(top)
-    files = list(dict.fromkeys(file for folder in (top, root) for file in _files_near(survey, folder)))
+    files = list(dict.fromkeys(file for folder in (top, root) for file in survey.files_near(folder)))
     archives = {stem(file): file for file in files if file.parent == root and file.name.lower().endswith(ARCHIVES)}
     found = folders.listing(root)
     locations: Locations = {
@@ -125,15 +126,6 @@ def _containers(survey: Survey, files: list[Path], beside: Listing) -> Listing:
         if not beside:
             raise
         return described
-
-
-def _files_near(survey: Survey, folder: Path, depth: int = 3) -> list[Path]:
-    """Files that are not images, in the top levels: lists, archives and files of many images."""
-    found = survey.entries(folder)
-    near = [Path(file) for file in found.others]
-    if depth and len(found.folders) <= 20 and len(found.images) + len(found.others) < _MANY:
-        near += [file for child in survey.folders(folder) for file in _files_near(survey, child, depth - 1)]
-    return near
 
 
 def _is_side_file(file: Path) -> bool:

@@ -73,7 +73,7 @@ def doubt_domains(folders: Folders, top: Path, root: Path) -> Doubt | None:
         reason = f"the classes would be named like patients: {some(sorted(names), 3)}"
     if _are_nested(survey, classes) and not (outer or inner):
         below = {child.name for children in classes.values() for folder in children for child in survey.folders(folder)}
-        if len(below) < len(names):  # Many folders have the same few in them, so those are the classes.
+        if 1 < len(below) < len(names):  # Many folders have the same few in them, so those are the classes.
             return Doubt(reason, usual, [*wrappers, "domain", "any", "class"])
     above = [*wrappers[1:], "domain"] if wrappers else []
     settled = bool(wrappers) and identifiers and unshared and not inner

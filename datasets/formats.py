@@ -1,14 +1,18 @@
 """What a file is, going by its name."""
 
+import re
+from pathlib import Path
 from typing import BinaryIO
 
-EXTENSIONS = (
+PICTURES = (
     *(".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
-    *(".jfif", ".jpe", ".jif", ".pjpeg", ".pjp", ".pbm", ".pnm", ".dcm", ".dicom"),
+    *(".jfif", ".jpe", ".jif", ".pjpeg", ".pjp", ".pbm", ".pnm"),
 )
+EXTENSIONS = (*PICTURES, ".dcm", ".dicom")
 TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
+_FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\x00[\x00-\x20]\x00(?:[A-Z]{2}|[\x00-\xff]\x00\x00\x00)")
 _LITTER = (".", "__MACOSX", "__pycache__", "$RECYCLE.BIN", "System Volume Information", "@eaDir")
 _VOLUMES = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz", ".mnc", ".hdr")
 _DOCUMENTS = (
@@ -49,6 +53,15 @@ def why_no_image(path: str) -> str:
     return NO_IMAGE if path.lower().endswith(_DOCUMENTS) else OTHER_FORMAT
 
 
+def is_parquet(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(4) == b"PAR1"
+
+
 def is_dicom(file: BinaryIO) -> bool:
-    """By its content, since scanners name these files as they like."""
-    return file.read(132)[128:] == b"DICM"
+    """By its content, since scanners name these files as they like.
+
+    Old ones leave out the preamble, and begin with the first tag. That is one of the lowest of group 2 or 8.
+    """
+    start = file.read(132)
+    return start[128:] == b"DICM" or _FIRST_DICOM_TAG.match(start) is not None

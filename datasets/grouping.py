@@ -2,54 +2,12 @@
 
 from collections import defaultdict
 
+from fedshift.common.config.reading import FileSettings
 from fedshift.common.errors import UserError
 from fedshift.common.text import counted, shown
 from fedshift.datasets.items import Item
-from fedshift.datasets.survey import Survey
 
 Domains = dict[str, list[Item]]
-
-
-def with_groups(survey: Survey, domains: Domains) -> Domains:
-    """A manifest and a layout have given their groups already. This adds those of `group-by=folder`."""
-    asked = survey.reading.group_by
-    if asked == "none" or _has_groups(domains):
-        return domains
-    if asked == "auto":
-        if _lie_below_their_classes(survey, domains):
-            survey.notes.append("If the folders below the classes are patients, keep each whole with group-by=folder.")
-        return domains
-    if asked != "folder":
-        raise UserError(f"group-by={shown(asked)} names a manifest's column, but this data has none with any values.")
-    grouped = {name: [i._replace(group=_folder(survey, i)) for i in items] for name, items in domains.items()}
-    if not _has_groups(grouped) and any(item.label for items in domains.values() for item in items):
-        raise UserError("group-by=folder needs a folder for each patient below the class, but there is none.")
-    return grouped
-
-
-def _lie_below_their_classes(survey: Survey, domains: Domains) -> bool:
-    """Whether most labelled images are in further folders below their class's."""
-    if not any(survey.entries(folder).folders for folder in survey.class_folders):
-        return False
-    items = [item for items in domains.values() for item in items if item.label]
-    nested = sum(item.path.rpartition("/")[0] not in survey.class_folders for item in items)
-    return 2 * nested > len(items)
-
-
-def _has_groups(domains: Domains) -> bool:
-    return any(item.group for items in domains.values() for item in items)
-
-
-def _folder(survey: Survey, item: Item) -> str | None:
-    """In a manifest, it is the folder that holds the image, unless that is named after the class."""
-    folder = item.path.rpartition("/")[0]
-    if not survey.class_folders:
-        name = folder.rpartition("/")[2]
-        return None if name == item.label else name
-    below = None
-    while folder and folder not in survey.class_folders:
-        folder, _, below = folder.rpartition("/")
-    return below if folder else None
 
 
 def count_groups(items: list[Item]) -> int:
@@ -66,14 +24,19 @@ def crossing_groups(domains: Domains) -> list[tuple[str, str]]:
     return [key for key, found in splits.items() if len(found) > 1]
 
 
-def warn_of_groups(domains: Domains) -> list[str]:
-    warnings = []
-    if crossing := crossing_groups(domains):
-        warnings.append(
-            f"The data's own split parts {counted(len(crossing), 'group')}, which flatters the scores. "
-            "`fedshift data check` names them."
+def require_whole_groups(domains: Domains, settings: FileSettings, follows_the_split: bool = True) -> None:
+    """Refuse data in which a patient would be trained on and scored."""
+    if follows_the_split and "parted-groups" not in settings.allow and (crossing := crossing_groups(domains)):
+        raise UserError(
+            f"The data's own split parts {counted(len(crossing), 'group')}, such as '{shown(crossing[0][1])}' in "
+            f"'{shown(crossing[0][0])}', which would flatter the scores. Mend the split, have a table's replaced with "
+            "--set split-column=none, or follow it all the same with --set allow=parted-groups."
         )
     for name, items in domains.items():
-        if 0 < (bare := sum(item.group is None for item in items)) < len(items):
-            warnings.append(f"In '{name}', {counted(bare, 'image')} without a group each count as their own.")
-    return warnings
+        bare = [item.path for item in items if item.label and not item.group]
+        if bare and count_groups(items) and "missing-groups" not in settings.allow:
+            raise UserError(
+                f"In '{shown(name)}', some images have a patient, but {len(bare):,} have none, such as "
+                f"{shown(bare[0])}. Merged cells, and formulas without a saved value, are empty to a program. "
+                "Fill them in, or let each such image count alone with --set allow=missing-groups."
+            )

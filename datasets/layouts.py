@@ -28,7 +28,7 @@ def read_layout(survey: Survey, root: Path, layout: str, only_domain: str) -> di
             inner = known
             if level == "class":
                 inner = known._replace(label=child.name)
-            elif level == "group" and survey.reading.group_by != "none":
+            elif level == "group" and survey.reading.group_by in ("auto", "folder"):
                 inner = known._replace(group=child.name)
             yield from walk(child, rest, child.name if level == "domain" else domain, inner)
 

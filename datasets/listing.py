@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,7 +15,9 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel
 
 from fedshift.common.config.reading import Reading
+from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
+from fedshift.common.record.trained_images import Hashes
 from fedshift.common.roster import Account
 from fedshift.common.storage.formats import LISTING
 from fedshift.common.text import counted, some
@@ -28,10 +30,10 @@ from fedshift.datasets.population import Holdings
 from fedshift.datasets.sources import Dataset
 from fedshift.datasets.survey import PassedOver, Unpacking
 
-_UNPACKERS: dict[str, Callable[[list[Path]], Path]] = {
-    "archive": lambda files: unpacked(files[0]),
+_UNPACKERS: dict[str, Callable[[list[Path], Reading], Path]] = {
+    "archive": lambda files, reading: unpacked(files[0]),
     "parquet": extract_parquet,
-    "digits": extract_digit_files,
+    "digits": lambda files, reading: extract_digit_files(files),
 }
 _CHANGES = {
     "pixels": "with other pixels",
@@ -52,7 +54,7 @@ class Row(NamedTuple):
     label: str | None
     group: str | None
     split: Split  # that the data itself gives it
-    used_to: list[str]  # train, score or calibrate
+    used_to: list[str]  # train, adapt, score or calibrate
     pixels: str | None  # a hash; None if the run left the image out
 
 
@@ -75,14 +77,14 @@ class StoredListing:
     rows: list[Row]
 
     @classmethod
-    def of(cls, read: Dataset, kept: Dataset, corpus: Corpus, clients: Iterable[Holdings], reading: Reading) -> Self:
+    def of(cls, read: Dataset, kept: Dataset, corpus: Corpus, clients: dict[str, Holdings], settings: Settings) -> Self:
         """Of the images that were `read`, those that were `kept` are the corpus's rows."""
         folders = _Folders(read.data, list(read.unpacked))
-        rows = list(_rows(read, kept, corpus, _uses(clients), folders))
+        rows = list(_rows(read, kept, corpus, _uses(clients, settings.target), folders))
         header = _Header(
             images=len(rows),
             fingerprint=corpus.fingerprint(),
-            settings=_file_settings(reading),
+            settings=_file_settings(settings),
             unpacked=[(each.kind, list(map(folders.place_of, each.files))) for each in read.unpacked.values()],
             lists=[(folders.place_of(file), _hash_of(file)) for file in read.lists],
             form=read.form,
@@ -116,7 +118,7 @@ class StoredListing:
             files = [Path(folders.path_at(place)) for place in places]
             if not all(map(Path.is_file, files)):
                 return None
-            folder = _UNPACKERS[kind](files)
+            folder = _UNPACKERS[kind](files, reading)
             folders.add(folder)
             unpackings[folder] = Unpacking(kind, files)
         lists = {Path(folders.path_at(place)): digest for place, digest in self.header.lists}
@@ -129,6 +131,14 @@ class StoredListing:
                 return None
             domains.setdefault(row.domain, []).append(Item(path, row.label, row.split, row.group))
         return Dataset(data, self.header.form, domains, PassedOver(), [], self.header.notes, unpackings, list(lists))
+
+    def trained(self) -> Hashes:
+        """The images whose labels the model learns from."""
+        hashes = defaultdict(list)
+        for row in self.rows:
+            if row.pixels and {"train", "calibrate"} & set(row.used_to):
+                hashes[row.domain].append(int(row.pixels, 16))
+        return hashes
 
     def differences(self, now: "StoredListing") -> list[str]:
         """A line for each way in which the images in use differ from the listed ones."""
@@ -170,11 +180,12 @@ class _Folders:
         return os.path.normpath(f"{self._folders[number]}/{path}") if path else self._data
 
 
-def _uses(clients: Iterable[Holdings]) -> dict[tuple[str, int], set[str]]:
-    """What each row of each domain serves, at any client and in any task."""
+def _uses(clients: dict[str, Holdings], target: str | None) -> dict[tuple[str, int], set[str]]:
+    """What each row of each domain serves, at any client and in any task. The target adapts without labels."""
     uses = defaultdict(set)
-    for client in clients:
-        for use, tasks in {"train": client.train, "score": client.scored, "calibrate": [client.calibration]}.items():
+    for name, client in clients.items():
+        training = "adapt" if name == target else "train"
+        for use, tasks in {training: client.train, "score": client.scored, "calibrate": [client.calibration]}.items():
             for domain, rows in (part for task in tasks for part in task.items()):
                 for row in rows.tolist():
                     uses[domain, row].add(use)

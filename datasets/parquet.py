@@ -1,15 +1,17 @@
-"""Reading Hugging Face's Parquet files: the columns image and label, and domain unless a folder gives it."""
+"""Reading Parquet files that hold their images, as Hugging Face's do."""
 
-import json
 import re
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError
-from fedshift.datasets.containers import Record, extract, extracted_items, from_extra
-from fedshift.datasets.items import Item, Listing, Split, split_named
+from fedshift.datasets.columns import choose_columns
+from fedshift.datasets.containers import Record, extract, extracted_images
+from fedshift.datasets.items import Item, Listing, Split, in_folder_order, split_named
+from fedshift.datasets.parquet_columns import image_columns, open_parquet, read_columns
+from fedshift.datasets.rows import Row, read_rows
 from fedshift.datasets.survey import Survey, Unpacking
 
 _SPLIT = re.compile(r"(?<![a-z])(train|test|extra|validation|valid|val|dev)(?![a-z])")
@@ -25,24 +27,44 @@ def list_parquet(survey: Survey, files: list[Path]) -> Listing:
             repositories.setdefault(folder, []).append(file)
     listing: Listing = {}
     for folder, group in repositories.items():
-        contents = cache(partial(_items, survey, group))
-        for domain in {domain for file in group for domain in _domains(file)}:
+        rows = _rows(survey, group)
+        for domain in dict.fromkeys(row.domain for row in rows):
             if (domain or folder.name) in listing:
                 raise UserError(f"There are Parquet files for the domain '{domain or folder.name}' in two folders.")
-            listing[domain or folder.name] = partial(_of, contents, domain)
+            listing[domain or folder.name] = partial(_items, survey, group, rows, domain)
     return listing
 
 
-def extract_parquet(files: list[Path]) -> Path:
-    return extract(files, _records)
+def extract_parquet(files: list[Path], reading: Reading) -> Path:
+    column = _image_column(files[0], reading)
+    return extract(files, partial(_records, column), part=f"-{column.encode().hex()}")
 
 
-def _items(survey: Survey, files: list[Path]) -> dict[str, list[Item]]:
-    return extracted_items(survey, extract_parquet(files), Unpacking("parquet", files))
+def _image_column(file: Path, reading: Reading) -> str:
+    if not (images := image_columns(file)):
+        columns = ", ".join(open_parquet(file).schema_arrow.names)
+        raise UserError(f"{file} has no column of images. Its columns are: {columns}.")
+    return choose_columns(images, reading).settled(file, ["path"])["path"].name
 
 
-def _of(contents: Any, domain: str) -> list[Item]:
-    return contents().get(domain, [])
+def _rows(survey: Survey, files: list[Path]) -> list[Row]:
+    _image_column(files[0], survey.reading)
+    columns = read_columns(files)
+    chosen = choose_columns(columns, survey.reading).settled(files[0])
+    survey.columns += [column.name for column in columns]
+    places = [f"{file}, row {row + 1}" for file in files for row in range(open_parquet(file).metadata.num_rows)]
+    return read_rows(survey, chosen, places)
+
+
+def _items(survey: Survey, files: list[Path], rows: list[Row], domain: str) -> list[Item]:
+    """A column of splits overrules the files' names."""
+    images = extracted_images(survey, extract_parquet(files, survey.reading), Unpacking("parquet", files))
+    items = [
+        Item(image.path, row.label, row.split or image.split, row.group)
+        for (_, image), row in zip(images, rows, strict=True)
+        if row.domain == domain
+    ]
+    return in_folder_order(items)
 
 
 def _split(file: Path) -> Split | None:
@@ -51,37 +73,8 @@ def _split(file: Path) -> Split | None:
     return split_named(found[1]) if found else "train"
 
 
-def _open(file: Path) -> Any:
-    try:
-        table = from_extra("pyarrow.parquet", file).ParquetFile(file)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {file}: {error}") from error
-    if "image" not in (columns := table.schema_arrow.names):
-        raise UserError(f"{file} has no column 'image'. Its columns are: {', '.join(columns)}.")
-    return table
-
-
-def _text(table: Any, column: str, values: list[Any]) -> list[str | None]:
-    """A column of class numbers has its names in the file's metadata. There, -1 stands for no label."""
-    described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    names = described.get("info", {}).get("features", {}).get(column, {}).get("names")
-    name_of = names.__getitem__ if names else str
-    return [None if value in (None, -1) else name_of(value) for value in values]
-
-
-def _domains(file: Path) -> list[str]:
-    table = _open(file)
-    if "domain" not in table.schema_arrow.names:
-        return [""]
-    return [name or "" for name in _text(table, "domain", table.read(["domain"])["domain"].unique().to_pylist())]
-
-
-def _records(file: Path) -> Iterator[Record]:
-    table = _open(file)
-    columns = [name for name in ("image", "domain", "label") if name in table.schema_arrow.names]
-    for batch in table.iter_batches(256, columns=columns):
-        values = batch.to_pydict()
-        domains, labels = (_text(table, name, values.get(name, [None] * len(batch))) for name in ("domain", "label"))
-        for image, domain, label in zip(values["image"], domains, labels, strict=True):
+def _records(column: str, file: Path) -> Iterator[Record]:
+    for batch in open_parquet(file).iter_batches(256, columns=[column]):
+        for image in batch[column].to_pylist():
             content = image["bytes"] if isinstance(image, dict) else image
-            yield Record(content or b"", domain or "", label, _split(file) or "train")
+            yield Record(content or b"", "", None, _split(file) or "train")

@@ -7,7 +7,7 @@ import numpy as np
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.training.seeds import generator
-from fedshift.datasets.corpus import Domain
+from fedshift.datasets.domain import Domain
 from fedshift.datasets.population import Split
 from fedshift.datasets.splits import deal_groups, hold_out
 
@@ -61,11 +61,11 @@ class Splitter:
             is_held = domain.lots(seed, purpose)[rows] < fraction
             return rows[~is_held], rows[is_held]
         rng = generator(seed, purpose, name)
-        if domain.groups is None or not len(rows):
+        if domain.together is None or not len(rows):
             return hold_out(rows, domain.strata, fraction, rng)
-        _require_groups(name, domain.groups[rows], 2)
+        _require_groups(name, domain.together[rows], 2)
         shares = np.array([1 - fraction, fraction])
-        kept, held = deal_groups(rows, domain.strata, domain.groups, shares, rng, self._placed[purpose])
+        kept, held = deal_groups(rows, domain.strata, domain.together, shares, rng, self._placed[purpose])
         return kept, held
 
     def _fold(self, name: str, domain: Domain, folds: int) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,8 @@ import numpy as np
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.roster import Member, Roster
-from fedshift.datasets.corpus import Corpus, Domain
+from fedshift.datasets.corpus import Corpus, is_by_image
+from fedshift.datasets.domain import Domain
 from fedshift.datasets.splits import MINIMUM_SHARD
 
 Rows = dict[str, np.ndarray]  # domain -> rows of it, oldest domain first
@@ -110,6 +111,7 @@ class Dealer(ABC):
             earlier=replace(corpus, domains=earlier, classes=self.settings.earlier_classes).fingerprint(),
             has_groups=any(domain.groups is not None for domain in corpus.domains.values()),
             ungrouped=tuple(name for name, domain in corpus.domains.items() if domain.groups is None),
+            by_image=tuple(name for name, domain in corpus.domains.items() if is_by_image(domain, self.settings)),
             notes=(*corpus.notes, *self.remarks(corpus)),
             account=corpus.account,
         )

@@ -37,7 +37,8 @@ class SimulatedData:
             raise UserError(listed(CHANGED_IMAGES, stored.differences(self.listing({}))))
 
     def listing(self, population: dict[str, Holdings]) -> StoredListing:
-        return StoredListing.of(self._read, self._kept, self.corpus, population.values(), self._settings)
+        settings = self._settings.model_copy(update={"target": self.corpus.target})
+        return StoredListing.of(self._read, self._kept, self.corpus, population, settings)
 
 
 def read_simulated(settings: Settings) -> Dataset:

@@ -1,7 +1,6 @@
 """The images of one real site: what it reports about them, and which of them it uses in each task."""
 
 import hashlib
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,15 +9,17 @@ import numpy as np
 from fedshift.common.config.reading import Reading
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
-from fedshift.common.names import agree
+from fedshift.common.names import agree, match_domain
 from fedshift.common.sites import DomainReport
 from fedshift.common.training.pixels import stored_side
-from fedshift.datasets.corpus import UNLABELLED, Corpus, decode_domains, with_ranks
+from fedshift.datasets.corpus import Corpus, decode_domains, is_by_image, with_copies, with_ranks
+from fedshift.datasets.domain import UNLABELLED
+from fedshift.datasets.grouping import require_whole_groups
 from fedshift.datasets.listing import StoredListing
-from fedshift.datasets.population import Holdings
+from fedshift.datasets.population import Holdings, Rows
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.sources import Dataset, read_dataset
-from fedshift.datasets.suspects import warn_of_masks
+from fedshift.datasets.suspects import refuse_masks, warn_of_odd_names
 
 
 class SiteData:
@@ -44,6 +45,7 @@ class SiteData:
         self.classes = agreement.classes
         side = stored_side(settings.image_size, settings.augment)
         domains, self.skipped = decode_domains(dataset, ids, settings, side)
+        domains = with_copies(domains, dataset, settings)
         self.domains = {name: replace(domain, salt=salt) for name, domain in domains.items()}
         self.paths = {domain: [item.path for item in items] for domain, items in dataset.domains.items()}
 
@@ -51,9 +53,15 @@ class SiteData:
         corpus = Corpus(self.domains, self.classes, None)
         return hashlib.sha256(ascii((list(self.domains), corpus.fingerprint())).encode()).hexdigest()[:32]
 
-    def listing(self, holdings: Iterable[Holdings] = ()) -> StoredListing:
+    def listing(self, settings: Settings, holdings: Holdings) -> StoredListing:
+        """`holdings` name the domains as the run does, and the listing as the site does."""
+
+        def renamed(rows: Rows) -> Rows:
+            return {match_domain(name, self.domains) or name: part for name, part in rows.items()}
+
+        own = Holdings([*map(renamed, holdings.train)], [*map(renamed, holdings.scored)], renamed(holdings.calibration))
         corpus = Corpus(self.domains, self.classes, None)
-        return StoredListing.of(self._read, self.dataset, corpus, holdings, self.settings)
+        return StoredListing.of(self._read, self.dataset, corpus, {self.name: own}, settings)
 
     def report(self) -> dict[str, DomainReport]:
         reports = {}
@@ -67,6 +75,7 @@ class SiteData:
                 calibration=len(split.calibration),
                 spared=len(np.intersect1d(split.train, split.calibration)),
                 has_groups=domain.groups is not None,
+                by_image=is_by_image(domain, self.settings),
                 cut=None if domain.test.any() else domain.fingerprint(),
             )
         return reports
@@ -85,6 +94,8 @@ def list_site(name: str, data: Path, picked: tuple[str, ...], reading: Reading) 
     """Data that names no domain is one, with the site's name."""
     dataset = read_dataset(data, reading, picked, name=name)
     dataset.require_every_class()
+    refuse_masks(dataset.domains, reading)
+    require_whole_groups(dataset.domains, reading)
     if data.is_file() and not any(Path(item.path).exists() for items in dataset.domains.values() for item in items):
         raise UserError(
             f"None of the images that {data} lists is there. A container sees only what is mounted: set FEDSHIFT_DATA "
@@ -97,7 +108,7 @@ def describe_site(dataset: Dataset) -> list[str]:
     """For the site's administrator: how the files were read, and every name from them that the server will get."""
     agreement = agree(dataset.labels)
     lines = [dataset.describe(agreement.classes), dataset.passed_over.describe()]
-    lines += [f"Warning: {note}" for note in (*agreement.notes, *dataset.notes, *warn_of_masks(dataset.domains))]
+    lines += [f"Warning: {note}" for note in (*agreement.notes, *dataset.notes, *warn_of_odd_names(dataset.domains))]
     lines.append("These names will be sent to the server, and no others:")
     for domain, labels in dataset.labels.items():
         classes = ", ".join(sorted({agreement.spellings[label] for label in labels}))

@@ -13,9 +13,11 @@ from fedshift.common.names import match_domain
 from fedshift.common.roster import Account
 from fedshift.common.text import counted, is_plain, shown, some
 from fedshift.datasets import formats
+from fedshift.datasets.columns import refuse_named_columns
 from fedshift.datasets.discovery import ONLY_DOMAIN, find_domains, stem
-from fedshift.datasets.grouping import count_groups, warn_of_groups, with_groups
+from fedshift.datasets.grouping import count_groups
 from fedshift.datasets.items import Item, Listing
+from fedshift.datasets.patients import with_groups
 from fedshift.datasets.survey import PassedOver, Survey, Unpacking
 
 
@@ -105,8 +107,12 @@ def read_dataset(
     chosen = _choose(data, found, wanted, optional)
     domains = {domain: _usable(survey, found[actual]()) for domain, actual in chosen.items()}
 
-    others = found.keys() - chosen.values()
+    if not survey.columns:
+        refuse_named_columns(survey.reading, survey.form)
     unplaced = formats.NO_PLACE if survey.form.endswith("folders") else formats.UNLISTED
+    domains = with_groups(survey, domains, data)
+
+    others = found.keys() - chosen.values()
     in_use = {item.path for items in domains.values() for item in items}.union(*survey.passed_over.values())
     survey.account(in_use, unplaced, others)
 
@@ -115,10 +121,8 @@ def read_dataset(
         lines = [f"The domain '{shown(empty[0])}' has no images. These are read: {read}", survey.passed_over.describe()]
         raise UserError("\n".join(lines).strip())
     domains = {domain: items for domain, items in domains.items() if items}
-    domains = with_groups(survey, domains)
-    notes = [*survey.notes, *warn_of_groups(domains)]
     dataset = Dataset(
-        data, survey.form, domains, survey.passed_over, survey.lost_classes, notes, survey.unpacked, survey.lists
+        data, survey.form, domains, survey.passed_over, survey.lost_classes, survey.notes, survey.unpacked, survey.lists
     )
     for domain, labels in dataset.labels.items():
         _require_plain_names([domain, *labels])

@@ -10,6 +10,7 @@ from fedshift.common.names import spelling_key
 from fedshift.datasets.formats import EXTENSIONS
 from fedshift.datasets.items import Item, Listing, Split, in_folder_order
 from fedshift.datasets.survey import Survey
+from fedshift.datasets.text_files import read_text
 
 # Not PACS's `_kfold` lists: their test part is the whole domain, and neither paper uses their folds.
 _NAME = re.compile(r"(?P<domain>.+)_train(?P<end>(_labels)?\.txt)")
@@ -31,7 +32,7 @@ def list_split_lists(survey: Survey, files: list[Path], folders: Locations, root
         key = spelling_key(domain)
         placed = place in roots or place.name in _LIST_FOLDERS or spelling_key(place.name) == key
         folder = partial(Path, place) if (place / f"{domain}_train").is_dir() else folders.get(key)
-        if placed and folder and test.is_file() and _is_list(train):
+        if placed and folder and test.is_file() and _is_list(survey, train):
             lists: dict[Split, Path] = {"train": train, "test": test}
             validation = place / f"{domain}_val{name['end']}"
             if validation.is_file() and not survey.is_ignored(validation.name):
@@ -40,9 +41,8 @@ def list_split_lists(survey: Survey, files: list[Path], folders: Locations, root
     return listing
 
 
-def _is_list(file: Path) -> bool:
-    with file.open(encoding="utf-8-sig", errors="replace") as text:
-        first = _LINE.fullmatch(text.readline(4096).strip())
+def _is_list(survey: Survey, file: Path) -> bool:
+    first = _LINE.fullmatch(read_text(Survey(survey.reading), file).partition("\n")[0].strip())
     return bool(first and first["path"].lower().endswith(EXTENSIONS))
 
 
@@ -58,7 +58,7 @@ def _read(survey: Survey, domain: str, lists: dict[Split, Path], locate: Callabl
         flat = f"{domain}_{word}"
         top = folder / flat if (folder / flat).is_dir() else folder
         rows = []
-        lines = enumerate(file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines(), 1)
+        lines = enumerate(read_text(survey, file).splitlines(), 1)
         for number, line in ((number, line.strip()) for number, line in lines if line.strip()):
             if not (fields := _LINE.fullmatch(line)):
                 raise UserError(f"{file}, line {number}: expected '<path> <label number>', not {line[:80]!r}.")

@@ -14,6 +14,8 @@ from fedshift.datasets import formats
 from fedshift.datasets.archives import unpacked
 from fedshift.datasets.items import Item
 
+_MANY = 2000  # A folder with more entries than this holds images, and is not searched for other files.
+
 
 class Entries(NamedTuple):
     """The sorted paths in one folder."""
@@ -57,6 +59,7 @@ class Survey:
         self.lost_classes: list[Path] = []  # folders of which nothing can be read
         self.class_folders: set[str] = set()
         self.rows: dict[str, list[Item]] = {}  # of a manifest, by domain
+        self.columns: list[str] = []  # of the tables that give the labels
         self.notes: list[str] = []
         self.form = ""  # how the files were taken, in a few words
         self._entries: dict[str, Entries] = {}
@@ -89,6 +92,14 @@ class Survey:
         if not images and folder not in self.lost_classes and any(map(self._may_be_a_sample, others)):
             self.lost_classes.append(folder)
         return images
+
+    def files_near(self, folder: Path, depth: int = 3) -> list[Path]:
+        """Files that are not images, in the top levels: tables, lists, archives and files of many images."""
+        found = self.entries(folder)
+        near = [Path(file) for file in found.others]
+        if depth and len(found.folders) <= 20 and len(found.images) + len(found.others) < _MANY:
+            near += [file for child in self.folders(folder) for file in self.files_near(child, depth - 1)]
+        return near
 
     def is_ignored(self, name: str) -> bool:
         return any(fnmatch(name, pattern) for pattern in self.reading.ignore)

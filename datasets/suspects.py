@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 
+from fedshift.common.config.reading import FileSettings
+from fedshift.common.errors import UserError
 from fedshift.common.text import counted, shown
 from fedshift.datasets.items import Item
 
@@ -40,18 +42,25 @@ def suspects_by_content(items: list[Item], images: np.ndarray) -> dict[str, str]
     return dict.fromkeys(blank, "it is blank") | dict.fromkeys(masks, "it has only two shades, like a mask")
 
 
-def warn_of_masks(domains: dict[str, list[Item]]) -> list[str]:
-    """What can be told without opening a file."""
-    warnings = []
-    if paths := [path for items in domains.values() for path in suspects_by_name(items)]:
-        warnings.append(
-            f"{counted(len(paths), 'image')} may be masks or other non-samples, such as {shown(paths[0])}. "
-            "If so, pass them over, as in --set 'ignore=*_mask*'."
-        )
+def refuse_masks(domains: dict[str, list[Item]], settings: FileSettings) -> None:
+    if "masks" not in settings.allow and (suspicion := suspect_masks(domains)):
+        raise UserError(f"{suspicion} If they are samples, use --set allow=masks.")
+
+
+def suspect_masks(domains: dict[str, list[Item]]) -> str:
+    """What can be told without opening a file. Empty if nothing is suspect."""
+    if not (paths := [path for items in domains.values() for path in suspects_by_name(items)]):
+        return ""
+    return (
+        f"{counted(len(paths), 'image')} may be masks or other non-samples, such as {shown(paths[0])}. "
+        "If so, pass them over, as in --set 'ignore=*_mask*'."
+    )
+
+
+def warn_of_odd_names(domains: dict[str, list[Item]]) -> list[str]:
     names = {name for domain, items in domains.items() for name in (domain, *{item.label for item in items})}
-    if telltale := sorted(name for name in names if name and _is_telltale(name)):
-        warnings.append(f"If '{telltale[0]}' holds no samples, pass it over with --set ignore={telltale[0]}.")
-    return warnings
+    telltale = sorted(name for name in names if name and _is_telltale(name))
+    return [f"If '{name}' holds no samples, pass it over with --set ignore={name}." for name in telltale[:1]]
 
 
 def _is_telltale(name: str | None) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedshift.client_app.evidence import features_of, labels_of
 from fedshift.client_app.loader import Loader
@@ -34,8 +35,9 @@ from fedshift.common.training.seeds import seeded
 from fedshift.common.version import VERSION
 from fedshift.common.wire import SUMMARY, WEIGHTS, all_finite
 from fedshift.datasets.cache import cached_pixels
-from fedshift.datasets.corpus import UNLABELLED, Corpus, Domain
+from fedshift.datasets.corpus import Corpus
 from fedshift.datasets.decode import name_unreadable
+from fedshift.datasets.domain import UNLABELLED, Domain
 from fedshift.datasets.survey import Survey
 from fedshift.predict import Predictor, find_images, remarks_on
 from fedshift.strategies import adapter_for, find_method
@@ -119,7 +121,7 @@ def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list
 def _train(predictor: Predictor, config: Config, images: Images) -> None:
     """No gradient reaches the classifier: it is all that remains of the sources' labels."""
     model, settings = predictor.model, config.settings
-    classifier = declared_axes(model, "class_axes")
+    classifier = _classifier_of(model, len(predictor.classes))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(parameter.requires_grad and name not in classifier)
     summary = {name: tensor.to(predictor.device) for name, tensor in (predictor.summary or {}).items()}
@@ -140,11 +142,26 @@ def _train(predictor: Predictor, config: Config, images: Images) -> None:
         raise RunError("Adaptation diverged, and nothing was written. Lower target-lr, or set clip-norm.")
 
 
+def _classifier_of(model: nn.Module, classes: int) -> set[str]:
+    """The names of its weights: those that it declares, or else those of the last layer with an output per class."""
+    if declared := declared_axes(model, "class_axes"):
+        return set(declared)
+    heads = [
+        item for item in model.named_modules() if isinstance(item[1], nn.Linear) and item[1].out_features == classes
+    ]
+    if not heads:
+        raise UserError(
+            "The model's classifier must stay fixed, but cannot be found. Name its weights in `class_axes`."
+        )
+    name, head = heads[-1]
+    return {key for key, _ in head.named_parameters(name)}
+
+
 def _save(folder: RunFolder, predictor: Predictor, config: Config, adapted: Adapted) -> None:
     """The folder keeps the run's own config, from which its network is built."""
     source = predictor.folder
     target = config.settings.domains[0]
-    for file in filter(Path.exists, (source.frozen, source.summary)):
+    for file in filter(Path.exists, (source.frozen, source.summary, source.trained)):
         shutil.copyfile(file, folder.path / file.name)
     header = ModelHeader(classes=predictor.classes, architecture=predictor.backbone.architecture)
     save_model(folder.model, predictor.model.state_dict(), header)

@@ -73,11 +73,14 @@ class Run:
 
     def evaluate(self, data: Data, split: str | None = None, **settings: Any) -> dict[str, Any]:
         """The scores on labelled images, as `fedshift evaluate --json` prints them."""
+        from fedshift.common.config.validation import validate
         from fedshift.common.scores.verdict import warnings_about
-        from fedshift.evaluate import evaluate
+        from fedshift.evaluate import EvaluationSettings, evaluate
 
-        files = _file_settings(settings)
-        evaluation, (_, *remarks) = evaluate(self.folder, _path_of(data), files, self._device, self._site, split)
+        given = validate(EvaluationSettings, settings)
+        evaluation, (_, *remarks) = evaluate(
+            self.folder, _path_of(data, settings), given, self._device, self._site, split
+        )
         _warn([*remarks, *warnings_about(evaluation)])
         return evaluation.as_json()
 
@@ -89,7 +92,7 @@ class Run:
         if not isinstance(data, str | PathLike):
             data = data if isinstance(data, Mapping) else {"new site": data}
             values.setdefault("target", ", ".join(map(str, data)))
-        adapted = adapt(self.folder, _path_of(data), _path_of(out), values, self._site)
+        adapted = adapt(self.folder, _path_of(data, settings), _path_of(out), values, self._site)
         _warn([*adapted.remarks, *adapted.evidence.warnings])
         return Run(out, self._device)
 
@@ -163,7 +166,7 @@ def _values(settings: dict[str, Any]) -> dict[str, Any]:
     if "data" in given and not isinstance(given["data"], str):
         if isinstance(given["data"], Mapping) and not given.keys() & {"init_from", "domains"}:
             given["domains"] = list(map(str, given["data"]))  # They arrive in the dict's order.
-        given["data"] = _path_of(given["data"])
+        given["data"] = _path_of(given["data"], given)
     if isinstance(given.get("init_from"), Run):
         given["init_from"] = given["init_from"].folder
     if not isinstance(given.get("method", ""), str | PathLike):
@@ -174,14 +177,15 @@ def _values(settings: dict[str, Any]) -> dict[str, Any]:
     return gather(None, plain, None, False).layers[-1]
 
 
-def _path_of(data: object) -> Path:
+def _path_of(data: object, settings: Mapping[str, Any] | None = None) -> Path:
     if isinstance(data, str | PathLike):
         return Path(data).expanduser().absolute()
     if not isinstance(data, Mapping):
         raise UserError(f"Give a path, or a dict of each site's images, and not a {type(data).__name__}.")
     from fedshift.datasets.objects import manifest_of
 
-    return manifest_of(data)
+    named = {key: value for key, value in (settings or {}).items() if key.endswith("_column") or key == "group_by"}
+    return manifest_of(data, _file_settings(named))
 
 
 def _one_by_one(given: Iterable[Any]) -> Iterator[Any]:

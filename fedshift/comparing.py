@@ -13,7 +13,7 @@ from fedshift.common.config.request import Request, read_run_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError
-from fedshift.common.files import write_json
+from fedshift.common.files import read_json, write_json
 from fedshift.common.machine import cores
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import RESULTS_FILE, Results, flaws, load_results
@@ -50,6 +50,7 @@ class Comparison:
     say: Callable[[str], None]
     _counts: dict[str, dict[str, Counts]] = field(default_factory=lambda: {arm: {} for arm in ARMS})
     _runs: list[Results] = field(default_factory=list)
+    _alone: dict[str, Results] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if clash := [key for key in _OURS if key in self.settings]:
@@ -71,12 +72,15 @@ class Comparison:
             raise UserError(f"{self.out} is neither empty nor an earlier comparison. Choose another --out.")
 
     def run(self, stop_after: int | None = None) -> dict[str, Any]:
-        """The file is written after every fold, with the folds so far."""
+        """The file is written after every fold, with the folds so far. It never loses a fold that it has."""
         self._refuse_other_files()
-        for fold in range(1, min(self.folds, stop_after or self.folds) + 1):
+        file = self.out / COMPARISON_FILE
+        done = read_json(file, COMPARISON)["folds_done"] if file.exists() else 0
+        for fold in range(1, min(self.folds, max(done, stop_after or self.folds)) + 1):
             self._fold(fold)
-            summary = self._summary(fold)
-            write_json(self.out / COMPARISON_FILE, COMPARISON, summary)
+            if fold >= min(done, self.folds):
+                summary = self._summary(fold)
+                write_json(file, COMPARISON, summary)
         return summary
 
     def _refuse_other_files(self) -> None:
@@ -105,6 +109,7 @@ class Comparison:
             self._arm("pooled", fold, {"pooled": True})
         for site in sites:
             self._arm("alone", fold, {"sites" if self._deployed else "domains": [site], "classes": classes}, site)
+            self._alone[site] = self._runs[-1]
             self._arm("unseen", fold, {"hold-out": site}, site)
 
     def _arm(
@@ -140,6 +145,10 @@ class Comparison:
                 file.with_suffix(".link").hardlink_to(first)
                 file.with_suffix(".link").replace(file)
 
+    def _sites_by_image(self) -> list[str]:
+        """A real site may hold several domains. A run that trains a site alone has only that site's."""
+        return sorted({site for site, run in self._alone.items() if run.evaluation and run.evaluation.by_image})
+
     def _summary(self, folds_done: int) -> dict[str, Any]:
         first = self._runs[0]
         counts = self._counts
@@ -150,6 +159,7 @@ class Comparison:
         scores = {arm: {site: scores_of(each, first.classes) for site, each in counts[arm].items()} for arm in ARMS}
         summary = COMPARISON.stamped({"method": first.method, "classes": first.classes})
         found: dict[str, Any] = summary | {"folds": self.folds, "folds_done": folds_done, "flaws": flaws(self._runs)}
+        found["by_image"] = self._sites_by_image()
         found |= {arm: {site: each.model_dump() for site, each in scores[arm].items()} for arm in ARMS}
         aucs = {arm: [each.auc for each in scores[arm].values() if each.auc is not None] for arm in ARMS}
         found["mean_auc"] = {arm: fmean(values) if values else None for arm, values in aucs.items()}

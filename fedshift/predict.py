@@ -34,7 +34,7 @@ from fedshift.datasets.decode import decode_each, name_unreadable
 from fedshift.datasets.items import Item
 from fedshift.datasets.manifest import listed_images
 from fedshift.datasets.survey import Survey
-from fedshift.datasets.suspects import warn_of_masks
+from fedshift.datasets.suspects import suspect_masks
 from fedshift.strategies import find_method
 
 _BATCH = 32
@@ -58,6 +58,7 @@ class Predictor:
             raise UserError(f"The run in {run} has not finished. Continue it with --resume.")
         config = config_of_run(folder.path, find_method)
         weights, header = load_model(folder.model)
+        self.config = config
         self.method = config.method
         self.settings = config.settings
         self.classes = header.classes
@@ -180,7 +181,7 @@ def _weights_of_site(folder: RunFolder, asked: str | None) -> Tensors:
 def remarks_on(survey: Survey, paths: Sequence[Path], unreadable: dict[str, str]) -> list[str]:
     """What the user should know of the files that `find_images` has found."""
     survey.passed_over[formats.UNREADABLE] += unreadable
-    remarks = [*survey.notes, *warn_of_masks({"": [Item(str(path), None) for path in paths]})]
+    remarks = [*survey.notes, *filter(None, [suspect_masks({"": [Item(str(path), None) for path in paths]})])]
     if unreadable:
         remarks.append(name_unreadable(unreadable))
     if passed_over := survey.passed_over.describe():

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ from fedshift.common.config.resolve import plan
 from fedshift.common.config.stored import refuse_changes
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.files import read_json, write_json
+from fedshift.common.method import Method
+from fedshift.common.method.server import is_closed_form
 from fedshift.common.record.results import RESULTS_FILE, flaws, load_results, read_results
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.storage.formats import SWEEP_CELL
@@ -39,6 +41,7 @@ from fedshift.strategies import find_method
 class Cell:
     name: str
     settings: dict[str, Any]
+    defaults: dict[str, Any] = field(default_factory=dict)  # the sweep's own, for a run that has not begun
 
     @property
     def keys(self) -> set[str]:
@@ -53,6 +56,7 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> list[Cell]:
     if not (isinstance(cases, list) and all(isinstance(case, dict) for case in cases)):
         raise UserError(f"In {path}, write each case under a heading [[cases]].")
     cells: dict[str, Cell] = {}
+    methods: dict[str, type[Method]] = {}
     for case in cases:
         tables = grid, case.pop("grid", {})
         if not all(isinstance(table, dict) for table in tables):
@@ -68,10 +72,18 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> list[Cell]:
             if cells.setdefault(cell.name, cell) != cell:
                 raise UserError(f"In {path}, two different runs would both be named {cell.name}.")
             try:
-                plan(Request([cell.settings]), find_method)
+                methods[cell.name] = plan(Request([cell.settings]), find_method).config.method
             except UserError as error:
                 raise UserError(f"In {path}, the run {cell.name}: {error}") from None
-    return list(cells.values())
+    return _in_one_precision(list(cells.values()), methods)
+
+
+def _in_one_precision(cells: list[Cell], methods: dict[str, type[Method]]) -> list[Cell]:
+    """Methods that are compared should round alike. So if one does not take mixed precision by default, none does."""
+    left_open = [methods[cell.name] for cell in cells if "precision" not in cell.settings]
+    if all(method.mixed_precision or is_closed_form(method.server) for method in left_open):
+        return cells
+    return [replace(cell, defaults={"precision": "fp32"}) for cell in cells]
 
 
 def _name(varied: dict[str, Any]) -> str:
@@ -150,7 +162,8 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
                     continue
                 note_keys(cell, out / cell.name)
                 running[cell.name] = idle.pop()
-                request = gather(None, cell.settings, out / cell.name, resume=state == "broken")
+                settings = cell.defaults | cell.settings if state == "new" else cell.settings
+                request = gather(None, settings, out / cell.name, resume=state == "broken")
                 running[cell.name].start(request, out / f"{cell.name}.log")
                 continue
             time.sleep(0.02)

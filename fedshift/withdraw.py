@@ -16,6 +16,7 @@ from fedshift.common.record.history import Event
 from fedshift.common.record.model_file import ModelHeader, load_model, save_model
 from fedshift.common.record.results import load_results, read_results, write_results
 from fedshift.common.record.tensor_files import load_groups, save_tensors
+from fedshift.common.record.trained_images import load_trained, save_trained
 from fedshift.common.text import some
 from fedshift.common.version import VERSION
 from fedshift.report.model_record import ModelRecord
@@ -127,6 +128,9 @@ class _Withdrawal:
             shutil.copyfile(source.contributions / part.file, folder.contributions / part.file)
         if source.frozen.exists():
             shutil.copyfile(source.frozen, folder.frozen)
+        if source.trained.exists():
+            trained = load_trained(source.trained)
+            save_trained(folder.trained, {name: trained[name] for name in trained.keys() - set(event.domains)})
         if source.enrolment.exists():
             enrolment = Enrolment.read(source.enrolment)
             enrolment.reports = {name: report for name, report in enrolment.reports.items() if name not in event.sites}

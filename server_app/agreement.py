@@ -50,6 +50,7 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
             notes.append(f"{name} has no images of: {some(lacking, 10)}")
     cuts = {domain: [parts[domain].cut for parts in held.values() if domain in parts] for domain in domains}
     ungrouped = {domain for parts in held.values() for domain, part in parts.items() if not part.has_groups}
+    by_image = {domain for parts in held.values() for domain, part in parts.items() if part.by_image}
     return Roster(
         class_tasks=_arrivals(casting, agreement, settings) if casting.has_tasks else (),
         held={name: tuple(parts) for name, parts in held.items()},
@@ -62,6 +63,7 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
         cut={domain: _digest(parts) for domain, parts in cuts.items() if any(parts)},
         has_groups=any(part.has_groups for parts in held.values() for part in parts.values()),
         ungrouped=tuple(sorted(ungrouped)),
+        by_image=tuple(sorted(by_image)),
         notes=(*agreement.notes, *notes),
         account=_account({name: reports[name] for name in held}),
     )

@@ -23,6 +23,7 @@ class Progress(BaseModel):
     method: str
     images: str  # a fingerprint of the data
     frozen: str  # a fingerprint of the backbone's frozen part
+    code: list[str] = []  # the hash of each state of outside code that has worked on this run
     cut: dict[str, str] = {}  # as in the roster, from when each domain was learnt
     earlier_rounds: int = 0  # of the runs that this one continues
     rounds: int = 0
@@ -30,6 +31,7 @@ class Progress(BaseModel):
     seconds: float = 0.0
     bytes_up: int = 0
     bytes_down: int = 0
+    scoring_bytes: int = 0
     dropped_replies: int = 0
     withheld: dict[str, int] = {}  # "<task>/<client>" -> images
     devices: dict[str, str] = {}
@@ -38,6 +40,10 @@ class Progress(BaseModel):
     contributions: list[Contribution] = []
     history: list[Event] = []  # of the runs that this one continues
     versions: list[str] = []  # of fedshift, that have worked on this run
+
+    def count_scoring(self, exchange: Exchange) -> None:
+        self.scoring_bytes += exchange.bytes_up + exchange.bytes_down
+        self.dropped_replies += len(exchange.dropped)
 
     def count(self, exchange: Exchange) -> None:
         self.bytes_up += exchange.bytes_up
@@ -74,6 +80,13 @@ def restore_checkpoint(path: Path, server: Server, fresh: Progress) -> Progress:
         raise UserError("The backbone's weights have changed since this run began, so it cannot resume.")
     if problem := mismatch(weights, server.weights):
         raise UserError(f"The checkpoint does not fit the network of {fresh.method}: {problem}.")
+    if progress.code[-1:] != fresh.code:
+        if progress.code and fresh.code != [server.settings.accept_code]:
+            raise UserError(
+                "The code of the method or the backbone has changed since this run began, so it cannot resume. "
+                f"Restore it, or go on all the same with --set accept-code={''.join(fresh.code)}"
+            )
+        progress.code = [*(progress.code or ["unknown"]), *fresh.code]
     server.weights, server.state = weights, state
     return progress
 

@@ -5,6 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from flwr.app import ConfigRecord, Message, MessageType, RecordDict
@@ -15,6 +16,7 @@ from fedshift.common.errors import RunError, UserError
 from fedshift.common.files import write_atomically
 from fedshift.common.flower.pooled_grid import PooledGrid
 from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.trained_images import Hashes, load_trained, save_trained
 from fedshift.common.roster import Roster
 from fedshift.common.wire import WEIGHTS, Tensors, pack
 from fedshift.server_app.exchange import Exchange, Fault, Pace, exchange, no_fault
@@ -37,8 +39,9 @@ class Federation(ABC):
         self.job = job
         self.observer = observer
         self.timeout = job.config.settings.round_timeout
+        self.code = job.config.code_hash()
         # What every message carries, so that a node needs no memory of earlier ones.
-        self.preamble = {"launch": uuid.uuid4().hex, "settings": json.dumps(job.config.as_table())}
+        self.preamble = {"launch": uuid.uuid4().hex, "settings": json.dumps(job.config.as_table()), "code": self.code}
 
     @abstractmethod
     def greet(self) -> Roster:
@@ -118,10 +121,14 @@ class Simulation(Federation):
         self.in_flight = max(_LEAST_IN_FLIGHT, 2 * len(self._nodes))
         self.roster = Roster.model_validate_json(answers[nodes[first]]["roster"])
         self._listing: bytes = answers[nodes[first]]["listing"]
+        self._trained: Hashes = json.loads(answers[nodes[first]]["trained"])
         return self.roster
 
     def begin(self, folder: RunFolder) -> None:
         write_atomically(folder.listing, self._listing)
+        earlier = self.job.config.settings.init_from
+        inherited = load_trained(RunFolder(Path(earlier)).trained) if earlier else {}
+        save_trained(folder.trained, inherited, load_trained(folder.trained), self._trained)
 
     def deliver(self, weights: Tensors, order: dict[str, Any], has_local_weights: bool) -> Exchange:
         """The run folder has the model already, unless the clients have weights of their own to add to it."""

@@ -15,6 +15,7 @@ from fedshift.common.record.scores import Evaluation
 from fedshift.common.scores.calibration import SCALES, Calibration, fit_temperature, fit_two_classes
 from fedshift.common.scores.counts import Counts, add_to
 from fedshift.common.scores.metrics import evaluation_of
+from fedshift.common.scores.positive import positive_class
 from fedshift.common.scores.records import from_record, template
 from fedshift.common.wire import CALIBRATE, WEIGHTS, WITHHELD, Tensors, addressed, mismatch, pack, unpack_all
 from fedshift.server_app.asking import Asker, Question
@@ -30,6 +31,10 @@ def check_threshold(settings: Settings, classes: tuple[str, ...]) -> None:
         raise UserError(f"A threshold for `sensitivity` needs two classes, but there are {len(classes)}.")
     if (asked := settings.positive_class) and not match_domain(asked, classes):
         raise UserError(f"positive-class={asked} is not among the classes. {suggest(asked, classes)}")
+    if settings.sensitivity and len(classes) == 2 and positive_class(settings, classes) is None:
+        raise UserError(
+            f"Which class is `sensitivity` for, {' or '.join(classes)}? Say so with --set positive-class=NAME."
+        )
 
 
 @dataclass
@@ -66,8 +71,8 @@ class Judge:
                 observer.warn("The model now has more than two classes, so it has no threshold for `sensitivity`.")
             return fit_temperature(totals.losses)
         sizes = counts.confusion.sum(1)
-        asked = match_domain(settings.positive_class or "", classes)
-        positive = classes.index(asked) if asked else int(sizes[1] <= sizes[0])
+        named = positive_class(settings, classes)
+        positive = int(sizes[1] <= sizes[0]) if named is None else named
         calibration = fit_two_classes(counts, positive, settings.sensitivity)
         observer.say(
             f"Calibrated on {counts.images:,} held-out images, {sizes[positive]:,} of them {classes[positive]}. "
@@ -86,7 +91,10 @@ class Judge:
         per_domain = {name: totals.per_domain[name] for name in roster.domains if name in totals.per_domain}
         per_site = dict(sorted(totals.per_site.items()))
         evaluation = evaluation_of(roster.classes, per_domain, per_site, totals.overall)
-        return evaluation.model_copy(update={"unscored_sites": totals.dropped}), per_site or per_domain
+        by_image = [name for name in roster.by_image if name in per_domain or not per_domain]
+        return evaluation.model_copy(
+            update={"unscored_sites": totals.dropped, "by_image": by_image}
+        ), per_site or per_domain
 
     def _collect(self, images: dict[str, int], stage: str, calibration: Calibration | None) -> Totals:
         asker = self.asker

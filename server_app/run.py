@@ -10,8 +10,10 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from fedshift.common.config.resolve import Job
+from fedshift.common.config.settings import is_pretrained
 from fedshift.common.errors import UserError
 from fedshift.common.method import Turn
+from fedshift.common.models.trial import try_backbone
 from fedshift.common.privacy.rules import as_results
 from fedshift.common.record.evidence import Evidence
 from fedshift.common.record.folder import RunFolder
@@ -77,6 +79,8 @@ class _Run:
         check_threshold(self.settings, self.roster.classes)
         self.schedule = SCHEDULES[self.config.scenario.name](self.settings, self.roster)
         setup, self.backbone, model = self.config.build(self.roster.classes)
+        if is_pretrained(self.settings.backbone):
+            try_backbone(self.backbone, self.settings)
         self.server = method.server(setup, model)
         self.local = self.config.local_weights(model)
         self.server.weights = {name: tensor for name, tensor in self.server.weights.items() if name not in self.local}
@@ -85,6 +89,7 @@ class _Run:
             method=method.name,
             images=self.roster.fingerprint,
             frozen=self.backbone.fingerprint if self.backbone.frozen else "",
+            code=[self.federation.code] if self.federation.code else [],
             cut=self.roster.cut,
         )
         self.calibration: Calibration | None = None
@@ -207,9 +212,12 @@ class _Run:
         results |= self.settings.model_dump(include={"dataset", "preset", "backbone", "seed", "domains"})
         results |= self.roster.model_dump(include={"classes"}) | scenario.figures(self.settings, progress.scores)
         results |= progress.model_dump(include={"rounds", "seconds", "bytes_up", "bytes_down", "dropped_replies"})
+        results["scoring_bytes"] = progress.scoring_bytes
         results |= {"withheld_images": sum(progress.withheld.values()), "devices": progress.devices}
         results |= {"unused_images": self.roster.account.lost, "warnings": self._warnings()}
         results["fingerprints"] = {"training": progress.images, "listing": self.roster.account.listing}
+        if progress.code:
+            results["fingerprints"]["code"] = "+".join(progress.code)
         results["privacy"] = as_results(self.settings, self.roster.ungrouped)
         results["evaluation"] = self.evaluation and self.evaluation.as_json()
         if self.calibration:

@@ -41,7 +41,7 @@ def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
     if masks_scores(schedule.settings, min(images)):
         return _masked_score(asker, schedule, Question(images, {"stage": ""}, write, no_fault, lambda so_far: needed))
     exchange = asker.ask(Question(images, {"stage": ""}, write, fault, lambda so_far: needed))
-    asker.progress.count(exchange)
+    asker.progress.count_scoring(exchange)
     if len(exchange.replies) < needed:
         raise RunError(f"Scoring after round {number} is incomplete.\n{exchange.explain()}")
     tally = Tally.from_metrics(server.aggregate_evaluate(number, list(exchange.replies.values())) or {})
@@ -77,7 +77,7 @@ def _masked_score(asker: Asker, schedule: Schedule, question: Question) -> Accur
     like = {SCORES: {"correct": torch.tensor(0)}}
     outcome = secure_sum(asker, question, like, threshold, asker.federation.attempts)
     exchange = outcome.exchange
-    asker.progress.count(exchange)
+    asker.progress.count_scoring(exchange)
     if outcome.sums is None:
         raise RunError(f"Scoring after round {asker.number} is incomplete.\n{exchange.explain()}")
     correct = int(outcome.sums[SCORES]["correct"])

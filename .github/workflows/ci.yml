@@ -23,9 +23,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Make room for PyTorch, and provide nginx
+      - name: Make room for PyTorch, and provide nginx and DCMTK
         run: |
           sudo rm -rf /usr/local/lib/android /usr/share/dotnet
           sudo apt-get update
-          sudo apt-get install --yes nginx-light
+          sudo apt-get install --yes nginx-light dcmtk
       - run: make ${{ matrix.target }}

@@ -38,8 +38,9 @@ _FEDDOMAINNET = {
     )
 }
 
+OWN_DATA = "folder"
 CATALOGUE = {
-    "folder": Entry(),
+    OWN_DATA: Entry(),
     "demo": Entry(
         domains=("plain", "slanted", "tinted", "grainy"),
         settings={

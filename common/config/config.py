@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from fedshift.common.config.options import MethodOptions
 from fedshift.common.config.request import WRITTEN_BY
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
-from fedshift.common.method import Method, Setup
+from fedshift.common.method import Method, Server, Setup
 from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.backbone import Backbone, build_backbone
 from fedshift.common.models.trunk import MissingPartError
+from fedshift.common.outside import file_of, load_file
 from fedshift.common.roster import Roster
 from fedshift.common.scenarios import Scenario, find_scenario
+from fedshift.common.source_hash import source_hash
 from fedshift.common.training.seeds import seeded
 from fedshift.common.version import VERSION
 
@@ -43,6 +46,14 @@ class Config:
         wanted = self.scenario.keys
         used = {key: value for key, value in common.items() if key in wanted and value != []}
         return {WRITTEN_BY: VERSION, **used, "options": own}
+
+    def code_hash(self) -> str:
+        """Of an outside method's and an outside backbone's source. Empty if both are built in."""
+        method = self.method
+        parts = (method, method.server, method.client, method.options)
+        classes = {each for part in parts for each in part.__mro__} - {*Server.__mro__, *MethodOptions.__mro__}
+        backbone = file_of(self.settings.backbone)
+        return source_hash(classes, [load_file(Path(backbone))] if backbone else [])
 
     def completed_by(self, roster: Roster) -> "Config":
         """Fill in what only the data can tell."""

@@ -64,6 +64,9 @@ class Execution(Group):
     allow_per_image: bool = setting(
         False, "Consent to a method that sends values describing single images.", Role.SITE, *_OPERATIONAL
     )
+    accept_code: str | None = setting(
+        None, "The hash of [edited code](../guides/runs.md#resuming) with which a run may go on.", *_OPERATIONAL
+    )
     keep_contributions: bool = setting(
         True, "A closed-form run keeps each site's sums, so that it can be [withdrawn](lifecycle.md).", *_OPERATIONAL
     )
@@ -143,7 +146,9 @@ class RareClasses(Group):
         gt=0,
         le=1,
     )
-    positive_class: str | None = setting(None, "The class that `sensitivity` is for; by default the rarer.")
+    positive_class: str | None = setting(
+        None, "The class that `sensitivity` is for. By default it is the disease, if the names tell."
+    )
     evidence: bool = setting(
         False,
         "Gather [evidence without labels](adapting.md#evidence-without-labels) at the end. True in adaptation.",

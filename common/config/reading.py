@@ -8,6 +8,7 @@ from pydantic import field_validator
 from fedshift.common.config.options import Group, Role, setting, split_names
 
 LEVELS = ("domain", "split", "class", "group", "any")
+GROUPING_RULES = ("auto", "folder", "none", "unknown")  # Any other value of `group-by` is a column or a DICOM tag.
 _OF_FILES = Role.SITE, Role.SAME_ROW  # If they matter, the data's fingerprints differ.
 
 
@@ -19,20 +20,25 @@ class FileSettings(Group):
     )
     ignore: tuple[str, ...] = setting((), "Names to [pass over](data.md#files-that-are-not-used).", *_OF_FILES)
     encoding: str | None = setting(None, "The encoding of a [manifest](data.md#a-manifest).", *_OF_FILES)
-    path_column: str | None = setting(None, "The manifest's column of paths.", *_OF_FILES)
-    label_column: str | None = setting(None, "The manifest's column of labels.", *_OF_FILES)
-    domain_column: str | None = setting(None, "The manifest's column of domains.", *_OF_FILES)
-    split_column: str | None = setting(None, "The manifest's column of splits.", *_OF_FILES)
+    path_column: str | None = setting(None, "The table's column of paths.", *_OF_FILES)
+    label_column: str | None = setting(None, "The table's column of labels.", *_OF_FILES)
+    domain_column: str | None = setting(None, "The table's column of domains.", *_OF_FILES)
+    split_column: str | None = setting(None, "The table's column of splits.", *_OF_FILES)
     group_by: str = setting(
         "auto",
-        "What keeps a patient's images [together](study.md#groups): a manifest's column, `folder` or `none`.",
+        "What [names the patients](study.md#groups): a column, a DICOM tag, `folder`, `none` or `unknown`.",
         Role.KEPT,
         *_OF_FILES,
         min_length=1,
     )
+    allow: tuple[Literal["masks", "odd-labels", "parted-groups", "missing-groups"], ...] = setting(
+        (),
+        "What to [accept in the data](data.md#what-stops-a-run), although it usually spoils the figures.",
+        *_OF_FILES,
+    )
     skip_unreadable: bool = setting(False, "Leave out unreadable images, instead of stopping.", *_OF_FILES)
 
-    _split_patterns = field_validator("ignore", mode="before")(split_names)
+    _split_patterns = field_validator("ignore", "allow", mode="before")(split_names)
 
     @field_validator("layout")
     @classmethod
@@ -58,11 +64,20 @@ class Reading(FileSettings):
 
     classes: tuple[str, ...] = setting((), "Use only these classes, in this label order.")
     split_lists: bool = setting(True, "Follow the [split lists](data.md#the-catalogue) that lie with the images.")
+    join_copies: bool = setting(
+        True, "Keep [copies of an image](study.md#copies) on one side of every split.", Role.KEPT, Role.SAME_ROW
+    )
     fit: Literal["stretch", "pad", "crop"] = setting(
         "stretch", "How an [image](data.md#images) becomes a square: `stretch`, `pad` or `crop`.", Role.KEPT
     )
     pixel_rule: int = setting(
-        2, "The version of the rule for reading pixels.", Role.INTERNAL, Role.KEPT, Role.SAME_ROW, ge=1, le=2
+        3,
+        "The version of the [rule for 16-bit files](data.md#images).",
+        Role.INTERNAL,
+        Role.KEPT,
+        Role.SAME_ROW,
+        ge=1,
+        le=3,
     )
 
     _split_classes = field_validator("classes", mode="before")(split_names)

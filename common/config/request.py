@@ -78,7 +78,9 @@ def _as_begun(out: Path) -> list[dict[str, Any]]:
 
 def read_config(path: Path) -> dict[str, Any]:
     """A file of settings that the user names."""
-    return normalise(read_toml(path, formats.CONFIG), path.parent)
+    if not (values := read_toml(path, formats.CONFIG)):
+        raise UserError(f"{path} has no settings in it.")
+    return normalise(values, path.parent)
 
 
 def read_run_config(folder: Path) -> dict[str, Any]:

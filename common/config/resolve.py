@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from fedshift.common.config.catalogue import OWN_DATA
 from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config, FindMethod
 from fedshift.common.config.continuation import continuing
@@ -49,9 +50,11 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
     method = find_method(request.get("method"))
     scenario = choose_scenario(method, request)
     deployed = request.get("engine") == "deployment"
-    dataset = request.get("dataset") or ("folder" if request.get("data") or deployed else "demo")
+    dataset = request.get("dataset") or (OWN_DATA if request.get("data") or deployed else "demo")
     preset = request.get("preset") or "cpu"
     common = scenario.defaults(preset, dataset, request.get)
+    if dataset != OWN_DATA:
+        common["join-copies"] = False  # A benchmark is split as its papers split it.
     if method.mixed_precision:
         common.setdefault("precision", "auto")
     if deployed:

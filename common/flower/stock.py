@@ -25,13 +25,37 @@ class _Nodes:
         return range(2, 2 + self._count)
 
 
+def _inner(strategy: Strategy) -> Strategy:
+    """Flower's privacy wrappers hold another strategy."""
+    return getattr(strategy, "strategy", strategy)
+
+
+def _grid_for(strategy: Strategy, clients: int) -> Any:
+    wanted = (getattr(_inner(strategy), name, 0) for name in ("min_available_nodes", "min_train_nodes"))
+    return _Nodes(max(clients, *wanted))
+
+
+def instructions_of(strategy: Strategy) -> list[str]:
+    """The names of all that it would send its clients, besides the unchanged model and the round's number."""
+    model = _arrays({"weight": torch.arange(3.0)})
+    original = [array.data for array in model.values()]
+    with _quiet():
+        messages = list(strategy.configure_train(1, model, ConfigRecord(), _grid_for(strategy, 2)))
+    found: set[str] = set()
+    for content in (message.content for message in messages):
+        found.update(key for record in content.config_records.values() for key in record)
+        for name, record in content.array_records.items():
+            if [array.data for array in record.values()] != original:
+                found.add(name)
+    return sorted(found - {"server-round"})
+
+
 def aggregate_with(
     strategy: Strategy, number: int, current: Tensors, models: list[Tensors], examples: list[int]
 ) -> Tensors:
     """What the strategy makes of the clients' models in round `number`."""
-    inner = getattr(strategy, "strategy", strategy)  # Flower's privacy wrappers hold another strategy.
-    wanted = (getattr(inner, name, 0) for name in ("min_available_nodes", "min_train_nodes"))
-    grid: Any = _Nodes(max(len(models), *wanted))
+    inner = _inner(strategy)
+    grid = _grid_for(strategy, len(models))
     with _quiet():
         list(strategy.configure_train(number, _arrays(current), ConfigRecord(), grid))
         replies = []

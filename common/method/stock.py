@@ -5,8 +5,11 @@ from typing import ClassVar
 
 import torch
 from flwr.serverapp.strategy import Bulyan, FedMedian, FedTrimmedAvg, MultiKrum, Strategy
+from torch import nn
 
-from fedshift.common.flower.stock import aggregate_with, memory_of, restore_memory
+from fedshift.common.errors import UserError
+from fedshift.common.flower.stock import aggregate_with, instructions_of, memory_of, restore_memory
+from fedshift.common.method.context import Setup
 from fedshift.common.method.server import Server
 from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Stage
 from fedshift.common.method.weights import average
@@ -21,6 +24,16 @@ class StockServer(Server):
 
     declared_stages = (Stage("train", "sampled", returns=OWN_WEIGHTS),)
     make: ClassVar[Callable[[], Strategy]]
+
+    def __init__(self, setup: Setup, model: nn.Module) -> None:
+        super().__init__(setup, model)
+        strategy = type(self).make()
+        if instructions := instructions_of(strategy):
+            raise UserError(
+                f"Flower's {type(strategy).__name__} sends its clients '{instructions[0]}', and does its job only if "
+                "they act on that. flower_server only aggregates. Write the clients' part as a method's client half, "
+                "as the guide to writing a method does for a proximal term."
+            )
 
     def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
         """An optimiser starts afresh, since the network may have grown."""
@@ -54,7 +67,7 @@ def _median(models: list[Tensors]) -> Tensors:
 def flower_server(make: Callable[[], Strategy]) -> type[Server]:
     """A server half that aggregates as the strategy does, as in `flower_server(lambda: FedAdam(eta=0.01))`.
 
-    fedshift still chooses the clients, and they do not see what the strategy adds to its config record.
+    fedshift still chooses the clients. A strategy that sends them instructions is refused, as they would not follow.
     """
     if not callable(make):
         raise TypeError("flower_server takes a function that makes the strategy, as in lambda: FedAdam(eta=0.01)")

@@ -23,6 +23,7 @@ from fedshift.common.training.pixels import normalise
 
 # Parts of a checkpoint that served its pretraining task.
 _UNUSED = ("head.", "head_dist.", "fc.", "classifier.", "pooler.", "mask_token")
+_LUMINANCE = (0.299, 0.587, 0.114)
 _TABLES = ("relative_position_index", "relative_coords_table", "attn_mask", "attention_bias_idxs")
 
 
@@ -107,8 +108,20 @@ def _timm_network(architecture: Architecture, weights: dict[str, Tensor] | None,
             num_prefix_tokens=0 if network.no_embed_class else network.num_prefix_tokens,
             antialias=False,
         )
-    _load(network, weights, name)
+    _load(network, _for_colours(network, weights, architecture, name), name)
     return network
+
+
+def _for_colours(network: Any, weights: dict[str, Tensor], architecture: Architecture, name: str) -> dict[str, Tensor]:
+    """A first layer for grey images becomes one that takes the luminance of colours. On grey images it is the same."""
+    layers = [key for key, layer in network.named_modules() if isinstance(layer, nn.Conv2d) and layer.in_channels == 3]
+    grey = {key: weights[key] for key in (f"{layer}.weight" for layer in layers) if key in weights}
+    grey = {key: kernel for key, kernel in grey.items() if kernel.shape[1] == 1}
+    if not grey:
+        return weights
+    if len(set(architecture.mean)) > 1 or len(set(architecture.std)) > 1:
+        raise UserError(f"'{name}' takes grey images, so its pretrained_cfg must state one mean and one std.")
+    return weights | {key: kernel * torch.tensor(_LUMINANCE)[:, None, None] for key, kernel in grey.items()}
 
 
 def _load(network: Any, weights: dict[str, Tensor], name: str) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,9 +88,9 @@ def read(backbone: str) -> tuple[Architecture, dict[str, Tensor]]:
         if "architecture" in config:
             return _timm_architecture(config), weights
         if config.get("model_type") in MODEL_TYPES:
-            path = folder / "preprocessor_config.json"
-            preprocessor = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
-            return architecture_of(config, preprocessor), with_timm_names(weights)
+            return architecture_of(config, _preprocessor(folder)), with_timm_names(weights)
+    except UserError as error:
+        raise UserError(f"The backbone '{backbone}' cannot be used: {error}.") from None
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise UserError(f"Cannot read the backbone '{backbone}' in {folder}: {error!r}") from error
     raise UserError(
@@ -98,13 +99,30 @@ def read(backbone: str) -> tuple[Architecture, dict[str, Tensor]]:
     )
 
 
+def _preprocessor(folder: Path) -> dict[str, Any]:
+    if not (path := folder / "preprocessor_config.json").is_file():
+        raise UserError(f"{path} is missing, and only that says how its images are normalised. Copy it from the model")
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
 def _timm_architecture(config: dict[str, Any]) -> Architecture:
+    """A network for grey images becomes one for colours. What the file leaves out is as timm has it for that name."""
+    import timm
+
     name = config["architecture"]
-    arguments = config.get("model_args", {})
-    stated = config.get("pretrained_cfg", {})
+    arguments = {key: value for key, value in config.get("model_args", {}).items() if (key, value) != ("in_chans", 1)}
+    stated = config.get("pretrained_cfg", config)  # Older files have its keys at the top.
     if stated.get("fixed_input_size") and not is_resizable(name):
         arguments = arguments | {"img_size": stated["input_size"][-1]}
-    return Architecture(name=name, arguments=arguments, **{key: stated[key] for key in stated.keys() & {"mean", "std"}})
+    usual = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    mean, std = (stated.get(key, getattr(usual, key)) for key in ("mean", "std"))
+    if arguments.get("in_chans", 3) != 3 or not {len(mean), len(std)} <= {1, 3}:
+        raise UserError("it takes images with other channels than grey or RGB")
+    return Architecture(name=name, arguments=arguments, mean=_for_rgb(mean), std=_for_rgb(std))
+
+
+def _for_rgb(values: Sequence[float]) -> tuple[float, ...]:
+    return tuple(values) * (3 // len(values))
 
 
 def _bundled(backbone: str) -> Path | None:
@@ -159,6 +177,7 @@ def _download(hub_id: str) -> Path:
         reason = f"it has no {missing[0]}"
     raise UserError(
         f"Cannot get the backbone '{hub_id}' from the model hub: {reason}\n"
-        "Put its config.json and model.safetensors in a folder, and use --set backbone=FOLDER. "
+        "Put its config.json, model.safetensors and any preprocessor_config.json in a folder, "
+        "and use --set backbone=FOLDER. "
         "In a deployment, `fedshift deploy backbone` puts them into every bundle."
     )

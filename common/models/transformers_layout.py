@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedshift.common.errors import UserError
 from fedshift.common.models.architecture import Architecture
 
 _TIMM_NETWORKS = {
@@ -22,7 +24,20 @@ _SIGLIP_BASE = {
     "num_hidden_layers": 12,
     "num_attention_heads": 12,
     "layer_norm_eps": 1e-6,
+    "hidden_act": "gelu_pytorch_tanh",
 }
+# From transformers' names to timm's. None is timm's default.
+_ACTIVATIONS = {
+    "gelu": None,
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+# Of a preprocessor's steps, these follow the file or the settings `image-size`, `fit` and `augment`.
+_KNOWN_STEPS = {"do_normalize", "do_rescale", "do_resize", "do_center_crop", "do_convert_rgb"}
 _RENAMES = [
     (r"^(vit|dinov2|vision_model)\.", ""),
     (r"^embeddings\.position_embedding(s|\.weight)", "pos_embed"),
@@ -58,11 +73,29 @@ def architecture_of(config: dict[str, Any], preprocessor: dict[str, Any]) -> Arc
         "num_heads": config["num_attention_heads"],
         "mlp_ratio": config["mlp_ratio"] if kind == "dinov2" else config["intermediate_size"] / config["hidden_size"],
     }
-    if kind == "siglip":
-        arguments["act_layer"] = "gelu_tanh"
-    statistics: dict[str, Any] = {} if kind == "dinov2" else {"mean": (0.5,) * 3, "std": (0.5,) * 3}
-    statistics |= {key: preprocessor[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in preprocessor}
-    return Architecture(name=_TIMM_NETWORKS[kind], arguments=arguments, norm_eps=config["layer_norm_eps"], **statistics)
+    if (activation := config.get("hidden_act", "gelu")) not in _ACTIVATIONS:
+        raise UserError(f"its hidden_act is {activation!a}, and only these are known: {', '.join(_ACTIVATIONS)}")
+    if _ACTIVATIONS[activation]:
+        arguments["act_layer"] = _ACTIVATIONS[activation]
+    mean, std = _statistics(preprocessor)
+    return Architecture(
+        name=_TIMM_NETWORKS[kind], arguments=arguments, norm_eps=config["layer_norm_eps"], mean=mean, std=std
+    )
+
+
+def _statistics(preprocessor: dict[str, Any]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and the standard deviation that give the preprocessor's values from pixels between 0 and 1."""
+    steps = {key for key, value in preprocessor.items() if key.startswith("do_") and value}
+    if unknown := sorted(steps - _KNOWN_STEPS) + ["rescale_offset"] * bool(preprocessor.get("rescale_offset")):
+        raise UserError(f"its preprocessor_config.json asks for {unknown[0]!a}, which fedshift does not do")
+    mean, std = 0.0, 1.0
+    if preprocessor.get("do_normalize", True):
+        if not preprocessor.keys() >= {"image_mean", "image_std"}:
+            raise UserError("its preprocessor_config.json must state image_mean and image_std")
+        mean, std = preprocessor["image_mean"], preprocessor["image_std"]
+    factor = preprocessor.get("rescale_factor", 1 / 255) if preprocessor.get("do_rescale", True) else 1
+    scale = round(255 * factor, 6)
+    return tuple(np.broadcast_to(mean, 3) / scale), tuple(np.broadcast_to(std, 3) / scale)
 
 
 def with_timm_names(weights: dict[str, Tensor]) -> dict[str, Tensor]:

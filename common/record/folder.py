@@ -22,6 +22,7 @@ class RunFolder:
         self.config = path / CONFIG_FILE
         self.metrics = path / "metrics.jsonl"
         self.listing = path / "listing.jsonl"
+        self.trained = path / "trained.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
         self.model = path / "model.safetensors"
         self.frozen = path / "frozen.safetensors"

@@ -115,6 +115,9 @@ def mark_ended(folder: Path, status: str, reason: str) -> None:
         write_results(folder, results | {"status": status, "reason": reason})
 
 
+BY_IMAGE = "scores by image"
+
+
 def flaws(runs: Sequence[Results]) -> list[str]:
     """What nobody should read these runs' figures without. Each count is that of the worst run."""
     found = []
@@ -124,4 +127,6 @@ def flaws(runs: Sequence[Results]) -> list[str]:
         found.append(f"{counted(count, 'image')} withheld")
     if count := max(run.unused_images for run in runs):
         found.append(f"{counted(count, 'image file')} not used")
+    if any(run.evaluation and run.evaluation.by_image for run in runs):
+        found.append(BY_IMAGE)
     return found

@@ -25,6 +25,7 @@ class Evaluation(BaseModel):
     per_domain: dict[str, Scores]
     per_site: dict[str, Scores] = {}  # of a deployed run
     unscored_sites: dict[str, str] = {}
+    by_image: list[str] = []  # the domains whose patients are not known
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)

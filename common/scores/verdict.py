@@ -1,5 +1,7 @@
 """A table of scores for people, and warnings about a model that should not be used. Nothing here imports torch."""
 
+from collections.abc import Collection
+
 from fedshift.common.record.scores import Evaluation, Interval, Scores
 from fedshift.common.text import some
 
@@ -39,8 +41,15 @@ def scores_table(evaluation: Evaluation) -> list[list[str]]:
     return lines
 
 
+def unknown_patients(domains: Collection[str]) -> str:
+    return (
+        f"No patients are known in {some(domains)}, so these figures are by image. They are too good if a patient has "
+        "several images. Name the patients with `group-by`, or set group-by=none if each image is of another patient."
+    )
+
+
 def warnings_about(evaluation: Evaluation) -> list[str]:
-    warnings = []
+    warnings = [unknown_patients(evaluation.by_image)] if evaluation.by_image else []
     for name, scores in _rows(evaluation):
         where = "Overall" if scores is evaluation.overall else f"At {name}"
         sizes = dict(zip(scores.sensitivity, map(sum, scores.confusion), strict=True))

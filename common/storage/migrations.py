@@ -67,6 +67,13 @@ _FILES_UNREAD_BY_0_1 = [
     *("*_val.txt", "*_val_labels.txt", "val*.parquet", "dev*.parquet"),
 ]
 _MANIFEST_ENDINGS_OF_0_1 = (".csv", ".tsv", ".txt")
+_MANIFEST_ENDINGS_OF_0_2 = (*_MANIFEST_ENDINGS_OF_0_1, ".xlsx", ".xlsm")
+
+# Both parted copies, and only warned of what `allow` names.
+_READING_BEFORE_0_3: Values = {
+    "join-copies": False,
+    "allow": ["masks", "odd-labels", "parted-groups", "missing-groups"],
+}
 
 
 def unchanged(values: Values, path: Path) -> Values:
@@ -86,9 +93,17 @@ def run_config_2(values: Values, path: Path) -> Values:
     """Version 2 states every setting."""
     scenario = values.get("scenario", "adaptation" if "target-lr" in values else "incremental")
     implied = _SETTINGS_BEFORE_0_2 | _SCENARIO_SETTINGS_BEFORE_0_2.get(scenario, {})
+    implied |= _READING_BEFORE_0_3
     implied |= {"written-by": _UNSTATED_WRITER, "scenario": scenario, "allow-crashes": "quorum" in values}
     options = _OPTIONS_BEFORE_0_2.get(values.get("method", ""), {}) | values.get("options", {})
-    return _without_reading(implied | values | {"options": options})
+    return _without_reading(_without_new_groups(implied | values | {"options": options}))
+
+
+def _without_new_groups(values: Values) -> Values:
+    """In folders, 0.2 found groups only where the user had said so. Today's `auto` looks for them."""
+    is_a_folder = values.get("data") and not str(values["data"]).lower().endswith(_MANIFEST_ENDINGS_OF_0_2)
+    found_none = is_a_folder and values["group-by"] == "auto" and "group" not in values.get("layout", "")
+    return values | {"group-by": "unknown"} if found_none else values
 
 
 def _without_reading(values: Values) -> Values:

@@ -6,7 +6,8 @@ import numpy as np
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import match_domain
-from fedshift.datasets.corpus import UNLABELLED, Corpus, Domain
+from fedshift.datasets.corpus import Corpus
+from fedshift.datasets.domain import UNLABELLED, Domain
 from fedshift.datasets.partition import Splitter
 from fedshift.datasets.population import Dealer, Holdings, Split, one_task, require_enough
 

@@ -6,7 +6,8 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import match_domain
 from fedshift.common.scenarios.cross_silo import is_held_out
-from fedshift.datasets.corpus import Corpus, Domain
+from fedshift.datasets.corpus import Corpus
+from fedshift.datasets.domain import Domain
 from fedshift.datasets.partition import Splitter
 from fedshift.datasets.population import Dealer, Holdings, Rows, Split, one_task, require_enough
 

@@ -9,7 +9,8 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.names import match_domain
 from fedshift.common.sites import retained, trained_on
 from fedshift.common.training.seeds import generator
-from fedshift.datasets.corpus import Corpus, Domain
+from fedshift.datasets.corpus import Corpus
+from fedshift.datasets.domain import Domain
 from fedshift.datasets.partition import Splitter
 from fedshift.datasets.population import Dealer, Holdings, Rows, Split, TooManyClientsError, require_enough, rows_for
 from fedshift.datasets.splits import MINIMUM_SHARD, apportion, deal_groups, shard
@@ -92,9 +93,9 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
 
 
 def _even_parts(rows: np.ndarray, domain: Domain, count: int, rng: np.random.Generator) -> list[np.ndarray]:
-    if domain.groups is None:
+    if domain.together is None:
         return np.array_split(rows, count)
-    return deal_groups(rows, domain.strata, domain.groups, np.ones(count), rng, least=0)
+    return deal_groups(rows, domain.strata, domain.together, np.ones(count), rng, least=0)
 
 
 def _cut_by_lot(lots: np.ndarray, split: Split, shares: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -108,17 +109,17 @@ def _cut(
     name: str, domain: Domain, split: Split, shares: np.ndarray, rng: np.random.Generator
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Each receiver's training rows, and the rows that it scores."""
-    if domain.groups is None:
+    if domain.together is None:
         shards = shard(split.train, domain.strata, shares, rng)
         return shards, np.split(rng.permutation(split.scored), apportion(len(split.scored), shares).cumsum()[:-1])
-    shards = deal_groups(split.train, domain.strata, domain.groups, shares, rng, least=MINIMUM_SHARD)
+    shards = deal_groups(split.train, domain.strata, domain.together, shares, rng, least=MINIMUM_SHARD)
     if min(map(len, shards)) < MINIMUM_SHARD:
-        groups = len(np.unique(domain.groups[split.train]))
+        groups = len(np.unique(domain.together[split.train]))
         raise TooManyClientsError(
             f"The {groups} training groups of '{name}' cannot go to {len(shares)} clients, since a group stays whole. "
             f"Use --scenario cross-silo, or --set clients={max(1, groups // 2)} --set new-clients=0 --set transition=1"
         )
-    return shards, deal_groups(split.scored, domain.strata, domain.groups, shares, rng, least=0)
+    return shards, deal_groups(split.scored, domain.strata, domain.together, shares, rng, least=0)
 
 
 def _require_images_for(receivers: int, name: str, splits: dict[str, Split], settings: Settings) -> None:

@@ -77,18 +77,21 @@ def evaluate(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
     data: Annotated[Path, text("PATH", "Labelled images, in any form that `run` takes.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    split: Annotated[str | None, text("train|validation|test", "Score only this split; by default all images.")] = None,
+    split: Annotated[str | None, text("train|validation|test", "Score only this split of the data.")] = None,
     site: options.Site = None,
     device: options.Device = "auto",
     assignments: options.FileAssignments = None,
 ) -> None:
-    """Score a run's final model on labelled images."""
+    """Score a run's final model on labelled images that it was not trained on."""
+    from fedshift.common.config.request import parse_assignments
+    from fedshift.common.config.validation import validate
     from fedshift.common.scores.verdict import warnings_about
-    from fedshift.evaluate import evaluate
+    from fedshift.evaluate import EvaluationSettings, evaluate
     from fedshift.terminal import plain_console, print_scores
 
     options.prepare_device(device)
-    evaluation, remarks = evaluate(run, data.absolute(), options.file_settings(assignments), device, site, split)
+    settings = validate(EvaluationSettings, parse_assignments(assignments or []))
+    evaluation, remarks = evaluate(run, data.absolute(), settings, device, site, split)
     print(shown_lines("\n".join(remarks)), file=sys.stderr)
     if not as_json:
         print_scores(plain_console(), evaluation)

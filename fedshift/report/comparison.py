@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from fedshift.common.record.results import BY_IMAGE
 from fedshift.common.record.scores import Evaluation, Scores
-from fedshift.common.scores.verdict import warnings_about, with_interval
+from fedshift.common.scores.verdict import unknown_patients, warnings_about, with_interval
 
 FIGURES = {"auc": ("AUC", 3), "balanced_accuracy": ("balanced accuracy (%)", 1)}
 ARMS = ("alone", "federated", "pooled", "unseen")
@@ -16,7 +17,7 @@ CAPTION = (
 def comparison_table(comparison: dict[str, Any], figure: str) -> list[list[str]]:
     title, digits = FIGURES[figure]
     arms = [arm for arm in ARMS if comparison[arm]]
-    lines = [[title, "images", *arms, "federated − alone"]]
+    lines = [[f"{title}, by image" if comparison.get("by_image") else title, "images", *arms, "federated − alone"]]
     for site, federated in comparison["federated"].items():
         scores = [comparison[arm][site] for arm in arms]
         cells = [with_interval(each[figure], each["intervals"][figure], digits) for each in scores]
@@ -37,7 +38,10 @@ def _gap(gap: dict[str, Any] | None, digits: int) -> str:
 def findings(comparison: dict[str, Any]) -> list[str]:
     """Where federating helps by AUC, where it harms, and what is wrong with the federated model."""
     verdicts: dict[str, list[str]] = {}
+    by_image = comparison.get("by_image", [])
     for site, gaps in comparison["differences"]["federated - alone"].items():
+        if site in by_image:
+            continue
         low, high = (gaps["auc"] or {}).get("interval") or (0, 0)
         if low > 0:
             verdict = "is better than"
@@ -49,7 +53,11 @@ def findings(comparison: dict[str, Any]) -> list[str]:
     lines = [
         f"By AUC, federating {verdict} training alone at {', '.join(sites)}." for verdict, sites in verdicts.items()
     ]
+    if by_image:
+        lines.append(f"No verdict is drawn at {', '.join(by_image)}. {unknown_patients(by_image)}")
     for site, scores in comparison["federated"].items():
         alone = Evaluation(overall=Scores(**scores), per_domain={site: Scores(**scores)})
         lines += [f"Warning, federated: {warning}" for warning in warnings_about(alone)]
-    return lines + [f"Warning: a run behind these figures has {flaw}." for flaw in comparison["flaws"]]
+    return lines + [
+        f"Warning: a run behind these figures has {flaw}." for flaw in comparison["flaws"] if flaw != BY_IMAGE
+    ]

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -46,15 +45,16 @@ class Record:
             del values["mirror"]
         if self.config.get("engine") == "deployment":
             values["deployed on"] = sorted(self.results.devices)
-        if ":" in self.config["method"]:
-            values["code"] = self.config["method"]
+        reference = self.config["method"] if ":" in self.config["method"] else ""
+        if code := f"{reference} {self.results.fingerprints.get('code', '')}".strip():
+            values["code"] = code
         values["backbone"] = values["backbone"].removeprefix("facebook/")
         return json.loads(json.dumps(values, sort_keys=True))
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         """`training` is of the pixels and labels that it trained on, and `listing` of all names, labels and splits."""
-        return {key: value for key, value in self.results.fingerprints.items() if value}
+        return {key: value for key, value in self.results.fingerprints.items() if value and key != "code"}
 
     def has_the_data_of(self, other: "Record") -> bool:
         """As far as can be told, for two runs with the same settings."""
@@ -170,7 +170,7 @@ def _run_folders(folders: Sequence[Path]) -> list[Path]:
 
 
 def _tell_apart(groups: list[Group]) -> None:
-    """`differences` has the options that vary in a method, and the common settings that depart from the usual."""
+    """`differences` has all that varies within a method, and the settings that depart from those of most rows."""
 
     def words(values: dict[str, Any]) -> list[str]:
         return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items()]
@@ -178,13 +178,15 @@ def _tell_apart(groups: list[Group]) -> None:
     def varying(own: dict[str, Any], others: list[dict[str, Any]]) -> dict[str, Any]:
         return {key: value for key, value in own.items() if any(other.get(key) != value for other in others)}
 
+    def is_usual(key: str, value: Any) -> bool:
+        return 2 * sum(group.first.settings.get(key) == value for group in groups) > len(groups)
+
     for group in groups:
         method, settings = group.first.results.method, group.first.settings
         kin = [other.first for other in groups if other.first.results.method == method]
         options = varying(group.first.config.get("options", {}), [other.config.get("options", {}) for other in kin])
-        usual = {key: Counter(str(g.first.settings.get(key)) for g in groups).most_common(1)[0][0] for key in settings}
-        unusual = {key: value for key, value in settings.items() if str(value) != usual[key] and key not in _COLUMNS}
-        group.differences = ", ".join(words(options | unusual))
         apart = varying(settings, [other.settings for other in kin])
+        unusual = {key: value for key, value in settings.items() if key in apart or not is_usual(key, value)}
+        group.differences = ", ".join(words(options | {key: unusual[key] for key in unusual if key not in _COLUMNS}))
         named = words(({"backbone": apart["backbone"]} if "backbone" in apart else apart) | options)
         group.label = method + (f" ({', '.join(named)})" if named else "")

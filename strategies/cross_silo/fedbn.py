@@ -13,7 +13,7 @@ class FedBN(FedAvg):
     """Federated averaging of all but the BatchNorm layers, which stay at each site."""
 
     name = "fedbn"
-    presets = {"pretrained": {"trainable-blocks": 2}}
+    presets = {"cpu": {"remeasure": True}, "pretrained": {"trainable-blocks": 2}}  # The paper does not remeasure.
 
     def local_weights(self, model: nn.Module) -> list[str]:
         layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm2d)}

@@ -234,7 +234,7 @@ def test_frozen_blocks_never_travel_and_run_once_for_all_models(run, tiny_vit, m
     finished = run(
         "fdac", tiny_vit | {"rounds": 1, "augment": "crop", "evidence": False}, intercept=(traffic := Traffic())
     )
-    assert sum(images) == 5 * 24  # two sources, the target, the accuracy and the final scores
+    assert sum(images) == 2 + 5 * 24  # the trial, two sources, the target, the accuracy and the final scores
     names = {name for _, down, up in traffic for record in (*down.values(), *up.values()) for name in record}
     assert {".".join(name.split(".")[1:3]) for name in names if name.startswith("trunk")} == {
         "blocks.0",

@@ -139,7 +139,9 @@ def test_masks_among_the_images_are_pointed_out(tmp_path):
     Image.new("L", (8, 8)).save(data / "north/benign/black.png")
     found = {Path(each["path"]).name for each in json.loads(cli("data", "check", data, "--json").stdout)["non_samples"]}
     assert found == {"1_mask.png", "1.png", "2_tumor.png", "black.png"}
-    assert "may be masks" in corpus(data).notes[0]
+    with pytest.raises(UserError, match="2 images may be masks"):
+        corpus(data)
+    assert corpus(data, allow="masks").classes == CLASSES
 
 
 @pytest.mark.parametrize("odd", ["caf\udce9", "two\nlines", "\x1b[2Jwipe"])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from fedshift.common.errors import UserError
 from fedshift.datasets.survey import Survey
 from fedshift.datasets.tables import read_table
-from tests.support.inputs import CLASSES, SITES, cli, corpus, put, tree
+from tests.support.inputs import CLASSES, SITES, cli, corpus, tree
 
 CELLS = [(site, kind, n) for site in SITES for kind in range(2) for n in range(6)]
 UNICODE = ("utf-8", "utf-8-sig", "utf-16")
@@ -89,7 +89,7 @@ def test_unicode_is_read_as_written_however_odd_it_looks(tmp_path_factory, label
     manifest = tmp_path_factory.mktemp("odd") / "list.csv"
     manifest.write_text("path,label\n" + f"a.png,{label}\n" * 12, encoding=encoding)
     survey = Survey()
-    assert {row["label"] for _, row in read_table(survey, manifest, ("path", "label")).rows} == {label}
+    assert set(read_table(survey, manifest, ("path", "label")).columns[1].values) == {label}
     assert not survey.notes
 
 
@@ -148,9 +148,3 @@ def test_predict_takes_a_manifest_and_keeps_its_order(folder, run):
     assert cli("predict", finished.folder, folder / "new.csv", "--csv", folder / "out.csv").exit_code == 0
     rows = list(csv.DictReader(io.StringIO((folder / "out.csv").read_text())))
     assert [row["path"] for row in rows] == [str(folder / "images/south15.png"), str(folder / "images/north00.png")]
-
-
-def test_a_label_with_a_stray_full_stop_is_pointed_out(tmp_path):
-    put(tmp_path, "a.png", "b.png", "c.png")
-    (tmp_path / "list.csv").write_text("path,label\na.png,benign\nb.png,benign.\nc.png,malignant\n")
-    assert "'benign.' and 'benign' count as two classes" in cli("data", "check", tmp_path / "list.csv").stdout

@@ -24,6 +24,7 @@ from tests.support.helpers import fedshift
 from tests.support.inputs import corpus
 
 GREY = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)
+GREY[0] = [0, 255] * 4  # so that a stretch leaves it as it is
 
 
 @pytest.mark.parametrize(

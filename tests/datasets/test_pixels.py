@@ -1,4 +1,4 @@
-"""Deep images, DICOM, volumes and the aspect ratio."""
+"""Deep images, volumes and the aspect ratio."""
 
 import struct
 import zlib
@@ -11,19 +11,69 @@ from PIL import Image
 
 from fedshift.common.config.reading import Reading
 from fedshift.datasets.decode import decode, decode_each
+from fedshift.datasets.objects import as_png
 from fedshift.predict import Predictor
-from tests.support.inputs import corpus, picture, tree
+from tests.support.inputs import picture
 
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
 GREY = picture("grey")
 
 
+def deep(path, values, rule=3, **options):
+    Image.fromarray(np.asarray(values, np.uint16)).save(path, **options)
+    return decode(path, len(values), Reading(pixel_rule=rule))[..., 0]
+
+
+RAMP = np.arange(400).reshape(20, 20)  # Its first percentile is 4, and its last 395.
+STRETCHED = (255 * (RAMP - 4) / 391).clip(0, 255)
+
+
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
 @pytest.mark.parametrize("ending", ["png", "tif", "pgm"])
-def test_every_depth_gives_the_picture_at_full_range(tmp_path, bits, ending):
-    Image.fromarray(GREY.astype(np.uint16) << (bits - 8)).save(path := tmp_path / f"a.{ending}")
-    assert (decode(path, 8) == GREY[..., None]).all()
-    assert (decode(path, 8, Reading(pixel_rule=1)) == GREY[..., None] >> (16 - bits)).all()
+def test_a_stored_models_rule_gives_the_pixels_that_it_always_did(tmp_path, bits, ending):
+    values = GREY.astype(np.uint16) << (bits - 8)
+    assert (deep(tmp_path / f"a.{ending}", values, rule=2) == GREY).all()
+    assert (deep(tmp_path / f"a.{ending}", values, rule=1) == GREY >> (16 - bits)).all()
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (2, 0), (3, 0), (10, 0), (160, 0), (1, 32768)])
+@pytest.mark.parametrize("ending", ["png", "tif", "pgm"])
+def test_every_range_gives_the_same_picture(tmp_path, ending, scale, offset):
+    assert deep(tmp_path / f"a.{ending}", RAMP * scale + offset) == pytest.approx(STRETCHED, abs=0.51)
+
+
+@pytest.mark.parametrize("marker", [1023, 1024, 65535])
+def test_a_white_marker_and_a_dead_pixel_move_no_other(tmp_path, marker):
+    values = RAMP + 500
+    values[-1, -4:] = marker
+    values[0, 0] = 0
+    assert deep(tmp_path / "a.png", values) == pytest.approx(STRETCHED, abs=0.51)
+
+
+def test_a_few_spots_on_an_even_ground_stay_visible_and_a_blank_is_black(tmp_path):
+    values = np.full((20, 20), 100)
+    assert not deep(tmp_path / "blank.png", values).any()
+    values[3, 3:5] = 600, 1100
+    assert deep(tmp_path / "spots.png", values)[3, 2:5].tolist() == [0, 128, 255]
+
+
+def test_a_tiff_whose_zero_is_white_is_no_negative(tmp_path):
+    deep(path := tmp_path / "a.tif", 399 - RAMP)
+    content = path.read_bytes()
+    black_is_zero = struct.pack("<HHIH", 262, 3, 1, 1)
+    assert content.count(black_is_zero) == 1
+    path.write_bytes(content.replace(black_is_zero, struct.pack("<HHIH", 262, 3, 1, 0)))
+    (tmp_path / "from-python.png").write_bytes(as_png(Image.open(path)))
+    for file in (path, tmp_path / "from-python.png"):
+        assert decode(file, 20)[..., 0] == pytest.approx(STRETCHED, abs=0.51)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda values: values, lambda values: Image.frombytes("I;16B", (20, 20), values.tobytes())]
+)
+def test_big_endian_pixels_from_python_give_the_picture(tmp_path, form):
+    (tmp_path / "a.png").write_bytes(as_png(form((10 * RAMP).astype(">u2"))))
+    assert decode(tmp_path / "a.png", 20)[..., 0] == pytest.approx(STRETCHED, abs=0.51)
 
 
 def test_twelve_bit_colour_keeps_its_contrast(tmp_path):
@@ -32,50 +82,8 @@ def test_twelve_bit_colour_keeps_its_contrast(tmp_path):
     chunks = [(b"IHDR", struct.pack(">IIBBBBB", 8, 8, 16, 2, 0, 0, 0)), (b"IDAT", zlib.compress(lines)), (b"IEND", b"")]
     body = b"".join(len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4) for kind, data in chunks)
     (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + body)
-    assert (decode(tmp_path / "a.png", 8) == colour).all()
-
-
-def dicom(path, values, kind="MONOCHROME2", **tags):
-    file = pydicom.dcmread(SAMPLES / "MR_small.dcm")
-    del file.WindowCenter, file.WindowWidth
-    file.set_pixel_data(values, kind, 8 * values.itemsize)
-    file.update(tags)
-    file.save_as(path)
-    return path
-
-
-def test_rescale_window_and_monochrome1_by_hand(tmp_path):
-    """The window is from -100 to 100. Stored 0, 462, 487, 512, 562 and 2000 are -1024, -100, -50, 0, 100 and 2976."""
-    values = np.tile(np.array([0, 462, 487, 512, 562, 2000], np.int16), (6, 1))
-    tags = {"RescaleSlope": 2, "RescaleIntercept": -1024, "WindowCenter": [0.5, 900], "WindowWidth": [201, 10]}
-    expected = np.array([0, 0, 64, 127.5, 255, 255])
-    assert decode(dicom(tmp_path / "a", values, **tags), 6)[0, :, 0] == pytest.approx(expected, abs=0.5)
-    inverted = decode(dicom(tmp_path / "b", values, "MONOCHROME1", **tags), 6)
-    assert inverted[0, :, 0] == pytest.approx(255 - expected, abs=0.5)
-    assert decode(dicom(tmp_path / "c", values), 6)[0, :, 0].tolist() == [0, 59, 62, 65, 72, 255]
-
-
-def test_pydicoms_samples_agree_across_their_encodings():
-    mr = decode(SAMPLES / "MR_small.dcm", 64)
-    raw = pydicom.dcmread(SAMPLES / "MR_small.dcm").pixel_array
-    assert mr[..., 0] == pytest.approx(255 * ((raw - 599.5) / 1599 + 0.5).clip(0, 1), abs=0.51)
-    for name in ("RLE", "bigendian", "expb", "implicit", "jp2klossless", "padded"):
-        assert (decode(SAMPLES / f"MR_small_{name}.dcm", 64) == mr).all()
-    for name in ("SC_rgb_rle", "SC_rgb_rle_16bit", "SC_rgb_jpeg_dcmtk", "SC_ybr_full_422_uncompressed"):
-        stripes = decode(SAMPLES / f"{name}.dcm", 100)[[5, 25, 45], 50]
-        assert stripes == pytest.approx(255 * np.eye(3), abs=6)
-    for name in ("CT_small", "693_J2KI", "examples_overlay", "examples_palette", "examples_rgb_color", "image_dfl"):
-        image = decode(SAMPLES / f"{name}.dcm", 128)
-        assert image.min() < 20 and image.max() > 200 and image.std() > 15
-
-
-def test_dicom_is_a_class_like_any_other_even_without_an_ending(tmp_path):
-    data = tree(tmp_path, "{site}/{label}/{n}.png")
-    expected = corpus(data).fingerprint()
-    for path in data.glob("*/malignant/*.png"):
-        dicom(path.with_suffix(".dcm" if "north" in path.parts else ""), np.asarray(Image.open(path)))
-        path.unlink()
-    assert corpus(data).fingerprint() == expected
+    assert (decode(tmp_path / "a.png", 8, Reading(pixel_rule=2)) == colour).all()
+    assert decode(tmp_path / "a.png", 8) == pytest.approx(colour, abs=8)
 
 
 def test_volumes_are_refused_by_name_and_a_thumbnail_page_is_none(tmp_path):

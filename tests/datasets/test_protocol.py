@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from fedshift.common.errors import UserError
 from fedshift.common.record.results import Step
 from fedshift.common.scenarios.incremental import incremental_figures
-from fedshift.datasets.corpus import Corpus, Domain
+from fedshift.datasets.corpus import Corpus
+from fedshift.datasets.domain import Domain
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.splits import hold_out, shard
 from tests.support.helpers import configure

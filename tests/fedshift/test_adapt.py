@@ -52,6 +52,15 @@ def test_a_source_free_model_adapts_by_its_own_method(run, digits, tmp_path):
     assert not same(finished.weights, Finished(tmp_path / "new").weights)
 
 
+@pytest.mark.parametrize("method", ["kd3a", "source-only"])
+def test_the_classifier_stays_fixed(run, digits, tmp_path, method):
+    finished = run(method)
+    adapt(finished.folder, digits / "plain", tmp_path / "new", QUICK)
+    adapted = Finished(tmp_path / "new").weights
+    classifier = {name: tensor for name, tensor in finished.weights.items() if tensor.shape == (4, 32)}
+    assert same(classifier, adapted) and not same(finished.weights, adapted)
+
+
 @pytest.mark.parametrize(
     ("folder", "given", "message"),
     [

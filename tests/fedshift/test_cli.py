@@ -60,7 +60,7 @@ def test_other_mistakes(cli, tmp_path, monkeypatch, arguments, message):
 def test_the_run_folder_and_repeating_a_run_from_its_config(cli, run, tmp_path):
     first = run("reffil")
     names = {"config.toml", "metrics.jsonl", "results.json", "model.safetensors", "checkpoint.safetensors"}
-    names |= {"scores.safetensors", "listing.jsonl"}
+    names |= {"scores.safetensors", "listing.jsonl", "trained.safetensors"}
     assert {path.name for path in first.folder.glob("[!.]*")} == names | {f"task-{n}.safetensors" for n in (1, 2, 3)}
     results = first.results
     assert (results["format_version"], results["status"], results["classes"]) == (2, "completed", list("0123"))

@@ -64,6 +64,16 @@ def test_a_bad_sweep_is_refused_before_any_run(tmp_path, text, message):
         read_sweep(tmp_path / "s.toml", {"rounds": 1})
 
 
+@pytest.mark.parametrize(
+    ("methods", "defaults"),
+    [(["finetune", "plain.py:Plain"], {"precision": "fp32"}), (["finetune", "reffil", "fedridge"], {})],
+)
+def test_the_methods_of_a_sweep_train_in_one_precision(tmp_path, methods, defaults):
+    (tmp_path / "plain.py").write_text("import fedshift.common.method as m\nclass Plain(m.IncrementalMethod): pass")
+    (tmp_path / "s.toml").write_text(f"grid.method = {methods}")
+    assert [cell.defaults for cell in read_sweep(tmp_path / "s.toml", {})] == [defaults] * len(methods)
+
+
 def test_the_shipped_sweeps_are_valid():
     sizes = {path.stem: len(read_sweep(path, {})) for path in ROOT.glob("sweeps/*/*.toml")}
     assert (sizes["reffil-table-5"], sizes["fdac-table-1"], sizes["pacs-adaptation"]) == (6 * 3, 12 * 4 * 3, 20 + 10)
@@ -126,6 +136,20 @@ def test_only_seeds_are_averaged_and_each_once(run, tmp_path):
     shown = cli("report", records)
     assert all(text in shown.stdout for text in ("60.00 ± 10.00", "lr=0.5", "resnet10", "cpu", "last round"))
     assert "repeats" in shown.stderr and "status is failed" in shown.stderr
+
+
+def test_each_row_shows_its_own_value_of_a_setting_that_varies(run, tmp_path):
+    source = run("fedavg", {"rounds": 1})
+    for lr in (0.1, 0.2, 0.3):
+        doctored(source, tmp_path / f"records/{lr}", {"lr": lr})
+    (table,), _ = collect([tmp_path / "records"])
+    assert sorted(group.differences for group in table.groups) == ["lr=0.1", "lr=0.2", "lr=0.3"]
+
+
+def test_scoring_more_often_costs_no_bytes_of_training(run):
+    rarely, often = (run("fedavg", {"eval-every": rounds}).results for rounds in (0, 1))
+    assert (often["bytes_up"], often["bytes_down"]) == (rarely["bytes_up"], rarely["bytes_down"])
+    assert often["scoring_bytes"] == 2 * rarely["scoring_bytes"] > 0
 
 
 def test_the_mean_over_targets_needs_every_target(run, tmp_path):

@@ -13,6 +13,7 @@ from torchvision.transforms.functional import to_tensor
 
 import datasets as hugging_face
 import fedshift
+from fedshift.common.config.reading import Reading
 from fedshift.common.method import Client, IncrementalMethod
 from fedshift.datasets.folders import image_files
 from fedshift.datasets.objects import manifest_of
@@ -90,8 +91,38 @@ def test_a_comparison_and_an_adaptation_take_arrays(digits, tmp_path):
 
 def test_groups_and_missing_labels_reach_the_manifest():
     images = np.zeros((2, 8, 8), np.uint8)
-    lines = manifest_of({"a": (images, torch.tensor([1, 0]), ["x", "y"]), "b": images}).read_text().splitlines()
+    lines = (
+        manifest_of({"a": (images, torch.tensor([1, 0]), ["x", "y"]), "b": images}, Reading()).read_text().splitlines()
+    )
     assert [line.partition(",")[2] for line in lines] == ["domain,label,group", "a,1,x", "a,0,y", "b,,", "b,,"]
+
+
+def columns_of(data, **settings):
+    header, *rows = (line.split(",")[2:] for line in manifest_of({"a": data}, Reading(**settings)).read_text().split())
+    return dict(zip(header, zip(*rows, strict=True), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("transform", "names"),
+    [
+        (lambda number: 2 * number + 5, "0123"),
+        ({0: 3, 1: 2, 2: 1, 3: 0}.get, "0123"),
+        (lambda number: 7 + (number > 0), "7888"),
+        ("wxyz".__getitem__, "wxyz"),
+    ],
+    ids=["aligned with another site", "reversed", "joined", "renamed"],
+)
+def test_a_target_transform_never_gives_an_image_another_classs_name(digits, transform, names):
+    labels = columns_of(torchvision.datasets.ImageFolder(digits / "plain", target_transform=transform))["label"]
+    assert "".join(labels[::6]) == names
+
+
+def test_a_hugging_face_dataset_has_its_columns_chosen_as_any_table():
+    rows = {"scan": [Image.new("L", (4, 4))] * 3, "dx": ["a", "b", "c"], "target": [0, 1, 1], "mrn": [7, 7, 8]}
+    data = hugging_face.Dataset.from_dict(rows)
+    with pytest.raises(fedshift.UserError, match="dx or target may be the label"):
+        columns_of(data)
+    assert columns_of(data, label_column="target") == {"target": ("0", "1", "1"), "group": ("7", "7", "8")}
 
 
 @pytest.mark.parametrize(

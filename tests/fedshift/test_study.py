@@ -13,10 +13,12 @@ from sklearn.linear_model import Ridge
 from fedshift.client_app.site import SimulatedSite
 from fedshift.common.errors import UserError
 from fedshift.common.method import Images
+from fedshift.common.scores.positive import positive_class
 from fedshift.common.wire import pack, unpack
 from fedshift.comparing import Comparison
 from fedshift.datasets.folders import image_files
 from fedshift.predict import Predictor
+from fedshift.server_app.judging import check_threshold
 from tests.support.helpers import configure, set_flags, short_settings
 from tests.support.inputs import cli, lesions, put
 from tests.support.scores import assert_agrees
@@ -47,7 +49,7 @@ def test_a_runs_scores_are_those_of_its_predictions_and_of_evaluate(run, digits,
     assert_agrees(evaluation["overall"], probabilities, np.array([int(Path(row["path"]).parent.name) for row in rows]))
     assert evaluation["overall"]["accuracy"] == finished.results["target_accuracy"] and "per_site" not in evaluation
     again = json.loads(cli("evaluate", finished.folder, "--data", digits, "--json").stdout)
-    assert again["overall"]["images"] == 72
+    assert list(again["per_domain"]) == ["tinted"]
     for key in ("confusion", "auc", "intervals"):
         assert again["per_domain"]["tinted"][key] == evaluation["overall"][key]
 
@@ -146,6 +148,20 @@ def finished_settings(study):
     return short_settings("fedridge", RIDGE | {"data": str(study), "sensitivity": 1})
 
 
+@pytest.mark.parametrize(
+    ("classes", "disease"),
+    [(("NORMAL", "PNEUMONIA"), 1), (("glaucoma", "no_glaucoma"), 0), (("0", "1"), 1), (("cancer", "other"), 0)],
+)
+def test_a_sensitivity_is_for_the_disease_however_common_it_is(classes, disease):
+    assert positive_class(configure(sensitivity=0.9).settings, classes) == disease
+
+
+@pytest.mark.parametrize("classes", [("nevus", "melanoma"), ("normal", "benign"), ("nodule", "cyst")])
+def test_where_the_names_do_not_tell_the_disease_the_run_asks(classes):
+    with pytest.raises(UserError, match="positive-class=NAME"):
+        check_threshold(configure(sensitivity=0.9).settings, classes)
+
+
 def test_evaluate_explains_data_that_does_not_fit(run, own_digits):
     finished = run("fedbn", {"domains": "plain,slanted"})
     result = cli("evaluate", finished.folder, "--data", own_digits)
@@ -178,6 +194,8 @@ def test_compare_scores_four_ways_on_the_same_images_and_resumes(study, tmp_path
     assert found["differences"]["federated - pooled"]["north"]["auc"]["interval"] == [0, 0]
     models = [Predictor(tmp_path / f"out/fold-2/{name}").model.head.weight for name in ("alone-south", "unseen-north")]
     assert torch.equal(*models)
+    assert cli(*words, "--stop-after", 1).exit_code == 0
+    assert json.loads((tmp_path / "out/comparison.json").read_text()) == found
     assert "settings that it began with" in cli(*words, "--set", "ridge=3").stderr
     assert "neither empty" in cli("compare", "--data", study, "--out", study.parent).stderr
 

@@ -78,6 +78,14 @@ def test_a_stopped_run_resumes_to_the_weights_of_the_unbroken_one(study_of, any_
     assert (resumed.folder / "listing.jsonl").exists()
 
 
+def test_a_stopped_run_keeps_its_split_where_a_new_one_would_find_patients(latest):
+    rows = [f"{path},{number // 2}" for number, path in enumerate(sorted((latest / "images").rglob("*.png")))]
+    (latest / "images/patients.csv").write_text("\n".join(["path,patient", *rows]))
+    assert "with groups from a table" in cli("data", "check", latest / "images").stdout
+    resumed = latest.carry_out("stopped/gradient", resume=True)
+    assert_close(resumed.weights, Finished(latest / "runs/gradient").weights)
+
+
 def test_a_stopped_run_with_masks_and_an_epsilon_keeps_both(latest, any_defaults):
     resumed = latest.carry_out("stopped/private", resume=True)
     finished = Finished(latest / "runs/private")
@@ -87,7 +95,7 @@ def test_a_stopped_run_with_masks_and_an_epsilon_keeps_both(latest, any_defaults
 
 def test_a_stopped_run_without_a_listing_names_the_domain_that_differs(study):
     put(study / "images/south/bars", "new.png")
-    with pytest.raises(UserError, match=r"cannot resume.\n  The domain 'south' differs.$"):
+    with pytest.raises(UserError, match=r"cannot go on.\n  The domain 'south' differs.$"):
         study.carry_out("stopped/gradient", resume=True)
 
 
@@ -101,7 +109,7 @@ def test_a_key_that_is_deleted_from_a_copied_config_takes_todays_default(latest)
     kept = [line for line in lines if not line.startswith(("reading", "pixel-rule", "group-by"))]
     (latest / "copy.toml").write_text("\n".join(kept))
     settings = plan(gather(latest / "copy.toml", {}, None, False), find_method).config.settings
-    assert (settings.pixel_rule, settings.group_by, settings.ignore) == (2, "auto", ())
+    assert (settings.pixel_rule, settings.group_by, settings.ignore) == (3, "auto", ())
 
 
 def test_a_finished_run_goes_on_with_a_new_domain(study):

@@ -13,6 +13,7 @@ from flwr.app import Error, Message
 from PIL import Image
 
 from fedshift.common import cache, files
+from fedshift.common.config.reading import Reading
 from fedshift.common.errors import DiskFullError, RunError, UserError
 from fedshift.datasets.folders import image_files
 from fedshift.datasets.objects import manifest_of
@@ -140,15 +141,15 @@ def test_damage_that_leaves_no_trace_in_a_files_times_is_found_at_use(own_digits
 def test_the_cache_is_shown_and_pruned_and_nothing_else_is_touched(digits, tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSHIFT_CACHE", str(put(tmp_path, "my-photos/2020/a.png")))
     corpus(digits, image_size=256)
-    assert "14.2 MB  decoded images" in cli("cache").stdout
+    assert "14.4 MB  decoded images" in cli("cache").stdout
     assert "Freed 0.0 MB" in cli("cache", "prune", "--unused-for", 1).stdout
-    assert "Freed 14.2 MB" in cli("cache", "prune").stdout
+    assert "Freed 14.4 MB" in cli("cache", "prune").stdout
     assert not cache.entries() and (tmp_path / "my-photos/2020/a.png").exists()
 
 
 def test_the_cache_shows_images_that_came_from_python(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSHIFT_CACHE", str(tmp_path))
-    manifest_of({"north": [(Image.new("L", (8, 8)), "benign")]})
+    manifest_of({"north": [(Image.new("L", (8, 8)), "benign")]}, Reading())
     assert "images that Python code passed in" in cli("cache").stdout
 
 

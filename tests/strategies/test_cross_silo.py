@@ -125,11 +125,11 @@ def test_fedbn_is_scored_with_each_sites_own_statistics(run):
 
 def test_fedbn_on_one_site_is_plain_training(run):
     """So its own weights outlast each round, and are trained."""
-    alone = run("fedbn", {"domains": "plain"})
+    alone = run("fedbn", {"domains": "plain", "remeasure": False})
     assert same(run("fedavg", {"domains": "plain"}).weights, alone.weights | own_weights(alone, "plain"))
 
 
-@pytest.mark.parametrize("settings", [{"hold-out": "tinted"}, {"remeasure": True}])
+@pytest.mark.parametrize("settings", [{"hold-out": "tinted", "remeasure": False}, {}])
 def test_a_site_measures_its_own_statistics_if_it_is_unseen_or_told_to(run, digits, settings):
     finished = run("fedbn", settings)
     own = own_weights(finished, "tinted")

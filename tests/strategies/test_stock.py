@@ -3,12 +3,24 @@
 import pytest
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp.strategy import FedAdagrad, FedAdam, FedAvgM, FedMedian, FedTrimmedAvg, FedYogi, Krum
+from flwr.serverapp.strategy import (
+    DifferentialPrivacyClientSideFixedClipping,
+    FedAdagrad,
+    FedAdam,
+    FedAvg,
+    FedAvgM,
+    FedMedian,
+    FedProx,
+    FedTrimmedAvg,
+    FedYogi,
+    Krum,
+)
 
+from fedshift.common.errors import UserError
 from fedshift.common.method import IncrementalMethod, average, flower_server
 from fedshift.common.wire import pack, unpack
 from fedshift.launch.inline import InlineGrid
-from tests.support.helpers import Traffic, raising_in_round, same
+from tests.support.helpers import Traffic, halves, raising_in_round, same
 
 OPTIMISERS = {
     "FedAvgM": lambda: FedAvgM(server_momentum=0.9, server_learning_rate=0.7),
@@ -67,6 +79,26 @@ def test_it_resumes_exactly(run, tmp_path, name):
     with pytest.raises(PowerCut):
         run(method(name), SILOS, out=tmp_path / "cut", intercept=cut)
     assert same(run(method(name), SILOS).weights, run(method(name), SILOS, out=tmp_path / "cut", resume=True).weights)
+
+
+class Decaying(FedAvg):
+    def configure_train(self, server_round, arrays, config, grid):
+        config["lr"] = 0.1 / server_round
+        return super().configure_train(server_round, arrays, config, grid)
+
+
+@pytest.mark.parametrize(
+    ("make", "instruction"),
+    [
+        (lambda: FedProx(proximal_mu=100), "proximal-mu"),
+        (lambda: DifferentialPrivacyClientSideFixedClipping(FedAvg(), 1.0, 1.0, 2), "clipping_norm"),
+        (Decaying, "lr"),
+    ],
+)
+def test_a_strategy_that_instructs_its_clients_is_refused(monkeypatch, make, instruction):
+    monkeypatch.setitem(globals(), "WithOrders", type("Orders", (IncrementalMethod,), {"server": flower_server(make)}))
+    with pytest.raises(UserError, match=f"sends its clients '{instruction}'"):
+        halves(method("Orders"))
 
 
 def test_a_single_client_does_not_make_it_wait_for_more(run):

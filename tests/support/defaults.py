@@ -10,6 +10,7 @@ from fedshift.strategies import find_method, method_references
 OTHERS = {
     "layout": "class/domain",
     "ignore": ("*.png",),
+    "allow": ("masks",),
     "classes": ("bars", "dots"),
     "group_by": "folder",
     "label_column": "domain",

@@ -35,6 +35,11 @@ def need_nginx():
         missing("nginx")
 
 
+def need_dcmtk():
+    if not works("dcmj2pnm", "--version"):
+        missing("DCMTK")
+
+
 def need_git():
     if not works("git", "--version"):
         missing("git")

@@ -113,7 +113,14 @@ def test_a_config_that_a_person_wrote_is_never_taken_for_an_old_runs(tmp_path):
     (tmp_path / "mine.toml").write_text(
         "cache-frozen = true\nround-timeout = 60\nallow-per-image = false\nworkers = 2\n[options]\ngpl = false\n"
     )
-    assert resolve(gather(tmp_path / "mine.toml", {}, None, False), find_method).settings.pixel_rule == 2
+    assert resolve(gather(tmp_path / "mine.toml", {}, None, False), find_method).settings.pixel_rule == 3
+
+
+@pytest.mark.parametrize("text", ["", "# rounds = 2\n", "format-version = 2\n"])
+def test_a_config_without_settings_does_not_start_the_demo(tmp_path, text):
+    (tmp_path / "mine.toml").write_text(text)
+    with pytest.raises(UserError, match="has no settings"):
+        gather(tmp_path / "mine.toml", {}, None, False)
 
 
 def test_a_runs_config_that_has_lost_a_key_is_refused(tmp_path):
