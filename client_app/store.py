@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import quote
 
 from fedshift.common.errors import UserError
-from fedshift.common.files import flush, naming_a_full_disk
+from fedshift.common.files import flush, name_for_a_file, naming_a_full_disk
 from fedshift.common.record.tensor_files import load_groups, save_groups
 from fedshift.common.wire import Tensors
 
@@ -16,7 +15,7 @@ class StateStore:
     """One file per step. The server's checkpoint is never more than a round behind, so few need to stay."""
 
     def __init__(self, root: Path, client: str) -> None:
-        self.folder = root / quote(client, safe="")
+        self.folder = root / name_for_a_file(client)
 
     def load(self, step: Step, at_least: Sequence[int] | None = None) -> dict[str, Tensors]:
         """The state as it was before `step`. Anything later is from an attempt that the server did not keep.

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from fedshift.common.errors import DiskFullError, UserError
 from fedshift.common.storage.formats import Format
@@ -23,6 +24,14 @@ def naming_a_full_disk(what: object, advice: str = "Make room there, and try aga
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise DiskFullError(error.errno, f"The disk is full, so {what} cannot be written. {advice}") from error
+
+
+def name_for_a_file(name: str, room: int = 255) -> str:
+    """Percent-encoded. If that takes more than `room` bytes, letters outside ASCII stay as they are."""
+    encoded = quote(name, safe="")
+    return (
+        encoded if len(encoded) <= room else "".join(quote(char, safe="") if char.isascii() else char for char in name)
+    )
 
 
 def partial_of(path: Path) -> Path:

@@ -1,7 +1,7 @@
 """A single-frame DICOM file as the 8-bit picture that a viewer would show.
 
 Grey values pass the three steps of the standard's display pipeline (PS3.4, N.2.1): the modality's rescale or table,
-the window or table of the values of interest (VOI), and the presentation's polarity or table.
+the window or table of the values of interest (VOI), and the presentation's polarity.
 """
 
 import warnings
@@ -102,10 +102,7 @@ def _voi_step(values: np.ndarray, header: Any, is_padding: np.ndarray) -> np.nda
 
 
 def _presentation_step(brightness: np.ndarray, header: Any) -> np.ndarray:
-    if header.get("PresentationLUTSequence"):
-        table = header.PresentationLUTSequence[0]
-        entries, most = _looked_up(brightness * (_length_of(table) - 1), table, header)
-        return entries / most
+    """A table for this step belongs to a presentation state. In an image, viewers ignore it."""
     implied = "INVERSE" if header.PhotometricInterpretation == "MONOCHROME1" else "IDENTITY"
     return 1 - brightness if (header.get("PresentationLUTShape") or implied) == "INVERSE" else brightness
 

@@ -42,7 +42,10 @@ def list_split_lists(survey: Survey, files: list[Path], folders: Locations, root
 
 
 def _is_list(survey: Survey, file: Path) -> bool:
-    first = _LINE.fullmatch(read_text(Survey(survey.reading), file).partition("\n")[0].strip())
+    try:
+        first = _LINE.fullmatch(read_text(Survey(survey.reading), file).partition("\n")[0].strip())
+    except UserError:  # It is no text at all.
+        return False
     return bool(first and first["path"].lower().endswith(EXTENSIONS))
 
 

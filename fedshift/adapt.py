@@ -73,7 +73,7 @@ def adapt(run: Path, data: Path, out: Path, given: dict[str, Any], site: str | N
     evidence = evidence_of(observe(features, before, torch.from_numpy(after), len(classes), predictor.summary), classes)
 
     adapted = Adapted(config.method.name, evidence, remarks)
-    with folder.claimed(resume=False):
+    with folder.written_whole():
         predictions = sorted(labelled(paths, classes, probabilities, after))
         write_atomically(folder.predictions, as_csv(predictions))
         _save(folder, predictor, config, adapted)

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
-from urllib.parse import quote
 
 from fedshift.common.config.request import Request, read_run_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError
-from fedshift.common.files import read_json, write_json
+from fedshift.common.files import name_for_a_file, read_json, write_json
 from fedshift.common.machine import cores
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import RESULTS_FILE, Results, flaws, load_results
@@ -116,7 +115,7 @@ class Comparison:
         self, arm: str, fold: int, changes: dict[str, Any], site: str | None = None, again: bool = False
     ) -> dict[str, Counts]:
         """Make the run unless it has finished, and add its counts: those of the one `site`, or of all."""
-        name = f"fold-{fold}/{arm}" + (f"-{quote(site, safe='')}" if site else "")
+        name = f"fold-{fold}/{arm}" + (f"-{name_for_a_file(site, 254 - len(arm))}" if site else "")
         cell = Cell(name, self.settings | changes | {"fold": fold})
         folder = self.out / name
         state = state_of(cell, folder)

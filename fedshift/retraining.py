@@ -1,5 +1,6 @@
 """The command that trains a run again without one site or domain."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -20,11 +21,17 @@ def retraining(source: RunFolder, settings: Settings, name: str, out: Path) -> s
     if not domains:
         return f". The run that this one continues is that model: {settings.init_from}"
     words = ["fedshift", "deploy", "run"] if settings.deployed else ["fedshift", "run"]
-    words += [str(source.config), "--domains", ",".join(domains)]
+    words += [str(source.config), *_choosing(domains)]
     if name in settings.sites:
         words += ["--sites", ",".join(site for site in settings.sites if site != name)]
     spent = "\nThat spends the privacy budget again." if settings.epsilon else ""
     return f":\n  {shlex.join([*words, '--out', str(out)])}{spent}"
+
+
+def _choosing(domains: list[str]) -> list[str]:
+    if any("," in domain for domain in domains):
+        return ["--set", f"domains={json.dumps(domains, ensure_ascii=False)}"]
+    return ["--domains", ",".join(domains)]
 
 
 def _holdings(folder: RunFolder) -> dict[str, list[str]]:

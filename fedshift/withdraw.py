@@ -70,7 +70,7 @@ class _Withdrawal:
 
         classes = tuple(header.classes[place] for place in kept)
         event = self._event(leaving, staying, [name for name in header.classes if name not in classes])
-        with self.folder.claimed(resume=False):
+        with self.folder.written_whole():
             self._save_state(server, progress, staying, event)
             save_model(
                 self.folder.model, server.weights, ModelHeader(classes=classes, architecture=header.architecture)

@@ -59,7 +59,10 @@ class RidgeNet(nn.Module):
         h = (self._with_patches(x) if self.patches else self.trunk(x)).double()
         if self.projection.numel():
             h = F.relu(h @ self.projection.double())
-        return on_grid(F.normalize(h, dim=1))
+        h = F.normalize(h, dim=1)
+        if h.requires_grad:  # Rounding has no gradient, so that of the unrounded values passes through.
+            return on_grid(h.detach()) + (h - h.detach())
+        return on_grid(h)
 
     def _with_patches(self, x: Tensor) -> Tensor:
         """The class token and the mean patch token, at equal lengths."""

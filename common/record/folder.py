@@ -1,19 +1,22 @@
 """A run's folder. docs/guides/runs.md describes its files."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 import tomli_w
 from filelock import FileLock, Timeout
 
 from fedshift.common.config.request import CONFIG_FILE, LEFTOVERS, LOCK_FILE
 from fedshift.common.errors import UserError
-from fedshift.common.files import flush, naming_a_full_disk, write_atomically
+from fedshift.common.files import flush, name_for_a_file, naming_a_full_disk, write_atomically
 from fedshift.common.storage import formats
+
+_ROOM_FOR_A_SITE = 255 - len("..safetensors.partial")
 
 
 class RunFolder:
@@ -36,7 +39,7 @@ class RunFolder:
         self.site_weights = path / "site-weights"
 
     def weights_of(self, site: str) -> Path:
-        return self.site_weights / f"{quote(site, safe='')}.safetensors"
+        return self.site_weights / f"{name_for_a_file(site, _ROOM_FOR_A_SITE)}.safetensors"
 
     def sites_with_weights(self) -> list[str]:
         return sorted(unquote(path.stem) for path in self.site_weights.glob("*.safetensors"))
@@ -67,6 +70,20 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    @contextmanager
+    def written_whole(self) -> Iterator[None]:
+        """For a folder that cannot be resumed. If writing fails, it is left empty, so that one can try again."""
+        with self.claimed(resume=False), naming_a_full_disk(self.path):
+            try:
+                yield
+            except BaseException:
+                for path in [path for path in self.path.iterdir() if path.name not in LEFTOVERS]:
+                    if path.is_dir():
+                        shutil.rmtree(path)
+                    else:
+                        path.unlink()
+                raise
 
     def write_config(self, table: Mapping[str, Any]) -> None:
         write_atomically(self.config, tomli_w.dumps(formats.RUN_CONFIG.stamped(table)).encode())

@@ -78,6 +78,17 @@ def test_the_module_and_images_in_memory_agree_with_files(run, digits, tiny_vit)
     assert confidence.tolist() == pytest.approx([row.confidence for row in expected], abs=1e-4)
 
 
+@pytest.mark.parametrize("backbone", ["random-conv", "transformer"])
+def test_a_closed_form_model_has_a_true_gradient(run, digits, tiny_vit, backbone):
+    settings = {"backbone": tiny_vit["backbone"] if backbone == "transformer" else backbone}
+    model = fedshift.load(run("fedridge", settings).folder).model()
+    x = torch.rand(1, 3, 16, 16, requires_grad=True)
+    model(x)[0, 1].backward()
+    step = 1e-3 * x.grad / x.grad.norm()
+    slope = (model(x + step) - model(x - step))[0, 1] / 2e-3
+    assert x.grad.norm() > 0 and slope.item() == pytest.approx(x.grad.norm().item(), rel=0.05)
+
+
 def test_a_comparison_and_an_adaptation_take_arrays(digits, tmp_path):
     data = {name: arrays(digits / name) for name in ("plain", "slanted")}
     found = fedshift.compare(data=data, out=tmp_path / "study", folds=2, quiet=True, backbone_width=4, image_size=16)

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -172,6 +173,17 @@ def test_a_full_disk_is_named(run, tmp_path, monkeypatch, full, named):
     fill_the_disk(monkeypatch, tmp_path / full)
     with pytest.raises((DiskFullError, UserError), match=f"^The disk is full, so .*{named}"):
         run("kd3a", out=tmp_path / "run")
+
+
+@pytest.mark.parametrize("kind", ["withdraw", "adapt"])
+def test_a_folder_that_a_full_disk_has_cut_short_does_not_block_another_try(run, digits, tmp_path, kind):
+    folder = run("fedridge", {"backbone": "random-conv"}).folder
+    more = {"withdraw": ["--domain", "plain"], "adapt": ["--data", digits / "plain"]}[kind]
+    words = [kind, folder, *more, "--out", tmp_path / "new"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(shutil, "copyfile", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+        assert f"The disk is full, so {tmp_path / 'new'} cannot be written" in cli(*words).stderr
+    assert cli(*words).exit_code == 0
 
 
 @pytest.mark.parametrize("kind", ["predict", "report", "export", "check"])
