@@ -32,6 +32,7 @@ from fedshift.common.sites import Charter, SiteReport, Software
 from fedshift.common.text import listed
 from fedshift.common.wire import Tensors
 from fedshift.datasets.decode import name_unreadable
+from fedshift.datasets.frames import by_file
 from fedshift.datasets.listing import StoredListing
 from fedshift.datasets.population import Holdings
 from fedshift.datasets.site_data import SiteData, describe_site
@@ -174,5 +175,6 @@ class RealSite(Site):
         if self.node.site == self.config.settings.target:
             images = self.images({name: np.arange(len(paths)) for name, paths in self.data.paths.items()}, False)
             paths = [Path(path) for paths in self.data.paths.values() for path in paths]
-            probabilities, labels = (order.calibration or Calibration()).decide(images.outputs(model))
-            write_atomically(self.folder.predictions, as_csv(labelled(paths, classes, probabilities, labels)))
+            files, logits = by_file(paths, images.outputs(model))
+            probabilities, labels = (order.calibration or Calibration()).decide(logits)
+            write_atomically(self.folder.predictions, as_csv(labelled(files, classes, probabilities, labels)))

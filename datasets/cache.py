@@ -12,6 +12,7 @@ from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError
 from fedshift.common.files import files_key
 from fedshift.datasets.decode import decode_each
+from fedshift.datasets.frames import file_and_frame
 
 _KIND = "pixels-4"
 _DEFAULT = Reading()
@@ -45,7 +46,8 @@ class Pixels:
 
 def cached_pixels(paths: Sequence[str], side: int, reading: Reading = _DEFAULT) -> tuple[Pixels, dict[str, str]]:
     """The pixels of the files that can be read, in order, and why each of the others cannot."""
-    key = f"{files_key(paths)}-{side}-{reading.fit}-{reading.pixel_rule}"
+    files = [file for file, frame in map(file_and_frame, paths) if frame]  # A frame's own path has no size or date.
+    key = f"{files_key([*paths, *files])}-{side}-{reading.fit}-{reading.pixel_rule}"
     is_fresh = False
 
     def fill(folder: Path) -> None:

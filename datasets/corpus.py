@@ -21,6 +21,7 @@ from fedshift.datasets.cache import Pixels, cached_pixels
 from fedshift.datasets.copies import with_copies_joined
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.domain import UNLABELLED, Domain
+from fedshift.datasets.frames import first_rows
 from fedshift.datasets.grouping import require_whole_groups
 from fedshift.datasets.items import Item
 from fedshift.datasets.sources import Dataset
@@ -140,10 +141,11 @@ def decode_domains(
 
 
 def _groups(items: list[Item], pixels: Pixels) -> np.ndarray | None:
-    """An image without a group shares one only with its copies."""
-    if not any(item.group for item in items):
+    """An image without a group shares one only with its copies, and with the other frames of its file."""
+    first = first_rows([item.path for item in items])
+    if not any(item.group for item in items) and (first == np.arange(len(items))).all():
         return None
-    pairs = zip(items, pixels.digests.tolist(), strict=True)
+    pairs = zip(items, pixels.digests[first].tolist(), strict=True)
     return np.array([derive(item.group) if item.group else digest for item, digest in pairs], dtype=np.uint64)
 
 

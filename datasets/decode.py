@@ -19,6 +19,7 @@ from fedshift.common.text import counted, listed
 from fedshift.datasets.deep_pixels import is_a_negative, to_8_bits
 from fedshift.datasets.dicom import read_dicom
 from fedshift.datasets.formats import is_dicom, is_volume
+from fedshift.datasets.frames import file_and_frame
 
 MOST_PIXELS = 100_000_000
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # Some of Pillow's others start outside programs.
@@ -32,9 +33,10 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MO
 
 
 def decode(path: Path | str, side: int, reading: Reading = _DEFAULT) -> np.ndarray:
+    path, frame = file_and_frame(str(path))
     with open(path, "rb") as file:  # noqa: PTH123
         if is_dicom(file):
-            image = Image.fromarray(read_dicom(path, MOST_PIXELS))
+            image = Image.fromarray(read_dicom(path, MOST_PIXELS, frame))
         else:
             image = read_picture(file, reading.pixel_rule)
     return as_square(image, side, reading)

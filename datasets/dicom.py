@@ -1,4 +1,4 @@
-"""A single-frame DICOM file as the 8-bit picture that a viewer would show.
+"""One frame of a DICOM file as the 8-bit picture that a viewer would show.
 
 Grey values pass the three steps of the standard's display pipeline (PS3.4, N.2.1): the modality's rescale or table,
 the window or table of the values of interest (VOI), and the presentation's polarity.
@@ -18,27 +18,29 @@ _FUNCTIONAL_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroup
 _DISPLAY_SEQUENCES = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
 
 
-def read_dicom(path: Path | str, most_pixels: int) -> np.ndarray:
+def read_dicom(path: Path | str, most_pixels: int, frame: int | None = None) -> np.ndarray:
     """Grey (height, width) or RGB (height, width, 3). Raises ValueError with the reason for what is not a picture."""
     pydicom = from_extra("pydicom", Path(path), "dicom")
     warnings.filterwarnings("ignore", module="pydicom")  # of tags that break the standard, as many do
     header = pydicom.dcmread(path, defer_size="1 MB", force=True)  # It may have no preamble.
     if not any(tag in header for tag in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise ValueError("it is a DICOM file without an image")
-    if (frames := int(header.get("NumberOfFrames") or 1)) > 1:
-        raise ValueError(f"it is a volume or a film of {frames} frames; save the frames that matter as single images")
+    if (frames := int(header.get("NumberOfFrames") or 1)) > 1 and frame is None:
+        raise ValueError(f"it is a volume or a film of {frames} frames, where one image is wanted")
+    index = (frame or 1) - 1
     if header.Rows * header.Columns > most_pixels:
         raise OverflowError
-    values = _stored_values(header)
+    values = _stored_values(header, index)
     if header.PhotometricInterpretation == "PALETTE COLOR":
         colours = pydicom.pixels.apply_color_lut(values, header)[..., :3]
         return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
     if values.ndim == 3:
         return (values >> max(header.BitsStored - 8, 0)).astype(np.uint8)
+    _adopt_functional_groups(header, index)
     return (255 * _brightness(values, header).clip(0, 1)).round().astype(np.uint8)
 
 
-def _stored_values(header: Any) -> np.ndarray:
+def _stored_values(header: Any, index: int) -> np.ndarray:
     from pydicom import uid
 
     from fedshift.datasets.dicom_codecs import require_decoder
@@ -48,20 +50,21 @@ def _stored_values(header: Any) -> np.ndarray:
         explicit = uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
         header.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
     require_decoder(header.file_meta.TransferSyntaxUID)
+    header.pixel_array_options(index=index)
     return header.pixel_array
 
 
 def _brightness(values: np.ndarray, header: Any) -> np.ndarray:
     """From 0 for black to 1 for white. Padding is black."""
-    _adopt_functional_groups(header)
     is_padding = _is_padding(values, header)
     of_interest = _voi_step(_modality_step(values, header), header, is_padding)
     return np.where(is_padding, 0, _presentation_step(of_interest, header))
 
 
-def _adopt_functional_groups(header: Any) -> None:
-    """What is said of the one frame overrides what is said of all frames."""
-    groups = [header[name][0] for name in _FUNCTIONAL_GROUPS if header.get(name)]
+def _adopt_functional_groups(header: Any, index: int) -> None:
+    """What is said of this frame overrides what is said of all frames."""
+    shared, per_frame = (list(header.get(name) or ()) for name in _FUNCTIONAL_GROUPS)
+    groups = shared[:1] + per_frame[index : index + 1]
     for item in (group[name][0] for group in groups for name in _DISPLAY_SEQUENCES if group.get(name)):
         header.update(item)
 

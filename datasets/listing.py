@@ -24,6 +24,7 @@ from fedshift.common.text import counted, some
 from fedshift.datasets.archives import unpacked
 from fedshift.datasets.corpus import Corpus
 from fedshift.datasets.digit_files import extract_digit_files
+from fedshift.datasets.frames import file_and_frame
 from fedshift.datasets.items import Item, Split
 from fedshift.datasets.parquet import extract_parquet
 from fedshift.datasets.population import Holdings
@@ -127,7 +128,7 @@ class StoredListing:
         domains: dict[str, list[Item]] = {}
         for row in self.rows:
             path = folders.path_at((row.folder, row.path))
-            if row.pixels and not os.path.isfile(path):  # noqa: PTH113
+            if row.pixels and not os.path.isfile(file_and_frame(path)[0]):  # noqa: PTH113
                 return None
             domains.setdefault(row.domain, []).append(Item(path, row.label, row.split, row.group))
         return Dataset(data, self.header.form, domains, PassedOver(), [], self.header.notes, unpackings, list(lists))

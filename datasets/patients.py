@@ -45,8 +45,8 @@ def with_groups(survey: Survey, domains: Domains, data: Path) -> Domains:
 
 def _sources(survey: Survey, domains: Domains, data: Path) -> Iterator[tuple[str, Callable[[list[Item]], Groups]]]:
     asked = survey.reading.group_by
-    if any(unpacking.kind != "archive" for unpacking in survey.unpacked.values()):
-        return  # Images from Parquet and the like have neither names nor headers.
+    if survey.has_extracted_images:
+        return
     if asked == "folder":
         yield "folders", partial(_folders_below_classes, survey) if survey.class_folders else _holding_folders
         return

@@ -14,6 +14,7 @@ from fedshift.common.sites import DomainReport
 from fedshift.common.training.pixels import stored_side
 from fedshift.datasets.corpus import Corpus, decode_domains, is_by_image, with_copies, with_ranks
 from fedshift.datasets.domain import UNLABELLED
+from fedshift.datasets.frames import file_and_frame
 from fedshift.datasets.grouping import require_whole_groups
 from fedshift.datasets.listing import StoredListing
 from fedshift.datasets.population import Holdings, Rows
@@ -96,7 +97,9 @@ def list_site(name: str, data: Path, picked: tuple[str, ...], reading: Reading) 
     dataset.require_every_class()
     refuse_masks(dataset.domains, reading)
     require_whole_groups(dataset.domains, reading)
-    if data.is_file() and not any(Path(item.path).exists() for items in dataset.domains.values() for item in items):
+    if data.is_file() and not any(
+        Path(file_and_frame(item.path)[0]).exists() for items in dataset.domains.values() for item in items
+    ):
         raise UserError(
             f"None of the images that {data} lists is there. A container sees only what is mounted: set FEDSHIFT_DATA "
             'to the folder that holds the manifest and the images, and manifest = "<its file name>" in site.toml.'

@@ -15,6 +15,7 @@ from fedshift.common.text import counted, is_plain, shown, some
 from fedshift.datasets import formats
 from fedshift.datasets.columns import refuse_named_columns
 from fedshift.datasets.discovery import ONLY_DOMAIN, find_domains, stem
+from fedshift.datasets.frames import frames_of
 from fedshift.datasets.grouping import count_groups
 from fedshift.datasets.items import Item, Listing
 from fedshift.datasets.patients import with_groups
@@ -120,7 +121,7 @@ def read_dataset(
         read = " ".join(formats.EXTENSIONS)
         lines = [f"The domain '{shown(empty[0])}' has no images. These are read: {read}", survey.passed_over.describe()]
         raise UserError("\n".join(lines).strip())
-    domains = {domain: items for domain, items in domains.items() if items}
+    domains = {domain: _in_frames(survey, items) for domain, items in domains.items() if items}
     dataset = Dataset(
         data, survey.form, domains, survey.passed_over, survey.lost_classes, survey.notes, survey.unpacked, survey.lists
     )
@@ -151,6 +152,18 @@ def _usable(survey: Survey, items: list[Item]) -> list[Item]:
         survey.passed_over[formats.NO_LABEL] += bare
         return [item for item in items if item.split != "validation" or item.label is not None]
     return items
+
+
+def _in_frames(survey: Survey, items: list[Item]) -> list[Item]:
+    """Each frame has the label, the split and the group of its file."""
+    if survey.has_extracted_images:
+        return items
+    frames = frames_of([item.path for item in items], survey.reading.frames)
+    return [
+        item if path == item.path else item._replace(path=path)
+        for item, paths in zip(items, frames, strict=True)
+        for path in paths
+    ]
 
 
 def _require_plain_names(names: list[str]) -> None:

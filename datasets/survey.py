@@ -64,6 +64,11 @@ class Survey:
         self.form = ""  # how the files were taken, in a few words
         self._entries: dict[str, Entries] = {}
 
+    @property
+    def has_extracted_images(self) -> bool:
+        """Those from Parquet and the like have neither names nor headers."""
+        return any(unpacking.kind != "archive" for unpacking in self.unpacked.values())
+
     def entries(self, folder: Path | str) -> Entries:
         if (key := str(folder)) not in self._entries:
             self._entries[key] = self._list(key)

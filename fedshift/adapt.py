@@ -38,6 +38,7 @@ from fedshift.datasets.cache import cached_pixels
 from fedshift.datasets.corpus import Corpus
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.domain import UNLABELLED, Domain
+from fedshift.datasets.frames import by_file
 from fedshift.datasets.survey import Survey
 from fedshift.predict import Predictor, find_images, remarks_on
 from fedshift.strategies import adapter_for, find_method
@@ -68,13 +69,15 @@ def adapt(run: Path, data: Path, out: Path, given: dict[str, Any], site: str | N
     model, classes = predictor.model, predictor.classes
     before = labels_of(model, images, Calibration())
     _train(predictor, config, images)
-    probabilities, after = Calibration().decide(images.outputs(model))
+    logits = images.outputs(model)
+    _, after = Calibration().decide(logits)
     features = features_of(predictor.method, model, images)
     evidence = evidence_of(observe(features, before, torch.from_numpy(after), len(classes), predictor.summary), classes)
 
     adapted = Adapted(config.method.name, evidence, remarks)
     with folder.written_whole():
-        predictions = sorted(labelled(paths, classes, probabilities, after))
+        files, logits = by_file(paths, logits)
+        predictions = sorted(labelled(files, classes, *Calibration().decide(logits)))
         write_atomically(folder.predictions, as_csv(predictions))
         _save(folder, predictor, config, adapted)
     return adapted

@@ -31,6 +31,7 @@ from fedshift.common.training.pixels import centre_crop, stored_side
 from fedshift.common.wire import Tensors, mismatch
 from fedshift.datasets import formats
 from fedshift.datasets.decode import decode_each, name_unreadable
+from fedshift.datasets.frames import by_file, in_frames
 from fedshift.datasets.items import Item
 from fedshift.datasets.manifest import listed_images
 from fedshift.datasets.survey import Survey
@@ -128,7 +129,9 @@ class Predictor:
         return self.calibration.probabilities(self.logits(paths, batch_size))
 
     def predict(self, paths: Sequence[Path]) -> list[Prediction]:
-        return labelled(paths, self.classes, *self.calibration.decide(self.logits(paths)))
+        frames = in_frames(paths, self.settings.frames)
+        files, logits = by_file(frames, self.logits(frames))
+        return labelled(files, self.classes, *self.calibration.decide(logits))
 
     def predict_files(self, given: Sequence[Path], files: FileSettings, with_distances: bool = False) -> Labelling:
         """For images, folders and manifests."""
@@ -141,10 +144,12 @@ class Predictor:
         else:
             logits = self.logits(paths, skipped=noted)
             distances = torch.empty(0)
+        read = [path for path in paths if str(path) not in skipped]
+        if with_distances:
+            distances = by_file(read, distances)[1]
+        read, logits = by_file(read, logits)
         probabilities, labels = self.calibration.decide(logits)
-        predictions = labelled(
-            [path for path in paths if str(path) not in skipped], self.classes, probabilities, labels
-        )
+        predictions = labelled(read, self.classes, probabilities, labels)
         by_class = dict(zip(self.classes, probabilities.T.tolist(), strict=True))
         return Labelling(predictions, by_class, remarks_on(survey, paths, skipped), distances.tolist())
 
@@ -190,7 +195,10 @@ def remarks_on(survey: Survey, paths: Sequence[Path], unreadable: dict[str, str]
 
 
 def find_images(survey: Survey, given: Sequence[Path]) -> list[Path]:
-    """A folder stands for every image at any depth below it. Its layout does not matter, since no label is read."""
+    """A folder stands for every image at any depth below it. Its layout does not matter, since no label is read.
+
+    A file of several frames stands for those that are read.
+    """
     found: list[str] = []
     for path in given:
         if not path.exists():
@@ -205,4 +213,4 @@ def find_images(survey: Survey, given: Sequence[Path]) -> list[Path]:
             raise UserError(f"There are no images in {shown(path)}. {survey.passed_over.describe()}".strip())
         found += images
     survey.account(set(found), formats.UNLISTED)
-    return [Path(path) for path in found]
+    return in_frames([Path(path) for path in found], survey.reading.frames)

@@ -36,6 +36,13 @@ class FileSettings(Group):
         "What to [accept in the data](data.md#what-stops-a-run), although it usually spoils the figures.",
         *_OF_FILES,
     )
+    frames: int = setting(
+        4,
+        "How many frames are read of a [cine loop or a stack](data.md#images). 0 refuses such files.",
+        *_OF_FILES,
+        ge=0,
+        le=256,
+    )
     skip_unreadable: bool = setting(False, "Leave out unreadable images, instead of stopping.", *_OF_FILES)
 
     _split_patterns = field_validator("ignore", "allow", mode="before")(split_names)

@@ -69,9 +69,10 @@ _FILES_UNREAD_BY_0_1 = [
 _MANIFEST_ENDINGS_OF_0_1 = (".csv", ".tsv", ".txt")
 _MANIFEST_ENDINGS_OF_0_2 = (*_MANIFEST_ENDINGS_OF_0_1, ".xlsx", ".xlsm")
 
-# Both parted copies, and only warned of what `allow` names.
+# Both parted copies, refused files of several frames, and only warned of what `allow` names.
 _READING_BEFORE_0_3: Values = {
     "join-copies": False,
+    "frames": 0,
     "allow": ["masks", "odd-labels", "parted-groups", "missing-groups"],
 }
 

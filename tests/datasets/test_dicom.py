@@ -1,7 +1,6 @@
 """DICOM as a viewer shows it: by hand, and against DCMTK's renderer."""
 
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -12,10 +11,10 @@ from pydicom.dataset import Dataset
 from fedshift.common.config.reading import Reading
 from fedshift.datasets.decode import decode, decode_each
 from fedshift.datasets.dicom import read_dicom
+from tests.support.dicom_files import SAMPLES
 from tests.support.inputs import corpus, tree
 from tests.support.programs import need_dcmtk
 
-SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
 TWELVE_BITS = np.linspace(0, 4095, 256).astype(np.uint16).reshape(16, 16)
 SIGNED = TWELVE_BITS.astype(np.int16) - 2048
 WINDOW = {"WindowCenter": 1500, "WindowWidth": 2000}

@@ -1,6 +1,11 @@
 """Small DICOM files."""
 
+from pathlib import Path
+
+import pydicom
 from pydicom import Dataset, uid
+
+SAMPLES = Path(pydicom.__file__).parent / "data/test_files"
 
 
 def save_scan(path, pixels, **tags):
