@@ -6,6 +6,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.text import shown
 from fedshift.datasets.columns import choose_columns
 from fedshift.datasets.finder import Finder
+from fedshift.datasets.grouping import Domains
 from fedshift.datasets.rows import groups_in
 from fedshift.datasets.survey import Survey
 from fedshift.datasets.tables import read_table
@@ -13,10 +14,12 @@ from fedshift.datasets.tables import read_table
 _ENDINGS = (".csv", ".tsv", ".xlsx", ".xlsm")
 
 
-def groups_in_tables(survey: Survey, images: set[str]) -> dict[str, str]:
+def groups_in_tables(survey: Survey, domains: Domains) -> dict[str, str]:
     """The group of each of these images that a table in the top folders lists."""
     groups: dict[str, str] = {}
-    for table in (file for root in survey.roots for file in survey.files_near(root) if file.suffix.lower() in _ENDINGS):
+    tables = [file for root in survey.roots for file in survey.files_near(root) if file.suffix.lower() in _ENDINGS]
+    images = {item.path for items in domains.values() for item in items} if tables else set()
+    for table in tables:
         if not (rows := _groups_in(survey, table, images)):
             continue
         survey.lists.append(table)

@@ -15,6 +15,8 @@ from fedshift.datasets.items import Item, split_named
 from fedshift.datasets.patient_tables import groups_in_tables
 from fedshift.datasets.survey import Survey
 
+_SAMPLE = 200  # paths, by which it is judged whether a domain's name their patients
+
 Groups = list[str | None]  # of each image of a domain
 
 
@@ -28,7 +30,8 @@ def with_groups(survey: Survey, domains: Domains, data: Path) -> Domains:
     for name, items in domains.items():
         groups: Groups = [item.group for item in items]
         for source, read in sources.items():
-            if not any(groups) and any(groups := read(items)):
+            if not any(groups) and any(read_groups := read(items)):
+                groups = read_groups
                 used.add(source)
         found[name] = groups
     if not any(map(any, found.values())):
@@ -51,10 +54,11 @@ def _sources(survey: Survey, domains: Domains, data: Path) -> Iterator[tuple[str
         yield "folders", partial(_folders_below_classes, survey) if survey.class_folders else _holding_folders
         return
     if not survey.columns:
-        listed = cache(lambda: groups_in_tables(survey, {item.path for items in domains.values() for item in items}))
-        yield "a table among them", lambda items: [listed().get(item.path) for item in items]
+        listed = cache(lambda: groups_in_tables(survey, domains))
+        yield "a table among them", lambda items: [listed().get(item.path) for item in items] if listed() else []
     if asked == "auto":
-        yield "DICOM headers", _patients_in_headers
+        if survey.may_have_dicom:
+            yield "DICOM headers", _patients_in_headers
         yield (
             "paths",
             partial(_patients_in_paths, [str(data if data.is_dir() else data.parent), *map(str, survey.unpacked)]),
@@ -72,13 +76,10 @@ def _patients_in_headers(items: list[Item]) -> Groups:
 def _patients_in_paths(roots: list[str], items: list[Item]) -> Groups:
     """Only if most paths name one, and they name more patients than there are classes."""
     root = max((root for root in roots if items and items[0].path.startswith(root)), key=len, default="")
-    patients: Groups = []
-    misses = 0
-    for item in items:
-        patients.append(patient_in(item.path.removeprefix(root)))
-        misses += patients[-1] is None
-        if 2 * misses >= len(items):
-            return [None] * len(items)
+    sample = items[:: len(items) // _SAMPLE + 1]
+    if 2 * sum(bool(patient_in(item.path.removeprefix(root))) for item in sample) <= len(sample):
+        return [None] * len(items)
+    patients = [patient_in(item.path.removeprefix(root)) for item in items]
     return patients if len(set(patients)) > len({item.label for item in items}) else [None] * len(items)
 
 
@@ -107,15 +108,15 @@ def _holding_folders(items: list[Item]) -> Groups:
 
 def _remark_on_none(survey: Survey, domains: Domains) -> None:
     asked = survey.reading.group_by
-    items = [item for items in domains.values() for item in items if item.label]
+    labelled = (item for items in domains.values() for item in items if item.label)
     if asked not in GROUPING_RULES:
         columns = f" The columns are: {some(survey.columns, 20)}." if survey.columns else ""
         raise UserError(
             f"The data has no column '{shown(asked)}' with values for group-by, and no such DICOM tag.{columns}"
         )
-    if asked == "folder" and items:
+    if asked == "folder" and any(labelled):
         raise UserError("group-by=folder needs a folder for each patient below the class, but there is none.")
     if any(survey.entries(folder).folders for folder in survey.class_folders):
-        nested = sum(item.path.rpartition("/")[0] not in survey.class_folders for item in items)
-        if 2 * nested > len(items):
+        is_nested = [item.path.rpartition("/")[0] not in survey.class_folders for item in labelled]
+        if 2 * sum(is_nested) > len(is_nested):
             survey.notes.append("If the folders below the classes are patients, keep each whole with group-by=folder.")

@@ -156,7 +156,7 @@ def _usable(survey: Survey, items: list[Item]) -> list[Item]:
 
 def _in_frames(survey: Survey, items: list[Item]) -> list[Item]:
     """Each frame has the label, the split and the group of its file."""
-    if survey.has_extracted_images:
+    if not survey.may_have_dicom:
         return items
     frames = frames_of([item.path for item in items], survey.reading.frames)
     return [

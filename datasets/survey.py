@@ -62,12 +62,18 @@ class Survey:
         self.columns: list[str] = []  # of the tables that give the labels
         self.notes: list[str] = []
         self.form = ""  # how the files were taken, in a few words
+        self._has_seen_dicom = False
         self._entries: dict[str, Entries] = {}
 
     @property
     def has_extracted_images(self) -> bool:
         """Those from Parquet and the like have neither names nor headers."""
         return any(unpacking.kind != "archive" for unpacking in self.unpacked.values())
+
+    @property
+    def may_have_dicom(self) -> bool:
+        """A list may name files in folders that have not been looked at."""
+        return (self._has_seen_dicom or bool(self.lists)) and not self.has_extracted_images
 
     def entries(self, folder: Path | str) -> Entries:
         if (key := str(folder)) not in self._entries:
@@ -155,8 +161,11 @@ class Survey:
                 found.unseen.append((path, formats.IGNORED))
             elif is_folder:
                 found.folders.append(path)
+            elif name.lower().endswith(formats.PICTURES):
+                found.images.append(path)
             elif name.lower().endswith(formats.EXTENSIONS) or self._is_unnamed_dicom(path):
                 found.images.append(path)
+                self._has_seen_dicom = True
             else:
                 found.others.append(path)
         return found
