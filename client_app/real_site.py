@@ -32,8 +32,8 @@ from fedshift.common.sites import Charter, SiteReport, Software
 from fedshift.common.text import listed
 from fedshift.common.wire import Tensors
 from fedshift.datasets.decode import name_unreadable
-from fedshift.datasets.frames import by_file
 from fedshift.datasets.listing import StoredListing
+from fedshift.datasets.pooling import by_file
 from fedshift.datasets.population import Holdings
 from fedshift.datasets.site_data import SiteData, describe_site
 

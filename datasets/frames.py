@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedshift.datasets.dicom_tags import tag_values
 
@@ -45,11 +43,3 @@ def first_rows(paths: Sequence[str]) -> np.ndarray:
 
 def in_frames(files: Sequence[Path], wanted: int) -> list[Path]:
     return [Path(path) for paths in frames_of(list(map(str, files)), wanted) for path in paths]
-
-
-def by_file(paths: Sequence[Path], values: Tensor) -> tuple[list[Path], Tensor]:
-    """The files, and for each the mean of its frames' rows of `values`."""
-    first, member, sizes = np.unique(first_rows(list(map(str, paths))), return_inverse=True, return_counts=True)
-    sums = values.new_zeros(len(first), *values.shape[1:]).cpu().index_add_(0, torch.from_numpy(member), values.cpu())
-    means = sums / torch.from_numpy(sizes).reshape(-1, *[1] * (values.ndim - 1))
-    return [Path(file_and_frame(str(paths[row]))[0]) for row in first], means

@@ -38,7 +38,7 @@ from fedshift.datasets.cache import cached_pixels
 from fedshift.datasets.corpus import Corpus
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.domain import UNLABELLED, Domain
-from fedshift.datasets.frames import by_file
+from fedshift.datasets.pooling import by_file
 from fedshift.datasets.survey import Survey
 from fedshift.predict import Predictor, find_images, remarks_on
 from fedshift.strategies import adapter_for, find_method

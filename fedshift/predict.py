@@ -31,9 +31,10 @@ from fedshift.common.training.pixels import centre_crop, stored_side
 from fedshift.common.wire import Tensors, mismatch
 from fedshift.datasets import formats
 from fedshift.datasets.decode import decode_each, name_unreadable
-from fedshift.datasets.frames import by_file, in_frames
+from fedshift.datasets.frames import in_frames
 from fedshift.datasets.items import Item
 from fedshift.datasets.manifest import listed_images
+from fedshift.datasets.pooling import by_file
 from fedshift.datasets.survey import Survey
 from fedshift.datasets.suspects import suspect_masks
 from fedshift.strategies import find_method

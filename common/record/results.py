@@ -15,6 +15,7 @@ from fedshift.common.storage import formats
 from fedshift.common.text import counted
 
 RESULTS_FILE = "results.json"
+BY_IMAGE = "scores by image"  # one of a run's flaws
 
 
 class Accuracy(BaseModel):
@@ -113,9 +114,6 @@ def mark_ended(folder: Path, status: str, reason: str) -> None:
     """Record that a run which was under way has `failed` or was `stopped`."""
     if (folder / RESULTS_FILE).is_file() and (results := read_results(folder))["status"] == "running":
         write_results(folder, results | {"status": status, "reason": reason})
-
-
-BY_IMAGE = "scores by image"
 
 
 def flaws(runs: Sequence[Results]) -> list[str]:

@@ -86,8 +86,9 @@ def config_2(values: Values, path: Path) -> Values:
     is_of_a_run = values.keys() >= _KEYS_OF_EVERY_RUN
     if is_of_a_run and values.keys().isdisjoint(_KEYS_SINCE_0_2):
         return run_config_2(values, path)
-    writer = {"written-by": _UNSTATED_WRITER} if is_of_a_run else {}
-    return writer | _without_reading(values)
+    if is_of_a_run:
+        values = _without_new_groups({"written-by": _UNSTATED_WRITER} | _READING_BEFORE_0_3 | values)
+    return _without_reading(values)
 
 
 def run_config_2(values: Values, path: Path) -> Values:
@@ -103,7 +104,7 @@ def run_config_2(values: Values, path: Path) -> Values:
 def _without_new_groups(values: Values) -> Values:
     """In folders, 0.2 found groups only where the user had said so. Today's `auto` looks for them."""
     is_a_folder = values.get("data") and not str(values["data"]).lower().endswith(_MANIFEST_ENDINGS_OF_0_2)
-    found_none = is_a_folder and values["group-by"] == "auto" and "group" not in values.get("layout", "")
+    found_none = is_a_folder and values.get("group-by") == "auto" and "group" not in values.get("layout", "")
     return values | {"group-by": "unknown"} if found_none else values
 
 

@@ -18,7 +18,8 @@ from pathlib import Path
 import psutil
 
 from fedshift.common.config.request import Request
-from fedshift.common.errors import RunError
+from fedshift.common.errors import RunError, UserError
+from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import mark_ended
 from fedshift.launch.environment import environment_for
 
@@ -102,9 +103,16 @@ class _Child:
 def _clear_up(scratch: Path, status: str, reason: str) -> None:
     try:
         if (scratch / OWNED_FILE).exists():
-            mark_ended(Path(os.fsdecode((scratch / OWNED_FILE).read_bytes())), status, reason)
+            _mark_unless_resumed(Path(os.fsdecode((scratch / OWNED_FILE).read_bytes())), status, reason)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _mark_unless_resumed(folder: Path, status: str, reason: str) -> None:
+    """Another command may have taken the folder since ours died. The status is then that command's."""
+    if folder.is_dir():
+        with suppress(UserError), RunFolder(folder).claimed(resume=True):
+            mark_ended(folder, status, reason)
 
 
 def _end_session(session: int) -> None:

@@ -78,12 +78,14 @@ def test_a_stopped_run_resumes_to_the_weights_of_the_unbroken_one(study_of, any_
     assert (resumed.folder / "listing.jsonl").exists()
 
 
-def test_a_stopped_run_keeps_its_split_where_a_new_one_would_find_patients(latest):
+def test_a_stopped_or_repeated_run_keeps_its_split_where_a_new_one_would_find_patients(latest):
     rows = [f"{path},{number // 2}" for number, path in enumerate(sorted((latest / "images").rglob("*.png")))]
     (latest / "images/patients.csv").write_text("\n".join(["path,patient", *rows]))
     assert "with groups from a table" in cli("data", "check", latest / "images").stdout
     resumed = latest.carry_out("stopped/gradient", resume=True)
     assert_close(resumed.weights, Finished(latest / "runs/gradient").weights)
+    assert cli("run", latest / "runs/gradient/config.toml", "--out", latest / "again").exit_code == 0
+    assert_close(Finished(latest / "again").weights, resumed.weights)
 
 
 def test_a_stopped_run_with_masks_and_an_epsilon_keeps_both(latest, any_defaults):

@@ -16,8 +16,11 @@ from PIL import Image
 from fedshift.common import cache, files
 from fedshift.common.config.reading import Reading
 from fedshift.common.errors import DiskFullError, RunError, UserError
+from fedshift.common.record.folder import RunFolder
+from fedshift.common.record.results import write_results
 from fedshift.datasets.folders import image_files
 from fedshift.datasets.objects import manifest_of
+from fedshift.launch import supervisor
 from tests.support.helpers import Finished, command, same, set_flags, short_settings
 from tests.support.inputs import cli, corpus, put
 from tests.support.rig import wait_for
@@ -152,6 +155,21 @@ def test_the_cache_shows_images_that_came_from_python(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDSHIFT_CACHE", str(tmp_path))
     manifest_of({"north": [(Image.new("L", (8, 8)), "benign")]}, Reading())
     assert "images that Python code passed in" in cli("cache").stdout
+
+
+def test_what_clears_up_after_a_killed_command_leaves_a_resumed_run_alone(run, tmp_path):
+    finished = run("fedavg", {"rounds": 1})
+    write_results(finished.folder, finished.results | {"status": "running"})
+
+    def clear_up():
+        (scratch := tmp_path / "scratch").mkdir()
+        (scratch / supervisor.OWNED_FILE).write_bytes(bytes(finished.folder))
+        supervisor._clear_up(scratch, "stopped", "killed")
+        return finished.results["status"]
+
+    with RunFolder(finished.folder).claimed(resume=True):
+        assert clear_up() == "running"
+    assert clear_up() == "stopped"
 
 
 def fill_the_disk(monkeypatch, folder):
