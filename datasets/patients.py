@@ -15,7 +15,7 @@ from fedshift.datasets.items import Item, split_named
 from fedshift.datasets.patient_tables import groups_in_tables
 from fedshift.datasets.survey import Survey
 
-_SAMPLE = 200  # paths, by which it is judged whether a domain's name their patients
+_SAMPLE = 200  # So many of a domain's paths show whether they name patients.
 
 Groups = list[str | None]  # of each image of a domain
 
@@ -59,10 +59,8 @@ def _sources(survey: Survey, domains: Domains, data: Path) -> Iterator[tuple[str
     if asked == "auto":
         if survey.may_have_dicom:
             yield "DICOM headers", _patients_in_headers
-        yield (
-            "paths",
-            partial(_patients_in_paths, [str(data if data.is_dir() else data.parent), *map(str, survey.unpacked)]),
-        )
+        roots = [data if data.is_dir() else data.parent, *survey.unpacked]
+        yield "paths", partial(_patients_in_paths, list(map(str, roots)))
     else:
         yield "DICOM headers", lambda items: tag_values([item.path for item in items], asked)
 

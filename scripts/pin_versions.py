@@ -1,6 +1,7 @@
 """Write docker/requirements.txt: all that the image installs, at the versions in this environment.
 
 Usage, once the tests have passed in that environment: python scripts/pin_versions.py
+Then build the image. Its Python is Debian's, which may be too old for a version that a newer one has chosen.
 """
 
 from importlib.metadata import requires, version
