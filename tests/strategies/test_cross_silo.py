@@ -105,7 +105,7 @@ def own_weights(finished, site):
 
 @pytest.mark.system
 def test_fedbn_is_scored_with_each_sites_own_statistics(run):
-    settings = {"dataset": "demo", "data": None, "rounds": 4, "backbone-width": 8}
+    settings = {"dataset": "demo", "data": None, "rounds": 4, "backbone-width": 8, "remeasure": False}
     finished = run("fedbn", settings, intercept=(traffic := Traffic()))
     assert not [
         key for _, *ways in traffic for way in ways for key in way["weights"] if NORM in key or "running" in key
