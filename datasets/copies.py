@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import connected_components
 from fedshift.common.config.reading import Reading
 from fedshift.common.training.seeds import derive
 from fedshift.datasets.cache import cached_pixels
-from fedshift.datasets.domain import Domain
+from fedshift.datasets.domain import Domain, least_in_each
 from fedshift.datasets.items import Item
 
 Pairs = np.ndarray  # (2, pairs) of rows
@@ -37,9 +37,7 @@ def with_copies_joined(name: str, domain: Domain, items: list[Item], near_ones_t
         return domain
     # A digest depends on the image size, so a row without a group is numbered by its place.
     numbers = np.array([groups[row] if item.group else derive(name, row) for row, item in enumerate(items)], np.uint64)
-    least = np.full(len(rows), np.iinfo(np.uint64).max, dtype=np.uint64)
-    np.minimum.at(least, member, numbers)
-    return replace(domain, joined=least[member])
+    return replace(domain, joined=least_in_each(member, numbers))
 
 
 def near_copies(images: np.ndarray, digests: np.ndarray) -> Pairs:

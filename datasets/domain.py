@@ -63,13 +63,16 @@ class Domain:
 
     def units(self, rows: np.ndarray) -> np.ndarray:
         """What is resampled together: a number for each row's group, which nobody without its images can tell."""
-        digests = self.pixels.digests[rows]
-        if self.together is None:
-            return digests
-        _, member = np.unique(self.together, return_inverse=True)
-        least = np.full(len(member), np.iinfo(np.uint64).max, dtype=np.uint64)
-        np.minimum.at(least, member, self.pixels.digests)
-        return least[member[rows]]
+        digests = self.pixels.digests
+        return (digests if self.together is None else least_in_each(self.together, digests))[rows]
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.content()).hexdigest()[:32]
+
+
+def least_in_each(groups: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """For each row, the least of the numbers in its group."""
+    _, member = np.unique(groups, return_inverse=True)
+    least = np.full(len(member), np.iinfo(np.uint64).max, dtype=np.uint64)
+    np.minimum.at(least, member, numbers)
+    return least[member]

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
+from fedshift.common.files import first_bytes
+
 PICTURES = (
     *(".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
     *(".jfif", ".jpe", ".jif", ".pjpeg", ".pjp", ".pbm", ".pnm"),
@@ -54,8 +56,7 @@ def why_no_image(path: str) -> str:
 
 
 def is_parquet(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return opened.read(4) == b"PAR1"
+    return first_bytes(file, 4) == b"PAR1"
 
 
 def is_dicom(file: BinaryIO) -> bool:

@@ -1,8 +1,8 @@
 """Reading Parquet files that hold their images, as Hugging Face's do."""
 
 import re
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
 
 from fedshift.common.config.reading import Reading
@@ -28,10 +28,11 @@ def list_parquet(survey: Survey, files: list[Path]) -> Listing:
     listing: Listing = {}
     for folder, group in repositories.items():
         rows = _rows(survey, group)
+        images = cache(partial(_images, survey, group))
         for domain in dict.fromkeys(row.domain for row in rows):
             if (domain or folder.name) in listing:
                 raise UserError(f"There are Parquet files for the domain '{domain or folder.name}' in two folders.")
-            listing[domain or folder.name] = partial(_items, survey, group, rows, domain)
+            listing[domain or folder.name] = partial(_items, images, rows, domain)
     return listing
 
 
@@ -56,12 +57,16 @@ def _rows(survey: Survey, files: list[Path]) -> list[Row]:
     return read_rows(survey, chosen, places)
 
 
-def _items(survey: Survey, files: list[Path], rows: list[Row], domain: str) -> list[Item]:
+def _images(survey: Survey, files: list[Path]) -> list[Item]:
+    folder = extract_parquet(files, survey.reading)
+    return [image for _, image in extracted_images(survey, folder, Unpacking("parquet", files))]
+
+
+def _items(images: Callable[[], list[Item]], rows: list[Row], domain: str) -> list[Item]:
     """A column of splits overrules the files' names."""
-    images = extracted_images(survey, extract_parquet(files, survey.reading), Unpacking("parquet", files))
     items = [
         Item(image.path, row.label, row.split or image.split, row.group)
-        for (_, image), row in zip(images, rows, strict=True)
+        for image, row in zip(images(), rows, strict=True)
         if row.domain == domain
     ]
     return in_folder_order(items)
@@ -74,7 +79,8 @@ def _split(file: Path) -> Split | None:
 
 
 def _records(column: str, file: Path) -> Iterator[Record]:
+    split = _split(file) or "train"
     for batch in open_parquet(file).iter_batches(256, columns=[column]):
         for image in batch[column].to_pylist():
             content = image["bytes"] if isinstance(image, dict) else image
-            yield Record(content or b"", "", None, _split(file) or "train")
+            yield Record(content or b"", "", None, split)

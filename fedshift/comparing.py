@@ -49,7 +49,7 @@ class Comparison:
     say: Callable[[str], None]
     _counts: dict[str, dict[str, Counts]] = field(default_factory=lambda: {arm: {} for arm in ARMS})
     _runs: list[Results] = field(default_factory=list)
-    _alone: dict[str, Results] = field(default_factory=dict)
+    _by_image: set[str] = field(default_factory=set)  # the sites whose patients are not known
 
     def __post_init__(self) -> None:
         if clash := [key for key in _OURS if key in self.settings]:
@@ -108,7 +108,8 @@ class Comparison:
             self._arm("pooled", fold, {"pooled": True})
         for site in sites:
             self._arm("alone", fold, {"sites" if self._deployed else "domains": [site], "classes": classes}, site)
-            self._alone[site] = self._runs[-1]
+            if (alone := self._runs[-1].evaluation) and alone.by_image:  # It names domains, all of them this site's.
+                self._by_image.add(site)
             self._arm("unseen", fold, {"hold-out": site}, site)
 
     def _arm(
@@ -144,10 +145,6 @@ class Comparison:
                 file.with_suffix(".link").hardlink_to(first)
                 file.with_suffix(".link").replace(file)
 
-    def _sites_by_image(self) -> list[str]:
-        """A real site may hold several domains. A run that trains a site alone has only that site's."""
-        return sorted({site for site, run in self._alone.items() if run.evaluation and run.evaluation.by_image})
-
     def _summary(self, folds_done: int) -> dict[str, Any]:
         first = self._runs[0]
         counts = self._counts
@@ -158,7 +155,7 @@ class Comparison:
         scores = {arm: {site: scores_of(each, first.classes) for site, each in counts[arm].items()} for arm in ARMS}
         summary = COMPARISON.stamped({"method": first.method, "classes": first.classes})
         found: dict[str, Any] = summary | {"folds": self.folds, "folds_done": folds_done, "flaws": flaws(self._runs)}
-        found["by_image"] = self._sites_by_image()
+        found["by_image"] = sorted(self._by_image)
         found |= {arm: {site: each.model_dump() for site, each in scores[arm].items()} for arm in ARMS}
         aucs = {arm: [each.auc for each in scores[arm].values() if each.auc is not None] for arm in ARMS}
         found["mean_auc"] = {arm: fmean(values) if values else None for arm, values in aucs.items()}
