@@ -76,11 +76,11 @@ def simulation(scratch: Path, rng: random.Random) -> None:
         return subprocess.Popen([*FEDSHIFT, "run", *map(str, arguments)], stdout=subprocess.DEVNULL, text=True)
 
     def descendants(generation: int) -> list[psutil.Process]:
-        """The command starts the server, that the fork server, and that the workers."""
+        """The command starts the server, that the fork server, and that the workers. The shell is a watchdog."""
         with suppress(psutil.Error):
             found = [psutil.Process(trial.process.pid)]
             for _ in range(generation):
-                found = [child for parent in found for child in parent.children()]
+                found = [child for parent in found for child in parent.children() if child.name() != "sh"]
             return found
         return []
 

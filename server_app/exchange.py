@@ -98,13 +98,28 @@ class Pace:
     in_flight: int  # the most messages that are unanswered at once
 
 
+class Stopwatch:
+    """It leaves out most of a long gap between two readings, in which the server was paused or its machine asleep."""
+
+    def __init__(self, longest_step: float) -> None:
+        self._longest_step = longest_step
+        self._read_at = time.monotonic()
+        self._seconds = 0.0
+
+    def read(self) -> float:
+        now = time.monotonic()
+        self._seconds += min(now - self._read_at, self._longest_step)
+        self._read_at = now
+        return self._seconds
+
+
 def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, pace: Pace, find_lost: FindLost | None) -> Exchange:
     """Send, and wait for the replies. One that is late or lost, is an error or has a `fault` is dropped."""
     unsent = deque(messages)
     result = Exchange()
     pending: dict[str, str] = {}  # By message id: the error reply for a lost node does not come from that node.
     inbox = Inbox(grid)
-    deadline = time.monotonic() + pace.timeout
+    waited = Stopwatch(longest_step=pace.timeout / 10)
 
     def send_more() -> None:
         batch = [unsent.popleft() for _ in range(min(len(unsent), pace.in_flight - len(pending)))]
@@ -119,7 +134,7 @@ def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, pace: Pace, 
     while unsent or pending:
         send_more()
         # Both are judged before the last look, so that a reply which came meanwhile still counts.
-        expired = time.monotonic() > deadline
+        expired = waited.read() > pace.timeout
         lost = find_lost(pending) if find_lost else {}
         arrived = lost | inbox.collect(pending)
         for key in list(arrived):  # Each is checked while others are still training.

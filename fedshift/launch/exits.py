@@ -10,6 +10,7 @@ from typing import ParamSpec
 
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.text import shown_lines
+from fedshift.launch.sessions import pause_on_ctrl_z
 
 P = ParamSpec("P")
 
@@ -37,7 +38,8 @@ def reports_errors(command: Callable[P, int | None]) -> Callable[P, None]:
 
 
 def interrupt_on_signals() -> None:
-    """Treat a request to end like Ctrl-C, so that a run is marked as stopped."""
+    """Treat a request to end like Ctrl-C, so that a run is marked as stopped. Ctrl-Z pauses it."""
+    pause_on_ctrl_z()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
             signal.signal(number, signal.default_int_handler)

@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-import threading
 import traceback
 from contextlib import suppress
 from functools import partial
@@ -59,12 +58,6 @@ def _serve(scratch: Path, supervisor: Connection) -> None:
         supervisor.send_bytes(b"completed")
 
 
-def _end_with_supervisor(scratch: Path) -> NoReturn:
-    os.read(sys.stdin.fileno(), 1)
-    # Replacing this process ends the server at once. If it outlived its workers, it would save a round without them.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "fedshift.launch.supervisor", str(scratch)])
-
-
 def _exit(status: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
@@ -73,11 +66,9 @@ def _exit(status: int) -> NoReturn:
 
 def main(scratch: Path, supervisor: Connection) -> None:
     os.set_inheritable(supervisor.fileno(), False)  # It must close when this process ends.
-    watcher = threading.Thread(target=_end_with_supervisor, args=[scratch], daemon=True)
-    watcher.start()
     with suppress(EOFError, ConnectionError):
         _serve(scratch, supervisor)
-    watcher.join()
+    _exit(1)
 
 
 if __name__ == "__main__":

@@ -10,20 +10,21 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import closing, suppress
 from multiprocessing import Pipe
 from pathlib import Path
-
-import psutil
 
 from fedshift.common.config.request import Request
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import mark_ended
+from fedshift.launch import sessions
 from fedshift.launch.environment import environment_for
 
 OWNED_FILE = "owned-folder"  # The child names its run folder here, while the folder is its own.
+
+# It waits for our end of its pipe to close, kills the server, and becomes this module. A shell starts at no cost.
+_WATCHDOG = 'read nothing; kill -KILL "$0" 2>/dev/null; exec "$@"'
 
 
 def supervise(request: Request) -> int:
@@ -87,15 +88,24 @@ class _Child:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedshift.launch.simulation", self._scratch, str(theirs.fileno())],
                 env=environment | {"FLWR_HOME": str(self._scratch / "flwr")},
-                stdin=subprocess.PIPE,  # It ends its session when this closes, which covers our being killed.
+                stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
+        session = self.process.pid
+        sessions.OWN.add(session)
+        self._watchdog = subprocess.Popen(
+            ["sh", "-c", _WATCHDOG, str(session), sys.executable, "-P", "-m", __name__, self._scratch, str(session)],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
 
     def end(self, status: str, reason: str) -> None:
         self.process.kill()  # The server goes first, so that it cannot save a round whose workers were cut off.
-        _end_session(self.process.pid)
-        self.process.communicate()
+        sessions.end_session(self.process.pid)
+        self._watchdog.kill()
+        self._watchdog.communicate()
+        self.process.wait()
         self.connection.close()
         _clear_up(self._scratch, status, reason)
 
@@ -115,25 +125,6 @@ def _mark_unless_resumed(folder: Path, status: str, reason: str) -> None:
             mark_ended(folder, status, reason)
 
 
-def _end_session(session: int) -> None:
-    """Kill every other process of a session that we started. Checkpoints are atomic, so none needs notice."""
-    deadline = time.monotonic() + 10
-    while (members := _members(session)) and time.monotonic() < deadline:
-        for process in members:
-            with suppress(psutil.Error):
-                process.kill()
-        time.sleep(0.02)
-
-
-def _members(session: int) -> list[psutil.Process]:
-    members = []
-    for process in psutil.process_iter():
-        with suppress(OSError, psutil.Error):
-            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
-                members += [process, *process.children(recursive=True)]
-    return [process for process in members if process.pid != os.getpid()]
-
-
-if __name__ == "__main__":  # A child whose supervisor has died turns into this, and clears up in its place.
-    _end_session(os.getpid())
+if __name__ == "__main__":  # The supervisor has been killed, and its watchdog clears up in its place.
+    sessions.end_session(int(sys.argv[2]))
     _clear_up(Path(sys.argv[1]), "stopped", "the command that started it was killed")

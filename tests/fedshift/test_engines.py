@@ -139,6 +139,34 @@ def test_the_default_engine_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches
 
 
 @pytest.mark.system
+def test_ctrl_z_pauses_a_run_past_its_timeout_and_killing_it_with_its_server_leaves_nothing(user, digits, tmp_path):
+    out = tmp_path / "run"
+    settings = short_settings("finetune", {"rounds": 5000, "workers": 2, "round-timeout": 12})
+    process = user.start(out, "--data", digits, *set_flags(settings))
+    (server,) = [each for each in user.processes() if "launch.simulation" in " ".join(each.cmdline())]
+
+    def pause():
+        process.send_signal(signal.SIGTSTP)
+        paused = [psutil.Process(process.pid), server, *workers_of(user)]
+        eventually(lambda: {each.status() for each in paused} == {psutil.STATUS_STOPPED}, 30)
+        return rounds_done(out)
+
+    reached = pause()
+    time.sleep(13)
+    assert rounds_done(out) == reached
+    process.send_signal(signal.SIGCONT)
+    eventually(lambda: rounds_done(out) >= reached + 3)
+    assert Finished(out).results["dropped_replies"] == 0
+
+    pause()
+    server.kill()
+    process.kill()
+    eventually(lambda: not user.processes(), 30)
+    process.communicate()
+    assert Finished(out).results["status"] == "stopped"
+
+
+@pytest.mark.system
 def test_ray_is_private_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inline(user, digits, inline, tmp_path):
     out = tmp_path / "run"
     user.env["RAY_ADDRESS"] = "127.0.0.1:1"  # The user's own cluster must be left alone.

@@ -252,12 +252,13 @@ def test_the_runs_of_a_killed_sweep_end_with_it(tmp_path):
     results = tmp_path / "out/run/results.json"
     with subprocess.Popen(command("sweep", tmp_path / "sweep.toml", "--out", tmp_path / "out")) as sweep:
         wait_for(results.exists)
-        (child,) = psutil.Process(sweep.pid).children()
+        children = psutil.Process(sweep.pid).children()
         sweep.kill()
     try:
         wait_for(lambda: json.loads(results.read_text())["status"] == "stopped", 60)
     except TimeoutError:
-        child.kill()
+        for child in children:
+            child.kill()
         raise
 
 
