@@ -5,7 +5,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 
 from fedshift.common.config.catalogue import CATALOGUE
 from fedshift.common.errors import UserError, suggest
@@ -63,26 +62,7 @@ def agree(held: Mapping[str, Collection[str]], target: str | None = None, fixed:
     notes = [
         f"The class '{name}' is read as '{common}'." for name, common in sorted(spellings.items()) if name != common
     ]
-    agreed = {holder: {spellings[name] for name in names if name in spellings} for holder, names in sources.items()}
-    return Agreement(fixed or tuple(sorted(chosen.values())), spellings, notes + _suspects(agreed))
-
-
-def _suspects(held: dict[str, set[str]]) -> list[str]:
-    """Look-alike names that never meet in one place may be one class. Only the user can tell."""
-    holders = {name: {holder for holder in held if name in held[holder]} for name in set().union(*held.values())}
-    pairs = {
-        tuple(sorted([name, *close]))
-        for name, own in holders.items()
-        if (
-            close := get_close_matches(
-                name, [other for other in holders if own.isdisjoint(holders[other])], n=1, cutoff=0.8
-            )
-        )
-    }
-    return [
-        f"'{first}' and '{second}' count as two classes. If they are one, rename either."
-        for first, second in sorted(pairs)
-    ]
+    return Agreement(fixed or tuple(sorted(chosen.values())), spellings, notes)
 
 
 def check_classes(

@@ -22,7 +22,7 @@ from fedshift.datasets.population import TooManyClientsError
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.simulation import deal
 from fedshift.datasets.sources import read_dataset
-from fedshift.datasets.suspects import suspects_by_content, suspects_by_name, warn_of_odd_names
+from fedshift.datasets.suspects import suspects_by_content, suspects_by_name
 
 _NO_LABEL = "(no label)"
 _ONE_CLIENT = {"clients": 1, "new_clients": 0, "transition": 1.0}
@@ -85,7 +85,7 @@ class Check:
             "duplicates": self._duplicates(),
             "near_duplicates": self._near_duplicates(),
             "crossing_groups": [{"domain": name, "group": group} for name, group in crossing_groups(dataset.domains)],
-            "notes": [*self.agreement.notes, *dataset.notes, *warn_of_odd_names(dataset.domains)],
+            "notes": [*self.agreement.notes, *dataset.notes],
             "advice": self.advice,
         }
         return DATA_CHECK.stamped(findings)

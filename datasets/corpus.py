@@ -25,7 +25,7 @@ from fedshift.datasets.frames import first_rows
 from fedshift.datasets.grouping import require_whole_groups
 from fedshift.datasets.items import Item
 from fedshift.datasets.sources import Dataset
-from fedshift.datasets.suspects import refuse_masks, warn_of_odd_names
+from fedshift.datasets.suspects import refuse_masks
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def corpus_of(dataset: Dataset, settings: Settings, choose_target: Callable[[lis
     target = choose_target(list(dataset.domains))
     require_labels(dataset.domains, target)
     agreement = agree_on_classes(dataset.labels, target, settings)
-    notes = [*agreement.notes, *dataset.notes, *warn_of_odd_names(dataset.domains)]
+    notes = [*agreement.notes, *dataset.notes]
     if absent := [name for name in settings.classes if name not in agreement.spellings.values()]:
         notes.append(f"There are no images of these chosen classes: {', '.join(absent)}.")
     ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}

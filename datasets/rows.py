@@ -36,6 +36,8 @@ def read_rows(survey: Survey, columns: Mapping[str, Column], places: Sequence[st
     domains = _domains(cells["domain"])
     labels = _labels(survey, cells["label"], places)
     splits = _splits(cells["split"], places) if "split" in columns else {"": None}
+    if "missing-splits" not in survey.reading.allow:
+        _refuse_missing_splits(cells["split"], cells["domain"], places)
     return [
         Row(domains[domain], labels[label] or None, splits[split], group)
         for domain, label, split, group in zip(
@@ -69,6 +71,18 @@ def _splits(cells: Sequence[str], places: Sequence[str]) -> dict[str, Split | No
             "test or empty. If that column means something else, use --set split-column=none."
         )
     return splits
+
+
+def _refuse_missing_splits(splits: Sequence[str], domains: Sequence[str], places: Sequence[str]) -> None:
+    """An empty cell means training, unless others of its domain say so in words. It may then lie in a merged cell."""
+    written = set(zip(domains, splits, strict=True))
+    for domain, split in sorted(written):
+        if (domain, "") in written and split_named(split) == "train":
+            row = list(zip(domains, splits, strict=True)).index((domain, ""))
+            raise UserError(
+                f"{places[row]}: the split is empty, as below a merged cell, while other rows say '{shown(split)}'. "
+                "Fill it in. To train on all such rows, use --set allow=missing-splits."
+            )
 
 
 def _labels(survey: Survey, written: Sequence[str], places: Sequence[str]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from fedshift.datasets.listing import StoredListing
 from fedshift.datasets.population import Holdings, Rows
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.sources import Dataset, read_dataset
-from fedshift.datasets.suspects import refuse_masks, warn_of_odd_names
+from fedshift.datasets.suspects import refuse_masks
 
 
 class SiteData:
@@ -111,7 +111,7 @@ def describe_site(dataset: Dataset) -> list[str]:
     """For the site's administrator: how the files were read, and every name from them that the server will get."""
     agreement = agree(dataset.labels)
     lines = [dataset.describe(agreement.classes), dataset.passed_over.describe()]
-    lines += [f"Warning: {note}" for note in (*agreement.notes, *dataset.notes, *warn_of_odd_names(dataset.domains))]
+    lines += [f"Warning: {note}" for note in (*agreement.notes, *dataset.notes)]
     lines.append("These names will be sent to the server, and no others:")
     for domain, labels in dataset.labels.items():
         classes = ", ".join(sorted({agreement.spellings[label] for label in labels}))

@@ -43,7 +43,7 @@ def suspects_by_content(items: list[Item], images: np.ndarray) -> dict[str, str]
 
 
 def refuse_masks(domains: dict[str, list[Item]], settings: FileSettings) -> None:
-    if "masks" not in settings.allow and (suspicion := suspect_masks(domains)):
+    if "masks" not in settings.allow and (suspicion := suspect_masks(domains) or _suspect_folder(domains)):
         raise UserError(f"{suspicion} If they are samples, use --set allow=masks.")
 
 
@@ -57,10 +57,15 @@ def suspect_masks(domains: dict[str, list[Item]]) -> str:
     )
 
 
-def warn_of_odd_names(domains: dict[str, list[Item]]) -> list[str]:
-    names = {name for domain, items in domains.items() for name in (domain, *{item.label for item in items})}
-    telltale = sorted(name for name in names if name and _is_telltale(name))
-    return [f"If '{name}' holds no samples, pass it over with --set ignore={name}." for name in telltale[:1]]
+def _suspect_folder(domains: dict[str, list[Item]]) -> str:
+    """A domain or a class with a telltale word, beside one without. Empty if there is none."""
+    classes = {item.label for items in domains.values() for item in items if item.label}
+    for names in (domains.keys(), classes):
+        telltale = sorted(filter(_is_telltale, names))
+        if 0 < len(telltale) < len(names):
+            name = shown(telltale[0])
+            return f"'{name}' may hold masks or other non-samples. If so, pass them over with --set 'ignore={name}'."
+    return ""
 
 
 def _is_telltale(name: str | None) -> bool:

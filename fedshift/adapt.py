@@ -38,8 +38,10 @@ from fedshift.datasets.cache import cached_pixels
 from fedshift.datasets.corpus import Corpus
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.domain import UNLABELLED, Domain
+from fedshift.datasets.items import Item
 from fedshift.datasets.pooling import by_file
 from fedshift.datasets.survey import Survey
+from fedshift.datasets.suspects import refuse_masks
 from fedshift.predict import Predictor, find_images, remarks_on
 from fedshift.strategies import adapter_for, find_method
 
@@ -105,6 +107,7 @@ def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list
     settings = config.settings
     survey = Survey(Reading(**settings.model_dump(include=set(FileSettings.model_fields))))
     found = list(map(str, find_images(survey, [data])))
+    refuse_masks({"": [Item(path, None) for path in found]}, settings)
     pixels, unreadable = cached_pixels(found, stored_side(settings.image_size, settings.augment), settings)
     if unreadable and not settings.skip_unreadable:
         raise UserError(f"{name_unreadable(unreadable)}\nMend or remove them, or use --set skip-unreadable=true.")

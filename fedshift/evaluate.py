@@ -22,7 +22,7 @@ from fedshift.datasets.corpus import decode_domains, is_by_image
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.domain import Domain
 from fedshift.datasets.sources import Dataset, read_dataset
-from fedshift.datasets.suspects import refuse_masks, warn_of_odd_names
+from fedshift.datasets.suspects import refuse_masks
 from fedshift.predict import Predictor
 
 _INCLUDE_THEM = "To score those too, which flatters the model, use --set include-trained=true."
@@ -52,7 +52,7 @@ def evaluate(
     dataset = read_dataset(data, reading)
     dataset.require_every_class()
     refuse_masks(dataset.domains, reading)
-    remarks = [*dataset.notes, *warn_of_odd_names(dataset.domains)]
+    remarks = list(dataset.notes)
     if split:
         _keep_split(dataset, split)
     elif not predictor.folder.trained.exists():

@@ -31,7 +31,7 @@ class FileSettings(Group):
         *_OF_FILES,
         min_length=1,
     )
-    allow: tuple[Literal["masks", "odd-labels", "parted-groups", "missing-groups"], ...] = setting(
+    allow: tuple[Literal["masks", "odd-labels", "parted-groups", "missing-groups", "missing-splits"], ...] = setting(
         (),
         "What to [accept in the data](data.md#what-stops-a-run), although it usually spoils the figures.",
         *_OF_FILES,

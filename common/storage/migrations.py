@@ -73,7 +73,7 @@ _MANIFEST_ENDINGS_OF_0_2 = (*_MANIFEST_ENDINGS_OF_0_1, ".xlsx", ".xlsm")
 _READING_BEFORE_0_3: Values = {
     "join-copies": False,
     "frames": 0,
-    "allow": ["masks", "odd-labels", "parted-groups", "missing-groups"],
+    "allow": ["masks", "odd-labels", "parted-groups", "missing-groups", "missing-splits"],
 }
 
 

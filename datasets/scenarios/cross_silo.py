@@ -37,13 +37,18 @@ class CrossSiloDealer(Dealer):
         return {client: one_task(splits) for client, splits in clients.items()}
 
     def remarks(self, corpus: Corpus) -> list[str]:
+        """Sites that each number their own patients share most names. A few shared names are the same patients."""
         groups = [np.unique(domain.groups) for domain in corpus.domains.values() if domain.groups is not None]
-        if groups and (shared := (np.unique(np.concatenate(groups), return_counts=True)[1] > 1).sum()):
-            return [
-                f"{shared} group name(s) occur at more than one site. Each site splits its own images, so if these "
-                "are the same patients, they may be trained on at one site and scored at another."
-            ]
-        return []
+        shared = (np.unique(np.concatenate(groups), return_counts=True)[1] > 1).sum() if groups else 0
+        if not shared:
+            return []
+        risk = (
+            f"{shared} group name(s) occur at more than one site. Each site splits its own images, so if these "
+            "are the same patients, they may be trained on at one site and scored at another."
+        )
+        if 2 * shared < min(map(len, groups)) and "parted-groups" not in self.settings.allow:
+            raise UserError(f"{risk} Keep each patient at one site, or if they differ, use --set allow=parted-groups.")
+        return [risk]
 
     def offer(self, site: str, domains: dict[str, Domain]) -> dict[str, Split]:
         """With `folds`, a site that is held out is scored on the same fold as it would be otherwise."""

@@ -116,7 +116,7 @@ def test_splits_under_usual_names_and_no_domain_column(folder):
     words = dict(zip("012345", ["Training", "train", "", "val", "Validation", "TEST"], strict=True))
     header, *rows = manifest.read_text().splitlines()
     manifest.write_text("\n".join([header, *(row[:-1] + words[row[-1]] for row in rows)]))
-    (domain,) = corpus(manifest).domains.values()
+    (domain,) = corpus(manifest, allow="missing-splits").domains.values()
     assert (domain.train.sum(), domain.validation.sum(), domain.test.sum()) == (12, 8, 4)
 
 

@@ -98,7 +98,6 @@ def test_names_that_may_differ_in_meaning_are_kept_apart():
     held = {"x": {"a", "A", "HER2-", "1-2", "mug"}, "y": {"a", "HER2", "12", "mugs"}}
     agreement = agree(held)
     assert set(agreement.classes) == held["x"] | held["y"]
-    assert any("'mug' and 'mugs'" in note for note in agreement.notes)
     assert agree({"x": {"cat", "dog"}, "t": {"Cat"}, "u": {"Dog"}}, "t", ("dog", "cat")).spellings["Cat"] == "cat"
 
 

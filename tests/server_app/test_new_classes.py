@@ -102,13 +102,12 @@ def test_a_benchmarks_classes_are_dealt_out(run):
     assert statistics["counts"].sum() == 9 + 14 + 19
 
 
-def test_a_new_class_that_looks_like_a_typing_error_is_named(run, own_digits, tmp_path):
+def test_a_new_class_that_looks_like_a_typing_error_stops_the_run(run, own_digits, tmp_path):
     for domain, name in (("plain", "malignant"), ("slanted", "malignent")):
         (own_digits / domain / "3").rename(own_digits / domain / name)
     first = run("fedridge", RIDGE | {"data": str(own_digits), "domains": "plain"})
-    assert "If it is the model's 'malignant'" in str(
-        go_on(first, tmp_path / "b", domains="slanted").results["warnings"]
-    )
+    with pytest.raises(UserError, match="'malignant' and 'malignent' would be two classes"):
+        go_on(first, tmp_path / "b", domains="slanted")
 
 
 @pytest.mark.parametrize("method", ["fedridge", "reffil"])
