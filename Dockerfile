@@ -28,5 +28,6 @@ RUN python3 -m pip install --requirement /opt/requirements.txt
 COPY . /opt/source
 RUN python3 -m pip install --no-deps --no-build-isolation /opt/source
 
-ENV HOME=/state USER=fedshift PYTHONUNBUFFERED=1
+# Python imports nothing from /state, where a run may have left files.
+ENV HOME=/state USER=fedshift PYTHONUNBUFFERED=1 PYTHONNOUSERSITE=1 PYTHONSAFEPATH=1
 USER 1000:1000

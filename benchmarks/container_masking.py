@@ -1,4 +1,4 @@
-"""Three strict sites in containers that require masks. One is killed at each step of a sum, and then the server is.
+"""Three sites in containers, with masks. One is killed at each step of a sum, and then the server is.
 
 Usage: python benchmarks/container_masking.py
 """
@@ -17,22 +17,22 @@ SITES = {"north": ["plain"], "south": ["slanted"], "west": ["tinted"]}
 METHOD = Path(__file__).with_name("overhead") / "dying.py"
 # With a quorum of one, the run waits for the site to come back, so that it is there to be killed in the next round.
 RUN = ["--dataset", "demo", "--domains", "plain,slanted,tinted", "--method", "/bundle/dying.py:Dying", "--out", "run"]
-RUN += ["--set", "secure-aggregation=true", "--set", "rounds=9", "--set", "quorum=1"]
+RUN += ["--set", "rounds=9", "--set", "quorum=1"]
 
 
 def main(folder: Path) -> None:
     data = copy_domains(demo_folder(), folder / "data", SITES)
-    fedshift_in_image(
-        folder, "deploy", "init", "federation", "--host", "server", "--sites", ",".join(SITES), "--strict"
-    )
+    fedshift_in_image(folder, "deploy", "init", "federation", "--host", "server", "--sites", ",".join(SITES))
     method = shutil.copy(METHOD, folder / "federation/server")
     for name in SITES:
-        fedshift_in_image(folder, "deploy", "approve", f"federation/sites/{name}", method)
+        shutil.copy(method, folder / "federation/sites" / name)
         with (folder / "federation/sites" / name / "site.toml").open("a") as file:
-            file.write("secure-aggregation = true\nthreads = 1\n")
+            file.write("threads = 1\n")
 
     with Federation(folder / "federation", data) as federation:
         federation.up()
+        for site in federation.sites.values():
+            site.compose("exec", "site", "fedshift", "deploy", "approve", "/bundle", "/bundle/dying.py:Dying")
         running = federation.operate("run", *RUN)
         wait_for(lambda: federation.rounds("run") > len(STEPS) or running.poll() is not None, 900)
         call("docker", "kill", federation.server.container())

@@ -20,6 +20,7 @@ from typing import Any
 
 from data_scale import write_images
 
+from fedshift.common.privacy.keys import new_private_key, public_key_text, read_private_key
 from fedshift.deploy import bundles
 from fedshift.deploy.control import control
 from fedshift.launch.environment import PRIVACY_SWITCHES
@@ -36,11 +37,13 @@ BACKBONES: dict[str, dict[str, object]] = {
 
 def start_stock_node(rig: Rig, name: str) -> None:
     """Flower's own command, with a key that is newly enrolled."""
-    bundle = bundles.add(rig.deployment, name)
+    (key := rig.folder / f"{name}.key").write_bytes(new_private_key())
+    (public := key.with_suffix(".pub")).write_text(public_key_text(read_private_key(key).public_key()))
+    bundle = bundles.add(rig.deployment, name, public)
     wait_for(lambda: f"Registered {name}" in rig.server.log.read_text())
     programs = Path(sys.executable).parent
     command: list[Any] = [programs / "flower-supernode", "--superlink", f"localhost:{rig.port}"]
-    command += ["--root-certificates", bundle / "ca.crt", "--auth-supernode-private-key", bundle / "site.key"]
+    command += ["--root-certificates", bundle / "ca.crt", "--auth-supernode-private-key", key]
     env = os.environ | PRIVACY_SWITCHES | {"FLWR_HOME": str(bundle), "PATH": f"{programs}:{os.environ['PATH']}"}
     node = subprocess.Popen([*command, "--port", str(free_port())], env=env, stdout=DEVNULL, stderr=DEVNULL)
     rig.callback(node.wait)
@@ -51,7 +54,8 @@ def time_fedshift(rig: Rig, out: Path, chosen: dict[str, object], rounds: int = 
     """The seconds of each round. One more is run, since the last also scores."""
     settings = chosen | {"rounds": rounds + 1, "image-size": 56, "test-fraction": 0.001}
     flags = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
-    run = rig.submit("--method", f"{APPS / 'idle.py'}:Idle", "--domains", "domain-0", "--out", out, *flags)
+    rig.approve(method := f"{APPS / 'idle.py'}:Idle")
+    run = rig.submit("--method", method, "--domains", "domain-0", "--out", out, *flags)
     printed = run.communicate()[0]
     assert run.returncode == 0, printed
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]

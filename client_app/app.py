@@ -12,6 +12,7 @@ import torch
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedshift.client_app.delivery import keep_model
 from fedshift.client_app.evidence import examine, summarise
 from fedshift.client_app.node import Node
 from fedshift.client_app.order import Order
@@ -25,7 +26,7 @@ from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config
 from fedshift.common.config.stored import load_config
 from fedshift.common.config.validation import validate
-from fedshift.common.errors import DiskFullError, UserError
+from fedshift.common.errors import DiskFullError, RefusalError, UserError
 from fedshift.common.flower import codes
 from fedshift.common.method import Tensors
 from fedshift.common.sites import Charter, Software
@@ -45,7 +46,7 @@ Handler = Callable[[Site, dict[str, Any], dict[str, Tensors]], RecordDict]
 def _ordered(work: Callable[[Site, Order, dict[str, Tensors]], RecordDict]) -> Handler:
     def handle(site: Site, config: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
         if isinstance(site, RealSite) and site.charter is None:
-            raise UserError("the server asks for work before it has said what the run is")
+            raise RefusalError("the server asks for work before it has said what the run is")
         return work(site, Order.model_validate(config), received)
 
     return handle
@@ -111,7 +112,7 @@ def _site(order: dict[str, Any], node: Node | None) -> Site:
 def _simulated_site(order: dict[str, Any]) -> Site:
     asked = json.loads(order["settings"])
     if asked["engine"] == "deployment":
-        raise UserError("its node config names no site; start it with `fedshift deploy site`")
+        raise RefusalError("its node config names no site; start it with `fedshift deploy site`")
     config = load_config(asked, find_method)
     _require_the_servers_code(config, order)
     return SimulatedSite(config, Path(order["store"]).parent)
@@ -119,7 +120,9 @@ def _simulated_site(order: dict[str, Any]) -> Site:
 
 def _require_the_servers_code(config: Config, order: dict[str, Any]) -> None:
     if config.code_hash() != order["code"]:
-        raise UserError("Its code of the method or the backbone is not that with which the server began. Restore it.")
+        raise RefusalError(
+            "Its code of the method or the backbone is not that with which the server began. Restore it."
+        )
 
 
 def _real_site(site: Site | None, order: dict[str, Any], node: Node) -> Site:
@@ -135,18 +138,18 @@ def _real_site(site: Site | None, order: dict[str, Any], node: Node) -> Site:
 def _config_at(node: Node, order: dict[str, Any]) -> Config:
     asked = json.loads(order["settings"])
     if asked.get("engine") != "deployment":
-        raise UserError(f"{node.site} is a real site, and takes no part in a simulation. Use `fedshift deploy run`.")
+        raise RefusalError(f"{node.site} is a real site, and takes no part in a simulation. Use `fedshift deploy run`.")
     ours = Software.own()
     theirs = Software.model_validate_json(order["software"])
     if conflict := ours.conflict_with_server(theirs):
-        raise UserError(conflict)
+        raise RefusalError(conflict)
+    table = node.overrule(asked)
     try:
-        config = load_config(node.overrule(asked), find_method)
+        config = load_config(table, find_method)
         check_config(config)
     except UserError as error:
-        if ours == theirs:
-            raise
-        raise UserError(f"{error} The site runs fedshift {ours.version}, and the server {theirs.version}.") from error
+        versions = f" The site runs fedshift {ours.version}, and the server {theirs.version}."
+        raise RefusalError(f"{error}{'' if ours == theirs else versions}") from error
     _require_the_servers_code(config, order)
     node.check_run(config.method.name, config.settings, only_a_target=node.role == "target")
     return config
@@ -160,14 +163,17 @@ def _answer(message: Message, context: Context, handle: Handler) -> Message:
         site = _site(order, node)
         torch.set_num_threads(site.config.settings.threads)
         reply = Message(handle(site, order, site.on_device(unpack_all(message.content))), reply_to=message)
-    except (UserError, DiskFullError) as error:
-        reply = Message(Error(codes.CLIENT_RAISED, f"{REFUSAL}{error}"), reply_to=message)
     except Exception as error:
-        reason = discreet(error) if node else traceback.format_exc()
+        is_a_real_site = "site" in context.node_config
+        reason = discreet(error) if is_a_real_site else _in_full(error)
         reply = Message(Error(codes.CLIENT_RAISED, reason), reply_to=message)
     if node is not None:
         log_reply(node, order, reply)
     return reply
+
+
+def _in_full(error: Exception) -> str:
+    return f"{REFUSAL}{error}" if isinstance(error, UserError | DiskFullError) else traceback.format_exc()
 
 
 def _describe(site: Site, config: dict[str, Any], context: Context) -> RecordDict:
@@ -176,5 +182,8 @@ def _describe(site: Site, config: dict[str, Any], context: Context) -> RecordDic
 
 
 def _keep(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
-    site.keep(order, received[WEIGHTS])
+    if isinstance(site, RealSite):
+        keep_model(site, order, received[WEIGHTS])
+    elif isinstance(site, SimulatedSite):
+        site.keep(order, received[WEIGHTS])
     return RecordDict()

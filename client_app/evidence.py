@@ -7,9 +7,10 @@ from flwr.app import RecordDict
 from torch import Tensor, nn
 
 from fedshift.client_app.order import Order
+from fedshift.client_app.privacy.disclosure import Disclosure
 from fedshift.client_app.site import Site
 from fedshift.common.activity import activity
-from fedshift.common.errors import UserError
+from fedshift.common.errors import RefusalError
 from fedshift.common.method import Images, Method
 from fedshift.common.privacy.rules import SCORES
 from fedshift.common.scores.calibration import Calibration
@@ -17,7 +18,6 @@ from fedshift.common.scores.evidence import observe
 from fedshift.common.training.seeds import seeded
 from fedshift.common.training.statistics import Statistics, on_grid
 from fedshift.common.wire import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors, pack
-from fedshift.datasets.population import count
 
 _MOST_IMAGES = 2000  # in a client's summary
 
@@ -26,29 +26,36 @@ def summarise(site: Site, order: Order, received: dict[str, Tensors]) -> RecordD
     """The sums of the final model's features over the client's training images, whatever their class."""
     activity.begin("summing up its features")
     settings = site.config.settings
-    if not settings.evidence or settings.secure_aggregation or settings.epsilon:
-        raise UserError("this run's settings allow no summary of its features")
-    site.policy.check_unprotected({SUMMARY})
+    if not settings.evidence or settings.epsilon or order.audience:
+        raise RefusalError("this run's settings allow no summary of its features")
+    disclosure = Disclosure(site, order, received)
+    if not disclosure.is_masked:
+        site.policy.check_unprotected({SUMMARY})
+        site.check_announced({SUMMARY}, order.task)
     rows = {name: part for task in site.population[order.client].train for name, part in task.items()}
-    if count(rows) < settings.min_shard:
-        return RecordDict()
+    if site.has_too_few(rows):
+        return disclosure.withheld(rows)
     with seeded(settings.seed, "summary", order.client):
         images = site.images(rows, labelled=False).sample(_MOST_IMAGES)
         features = features_of(site.config.method, site.own_model(order, received[WEIGHTS]), images)
     statistics = Statistics.empty(features.shape[1], 1)
     statistics.add(on_grid(features), torch.zeros(len(features), dtype=torch.int64))
-    return RecordDict({SUMMARY: pack(statistics.as_record())})
+    sums = {SUMMARY: statistics.as_record()}
+    records = disclosure.masked(sums, rows) if disclosure.is_masked else sums
+    return RecordDict({name: pack(record) for name, record in records.items()})
 
 
 def examine(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
     """What the target can tell of the final model from its own images."""
     activity.begin("gathering evidence")
     if not site.config.settings.evidence or order.client != site.config.settings.target:
-        raise UserError("only the target of a run with evidence=true gives evidence")
+        raise RefusalError("only the target of a run with evidence=true gives evidence")
     if SUMMARY in received:
         site.keep_summary(received[SUMMARY])
     site.policy.check_unprotected({SCORES})
-    images = site.images(site.training_rows(order), labelled=False)
+    if site.has_too_few(rows := site.training_rows(order)):
+        return Disclosure(site, order, received).withheld(rows)
+    images = site.images(rows, labelled=False)
     model = site.own_model(order, received[WEIGHTS])
     calibration = order.calibration or Calibration()
     with seeded(site.config.settings.seed, "evidence"):

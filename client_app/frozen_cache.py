@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedshift.common.cache import Entry, writing_the_cache
 from fedshift.common.errors import UserError
+from fedshift.common.files import make_private
 from fedshift.common.models.fast_frozen import FastFrozen
 from fedshift.common.training.devices import to_device
 from fedshift.datasets.cache import Pixels
@@ -29,7 +30,7 @@ class FrozenCache:
         self._device = device
         self._shape = self._compute(np.array([0])).shape[1:]
         self._record = 2 * math.prod(self._shape) + _CHECKSUM
-        entry = Entry.of("frozen-3", f"{pixels.fingerprint}-{blocks.fingerprint}")
+        self._entry = entry = Entry.of("frozen-3", f"{pixels.fingerprint}-{blocks.fingerprint}")
         self._path = entry.folder / "values.f16"
         self._create()
         entry.note_use()
@@ -55,8 +56,11 @@ class FrozenCache:
 
     def _create(self) -> None:
         with writing_the_cache():
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._path.touch()
+            make_private(self._entry.folder.parent)
+            with self._entry.lock():
+                self._entry.note_sources([str(self._pixels.folder / "images.u8")])
+                make_private(self._entry.folder)
+                self._path.touch(0o600)
 
     def _compute(self, rows: np.ndarray) -> np.ndarray:
         pixels = to_device(torch.from_numpy(self._pixels.take(rows)), self._device)

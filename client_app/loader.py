@@ -1,5 +1,6 @@
 """From rows of a corpus to the images that a method sees: cropped, on the device, and through the frozen blocks."""
 
+from collections.abc import Callable, Hashable
 from functools import cached_property
 
 import numpy as np
@@ -36,7 +37,7 @@ class Loader:
             backbone.frozen.to(self.device)
         return backbone
 
-    def images(self, rows: Rows, labelled: bool) -> Images:
+    def images(self, rows: Rows, labelled: bool, note: Callable[[Hashable, Tensor], None] = lambda *_: None) -> Images:
         names = list(rows)
         flat = np.concatenate(list(rows.values()))
         owners = np.repeat(np.arange(len(names)), [len(part) for part in rows.values()])
@@ -57,9 +58,8 @@ class Loader:
 
         labels = np.concatenate([self.corpus.domains[name].labels[part] for name, part in rows.items()])
         balanced = self.config.settings.class_weight == "balanced"
-        return Images(
-            load, len(flat), torch.from_numpy(labels) if labelled else None, feed.ahead, balanced, self._shares(rows)
-        )
+        shown = torch.from_numpy(labels) if labelled else None
+        return Images(load, len(flat), shown, feed.ahead, balanced, self._shares(rows), note)
 
     def _shares(self, rows: Rows) -> Tensor | None:
         settings = self.config.settings

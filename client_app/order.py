@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Json
 from fedshift.client_app.store import Step
 from fedshift.common.config.options import dashed
 from fedshift.common.privacy.protocol import Call
+from fedshift.common.record.history import Event
 from fedshift.common.scores.calibration import Calibration
 
 _AFTER_EVERY_STAGE = 10**6
@@ -25,6 +26,8 @@ class Order(BaseModel):
     store: Path = Path()  # for the state of simulated clients
     stored: Json[dict[str, Step]] = {}  # the last step at which each client is known to have stored state
     calibration: Json[Calibration] | None = None
+    shared: list[str] = []  # the domains that several sites score, and whose counts are masked apart
+    history: Json[list[Event]] = []  # of the model that is delivered
     secure: Json[Call] | None = None
 
     @property

@@ -1,5 +1,6 @@
 """A site with its own images: its report, and its folder for each run."""
 
+import hmac
 import shutil
 import sys
 from collections.abc import Iterable
@@ -13,31 +14,39 @@ from fedshift.client_app.node import Node
 from fedshift.client_app.order import Order
 from fedshift.client_app.privacy.identity import SiteIdentity
 from fedshift.client_app.privacy.ledgers import Release, Salt
+from fedshift.client_app.privacy.patients import without_rare_classes
 from fedshift.client_app.privacy.releases import Releases
+from fedshift.client_app.sent_log import SENT_LOG
 from fedshift.client_app.site import Site
 from fedshift.common.activity import activity
 from fedshift.common.config.config import Config
-from fedshift.common.errors import UserError
-from fedshift.common.files import write_atomically
+from fedshift.common.config.request import Request
+from fedshift.common.errors import RefusalError, UserError
+from fedshift.common.files import make_private, write_atomically
 from fedshift.common.names import match_domain
 from fedshift.common.privacy.noise import multiplier
+from fedshift.common.privacy.rules import meanings_of, shares_noise
 from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.model_file import ModelHeader, save_model
-from fedshift.common.record.predictions import as_csv, labelled
-from fedshift.common.record.tensor_files import save_tensors
+from fedshift.common.record.tensor_files import save_groups, save_tensors
 from fedshift.common.record.trained_images import load_trained, save_trained
 from fedshift.common.roster import CHANGED_IMAGES
-from fedshift.common.scores.calibration import Calibration
-from fedshift.common.sites import Charter, SiteReport, Software
-from fedshift.common.text import listed
+from fedshift.common.sites import Charter, DomainReport, SiteReport, Software
+from fedshift.common.storage import migrations
+from fedshift.common.text import counted, listed
+from fedshift.common.training.pixels import stored_side
+from fedshift.common.training.seeds import derive
+from fedshift.common.trusted_code import check_code
 from fedshift.common.wire import Tensors
 from fedshift.datasets.decode import name_unreadable
 from fedshift.datasets.listing import StoredListing
-from fedshift.datasets.pooling import by_file
-from fedshift.datasets.population import Holdings
+from fedshift.datasets.personal_names import refuse_personal_names
+from fedshift.datasets.population import Holdings, Rows, count
 from fedshift.datasets.site_data import SiteData, describe_site
+from fedshift.datasets.sources import Dataset
 
 _AGREED = ("domains", "target", "hold-out", "privacy-unit", "class-tasks")  # what the sites' reports complete
+_FIXED_COUNT = 1000  # the training images that a site with a budget claims for each domain
+_DISK_RESERVE = 10**9  # bytes
 
 
 class RealSite(Site):
@@ -49,16 +58,31 @@ class RealSite(Site):
         self.node = self.policy = node
         self.charter: Charter | None = None
         activity.begin("reading its images")
+        make_private(node.state)
+        if run is None and shutil.disk_usage(node.state).free < _DISK_RESERVE:
+            raise RefusalError("its disk has no room for another run")
+        self._salt = Salt.lasting(node.private_folder)
         try:
-            salt = Salt.lasting(node.private_folder) if config.settings.epsilon else ""
             self._listing = StoredListing.read(self._folder_of(run).listing) if run else None
-            self.data = SiteData(node.site, node.data, node.domains, config.settings, salt, self._listing)
+            self.data = SiteData(node.site, node.data, node.domains, config.settings, self._listing, self._check_files)
+        except RefusalError:
+            raise
         except UserError as error:  # File names may identify people, so they stay here.
             print(f"Error: {error}", file=sys.stderr)
-            raise UserError("its images cannot be read; its own log says why") from None
+            raise RefusalError("its images cannot be read; its own log says why") from None
+        if config.settings.epsilon:
+            self.data.draw_lots_with(self._salt)
         print(*describe_site(self.data.dataset), sep="\n", flush=True)
         if self.data.skipped:
             print(f"Warning: {name_unreadable(self.data.skipped)}", file=sys.stderr)
+
+    def _check_files(self, dataset: Dataset) -> None:
+        """Before any is decoded."""
+        settings = self.config.settings
+        refuse_personal_names(self.node.site, dataset.labels, self.node.names)
+        pixels = sum(map(len, dataset.domains.values())) * 3 * stored_side(settings.image_size, settings.augment) ** 2
+        if pixels > self.node.max_cache_gb * 1e9:
+            raise RefusalError("at this image-size, its images would pass its max-cache-gb")
 
     def join(self, config: Config, charter: Charter, terms: str) -> None:
         """`config` now has the domains and the target that the server has agreed."""
@@ -68,29 +92,32 @@ class RealSite(Site):
         now = config.as_table()
         fixed = (before.keys() | now.keys()) - set(_AGREED)
         if changed := [key for key in fixed if before.get(key) != now.get(key)]:
-            raise UserError(f"the server has changed '{min(changed)}' since this site read its images")
+            raise RefusalError(f"the server has changed '{min(changed)}' since this site read its images")
         self.run_name, self.terms = charter.run, terms
-        if config.settings.secure_aggregation:
-            self.identity = self._identity()
         if node.max_epsilon and self._has_groups and config.settings.privacy_unit != "group":
-            raise UserError("its budget is for its groups, so the run needs privacy-unit=group")
-        if charter.images.get(node.site) != self.data.fingerprint():
+            raise RefusalError("its budget is for its groups, so the run needs privacy-unit=group")
+        if charter.images.get(node.site) != self._published(self.data.fingerprint()):
             listing = self.data.listing(config.settings, Holdings())
             differences = self._listing.differences(listing) if self._listing else []
             print(listed(f"Error: {CHANGED_IMAGES}", differences), file=sys.stderr)
-            raise UserError("its images or labels have changed since this run began; its own log says which")
+            raise RefusalError("its images or labels have changed since this run began; its own log says which")
         self.corpus, holdings = self.data.join(charter.classes, config.settings)
         self.config = config
         self.charter = charter
         self.population = {node.site: holdings}
         self.folder = self._folder_of(charter.run)
-        self._store_listing(self.data.listing(config.settings, holdings), charter.earlier_run)
+        if not self.folder.model.exists():
+            self._store_listing(self.data.listing(config.settings, holdings), charter.earlier_run)
+        plan = charter.plan.describe(meanings_of(config.method), node.site)
+        print(f"It takes part in {charter.run}, with {config.method.name}.", *plan, sep="\n", flush=True)
 
     def _store_listing(self, listing: StoredListing, earlier_run: str | None) -> None:
-        self.folder.path.mkdir(parents=True, exist_ok=True)
+        make_private(self.folder.path)
         write_atomically(self.folder.listing, listing.as_bytes())
         inherited = load_trained(self._folder_of(earlier_run).trained) if earlier_run else {}
         save_trained(self.folder.trained, inherited, listing.trained())
+        if earlier_run and (sums := self._folder_of(earlier_run).contributions).is_dir():
+            shutil.copytree(sums, self.folder.contributions, dirs_exist_ok=True)
 
     def _folder_of(self, run: str) -> RunFolder:
         return RunFolder(self.node.state / "runs" / run)
@@ -99,10 +126,53 @@ class RealSite(Site):
     def _has_groups(self) -> bool:
         return any(domain.groups is not None for domain in self.data.domains.values())
 
-    def _identity(self) -> SiteIdentity:
-        if self.node.bundle is None:
-            raise UserError("it has no bundle, and so no key for secure aggregation")
-        return SiteIdentity(self.node.site, self.node.bundle)
+    def _published(self, fingerprint: str) -> str:
+        """Keyed, so that nobody can test a guess of the images against it."""
+        if migrations.was_sent_unkeyed(fingerprint, self.node.state / SENT_LOG):
+            return fingerprint
+        return hmac.digest(self._salt.encode(), fingerprint.encode(), "sha256").hex()[:32]
+
+    def identity(self) -> SiteIdentity:
+        return SiteIdentity(self.node.keyring)
+
+    def check_announced(self, records: Iterable[str], task: int) -> None:
+        assert self.charter is not None
+        if secret := [name for name in records if not self.charter.plan.lets_out(name, self.node.site, task)]:
+            raise RefusalError(f"the server did not say before the run that '{min(secret)}' would go unmasked")
+
+    def check_unfinished(self) -> None:
+        if self.folder.model.exists():
+            raise RefusalError("it has the final model of a run with this name already")
+
+    def keyed(self, units: np.ndarray) -> np.ndarray:
+        """Otherwise a known image's weights could be found in the resamples."""
+        return np.array([derive(self._salt, "resample", unit) for unit in units.tolist()], dtype=np.uint64)
+
+    def count_to_tell(self, rows: Rows) -> int:
+        return _FIXED_COUNT * len(rows) if self.node.fixes_its_counts else count(rows)
+
+    def fit_to_train(self, rows: Rows, is_masked: bool) -> Rows:
+        """Noise hides a rare class, and so do the other sites that have it in a masked sum."""
+        assert self.charter is not None
+        if self.config.settings.epsilon:
+            return rows
+        hidden = self.charter.common_classes if is_masked and not self._sends_its_own() else ()
+        kept = without_rare_classes(self.corpus, rows, self.node.min_cell, hidden)
+        if left_out := count(rows) - count(kept):
+            print(f"Warning: {counted(left_out, 'image')} left out, of classes with too few patients.")
+        return kept
+
+    def _sends_its_own(self) -> bool:
+        """Whether a record goes unmasked beside the masked ones."""
+        return any(sent.reduce == "gather" for sent in self.config.method.sends.values())
+
+    def keep_own_sums(self, task: int, records: dict[str, Tensors]) -> None:
+        self.folder.contributions.mkdir(exist_ok=True)
+        save_groups(self.folder.own_sums(self.run_name, task), records, site=self.node.site)
+
+    def trust_the_code(self) -> None:
+        """So that the delivered model opens here."""
+        check_code(Request([self.config.settings.model_dump(include={"method", "backbone"})]))
 
     def own_names(self, domains: Iterable[str]) -> list[str]:
         return [match_domain(name, self.data.domains) or name for name in domains]
@@ -121,7 +191,7 @@ class RealSite(Site):
         may_use_fewer_domains = settings.domains and len(self.data.domains) > 1
         pays_by_task = self._has_groups and self.config.scenario.has_tasks
         if not (is_spared or may_use_fewer_domains or pays_by_task):
-            sharers = settings.min_group if settings.secure_aggregation else 1
+            sharers = settings.min_group if shares_noise(settings) else 1
             cost = sharers / min(sharers, node.noise_sharers) / multiplier(settings.epsilon, settings.delta) ** 2
             least = Release(run="", domains=list(self.data.domains), by_group=self._has_groups, cost=cost)
             Releases(node.private_folder, node, "").charge("", least)
@@ -129,20 +199,30 @@ class RealSite(Site):
     def describe(self) -> dict[str, Any]:
         self._refuse_a_hopeless_run()
         backbone = self.backbone
-        domains = self.data.report()
-        if self.node.withholds_scores:
-            domains = {name: report.model_copy(update={"scored": 0}) for name, report in domains.items()}
+        node = self.node
+        domains = {name: self._as_told(report) for name, report in self.data.report(node.min_shard).items()}
+        files = {
+            "passed_over": self.data.dataset.passed_over.count(),
+            "lost": self.data.dataset.account(self.data.classes).lost,
+        }
         report = SiteReport(
             **Software.own().model_dump(),
             name=self.node.site,
             role=self.node.role,
             domains=domains,
-            images=self.data.fingerprint(),
+            images=self._published(self.data.fingerprint()),
             frozen=backbone.fingerprint if backbone.frozen else "",
-            passed_over=self.data.dataset.passed_over.count(),
-            lost=self.data.dataset.account(self.data.classes).lost,
+            **({} if node.fixes_its_counts else files),
         )
         return {"report": report.model_dump_json()}
+
+    def _as_told(self, report: DomainReport) -> DomainReport:
+        changes: dict[str, Any] = {"cut": report.cut and self._published(report.cut)}
+        if self.node.withholds_scores:
+            changes |= {"scored": 0, "keeps_scores": False}
+        if self.node.fixes_its_counts:
+            changes["train"] = _FIXED_COUNT if report.train else 0
+        return report.model_copy(update=changes)
 
     def store(self, asked: Path) -> Path:
         return self._store
@@ -160,21 +240,3 @@ class RealSite(Site):
 
     def keep_summary(self, summary: Tensors) -> None:
         save_tensors(self.folder.summary, summary)
-
-    def keep(self, order: Order, weights: Tensors) -> None:
-        """Write a folder that `fedshift predict` opens, and at the target, a label for each of its images."""
-        model = self.own_model(order, weights)
-        backbone = self.backbone
-        classes = self.corpus.classes
-        activity.begin("keeping the final model")
-        self.folder.write_config(self.config.as_table())
-        if backbone.frozen:
-            save_tensors(self.folder.frozen, backbone.frozen.state_dict())
-        header = ModelHeader(classes=classes, architecture=backbone.architecture, calibration=order.calibration)
-        save_model(self.folder.model, weights | self.local_part(model.state_dict()), header)
-        if self.node.site == self.config.settings.target:
-            images = self.images({name: np.arange(len(paths)) for name, paths in self.data.paths.items()}, False)
-            paths = [Path(path) for paths in self.data.paths.values() for path in paths]
-            files, logits = by_file(paths, images.outputs(model))
-            probabilities, labels = (order.calibration or Calibration()).decide(logits)
-            write_atomically(self.folder.predictions, as_csv(labelled(files, classes, probabilities, labels)))

@@ -1,6 +1,7 @@
 """A real site's log of all that it sends."""
 
 import json
+import sys
 import traceback
 from datetime import UTC, datetime
 from typing import Any
@@ -9,17 +10,22 @@ from flwr.app import Message
 
 from fedshift.client_app.node import Node
 from fedshift.client_app.privacy.releases import Releases
+from fedshift.common.errors import DiskFullError, RefusalError
+from fedshift.common.files import make_private
 from fedshift.common.privacy import protocol
 from fedshift.common.storage import formats
-from fedshift.common.wire import layout_of
+from fedshift.common.wire import REFUSAL, layout_of
 
 SENT_LOG = "sent.jsonl"
 
 
 def discreet(error: Exception) -> str:
-    """What the server may know of a crash. The traceback could quote file names or values."""
+    """What the server may know of an error. Its text, and even its type, could tell of file names or values."""
+    if isinstance(error, RefusalError):
+        print(f"Refused: {error}", file=sys.stderr)
+        return f"{REFUSAL}{error}"
     traceback.print_exception(error)
-    return f"{type(error).__name__}; its own log has the details"
+    return f"{REFUSAL}its disk is full" if isinstance(error, DiskFullError) else "it failed; its own log says why"
 
 
 def log_reply(node: Node, order: dict[str, Any], reply: Message) -> None:
@@ -46,6 +52,6 @@ def log_reply(node: Node, order: dict[str, Any], reply: Message) -> None:
         entry["values"].pop(protocol.KEY, None)  # Shares of secrets must not outlast their sum.
         if entry["records"] and (spent := Releases(node.private_folder, node, "").spent()):
             entry["budget"] = {"epsilon_spent": spent, "max_epsilon": node.max_epsilon, "delta": node.max_delta}
-    node.state.mkdir(parents=True, exist_ok=True)
+    make_private(node.state)
     with (node.state / SENT_LOG).open("a", encoding="utf-8") as file:
         file.write(json.dumps(entry) + "\n")

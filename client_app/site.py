@@ -7,12 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from fedshift.client_app.loader import Loader
 from fedshift.client_app.order import Order
 from fedshift.client_app.privacy.identity import Identity
+from fedshift.client_app.privacy.patients import count_patients
 from fedshift.client_app.privacy.policy import Policy
 from fedshift.client_app.store import StateStore
 from fedshift.common.config.config import Config
@@ -24,7 +26,7 @@ from fedshift.common.record.tensor_files import save_tensors
 from fedshift.common.training.devices import can_compile, device_warning
 from fedshift.common.training.normalisation import measure_statistics
 from fedshift.common.wire import Tensors
-from fedshift.datasets.population import Dealer, Holdings, Rows
+from fedshift.datasets.population import Dealer, Holdings, Rows, count
 from fedshift.datasets.scenarios import dealer_for
 from fedshift.datasets.simulation import SimulatedData, deal
 
@@ -34,7 +36,6 @@ LOCAL = "fedshift/local weights"  # their record in a client's stored state
 class Site(Loader, ABC):
     population: dict[str, Holdings]  # the clients that it can play
     policy: Policy
-    identity: Identity
     run_name: str
     terms: str  # a hash of all that the server has said of the run, on which the clients of a masked sum must agree
 
@@ -47,15 +48,44 @@ class Site(Loader, ABC):
         """The folder for its clients' state, given the one that the server names."""
 
     @abstractmethod
-    def keep(self, order: Order, weights: Tensors) -> None:
-        """Save the client's final model."""
-
-    @abstractmethod
     def private_folder(self, order: Order) -> Path:
         """For the client's ledgers, and its secrets during a masked sum."""
 
     def keep_summary(self, summary: Tensors) -> None:
         """Save the summary of the sources' features beside the target's final model."""
+
+    def keep_own_sums(self, task: int, records: dict[str, Tensors]) -> None:
+        """Save what goes into a masked sum of a closed-form method. With that, the site can withdraw later."""
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def check_announced(self, records: Iterable[str], task: int) -> None:
+        """Refuse to send these records unmasked, unless the server has said so before the run."""
+
+    def check_unfinished(self) -> None:
+        """Refuse to train under the name of a run whose model has been delivered."""
+
+    def keyed(self, units: np.ndarray) -> np.ndarray:
+        """The numbers that seed each group's weights in the resamples."""
+        return units
+
+    def count_to_tell(self, rows: Rows) -> int:
+        """How many images the server takes these to be."""
+        return count(rows)
+
+    def fit_to_train(self, rows: Rows, is_masked: bool) -> Rows:
+        return rows
+
+    def has_too_few(self, rows: Rows) -> bool:
+        return count(rows) < self.config.settings.min_shard or self._lacks_patients(rows)
+
+    def with_enough_patients(self, rows: Rows) -> Rows:
+        """The domains of which scores may be sent."""
+        return {name: part for name, part in rows.items() if not self._lacks_patients({name: part})}
+
+    def _lacks_patients(self, rows: Rows) -> bool:
+        return bool(self.policy.min_shard) and count_patients(self.corpus, rows) < self.policy.min_shard
 
     def own_names(self, domains: Iterable[str]) -> list[str]:
         """A ledger must know a domain again, however the next run spells it."""
@@ -121,8 +151,7 @@ class Site(Loader, ABC):
 class SimulatedSite(Site):
     """It holds all the data, and can play any client. Given a run's `folder`, it follows the listing there."""
 
-    policy = Policy()
-    identity = Identity()
+    policy = Policy(strict=False, min_shard=0, min_group=2)
     run_name = "simulation"
     terms = ""
 

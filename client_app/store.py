@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedshift.common.errors import UserError
+from fedshift.common.errors import RefusalError
 from fedshift.common.files import flush, name_for_a_file, naming_a_full_disk
 from fedshift.common.record.tensor_files import load_groups, save_groups
 from fedshift.common.wire import Tensors
@@ -24,7 +24,7 @@ class StateStore:
         """
         files = self._files()
         if at_least and not any(tuple(at_least) <= saved < step for saved in files):
-            raise UserError(f"{self._file(at_least)} is missing, and the run needs the state in it. Restore it.")
+            raise RefusalError(f"{self._file(at_least)} is missing, and the run needs the state in it. Restore it.")
         for stale in [saved for saved in files if saved >= step]:
             files.pop(stale).unlink()
         return load_groups(files[max(files)])[0] if files else {}

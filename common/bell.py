@@ -1,6 +1,6 @@
-"""How a run tells a real site that a message is waiting, so that idle sites need not keep the SuperLink busy.
+"""How a run tells a real site that a message is waiting, or that it has given one up.
 
-The run leaves a file beside the site's notes. The site waits at the desk, which takes the file away.
+The run leaves a file beside the site's notes. The site waits at the desk, so it need not keep the SuperLink busy.
 """
 
 import os
@@ -9,10 +9,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from fedshift.common.files import write_atomically
 from fedshift.common.sites import NOTES_VARIABLE
 
 _LONGEST_WAIT = 3  # seconds, after which the site looks for messages anyway
 _LOOK_EVERY = 0.05
+_REMEMBERED = 20  # messages
 
 
 def ring(sites: Iterable[str]) -> None:
@@ -31,6 +33,20 @@ def await_ring(notes: Path, site: str) -> None:
             return
         time.sleep(_LOOK_EVERY)
     bell.unlink(missing_ok=True)
+
+
+def give_up(site: str, message: str) -> None:
+    if NOTES_VARIABLE in os.environ:
+        notes = Path(os.environ[NOTES_VARIABLE])
+        with suppress(OSError):
+            write_atomically(
+                notes / f"{site}.given-up", " ".join([message, *given_up(notes, site)][:_REMEMBERED]).encode()
+            )
+
+
+def given_up(notes: Path, site: str) -> list[str]:
+    file = notes / f"{site}.given-up"
+    return file.read_text().split() if file.exists() else []
 
 
 def _bell(notes: Path, site: str) -> Path:

@@ -1,10 +1,14 @@
-"""The cache folder. An entry appears whole and on disk, and is made anew if any of its files has changed since."""
+"""The cache folder. An entry appears whole and on disk, and is made anew if any of its files has changed since.
 
+An entry is removed once a file that it was made from has gone or changed, so that an erased image does not stay here.
+"""
+
+import json
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +16,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedshift.common.errors import UserError
-from fedshift.common.files import files_key, flush, naming_a_full_disk, write_atomically
+from fedshift.common.files import files_key, flush, make_private, naming_a_full_disk, write_atomically
 
 _KIND = re.compile(r"(archives|demo|extracted|frozen|objects|pixels)-\d+")  # FEDSHIFT_CACHE may hold other things too.
 _FEW_FILES = 16
+_WITHOUT_SOURCES = ("demo", "objects")  # These kinds are made from no file.
+_next_sweep = 0.0
 
 
 def cache_root() -> Path:
@@ -55,6 +61,23 @@ class Entry:
         with suppress(OSError):  # A cache that is shared may be read-only.
             self._seal.touch()
 
+    def note_sources(self, files: Sequence[str]) -> None:
+        """Call it before the entry is made."""
+        make_private(self.folder.parent)
+        write_atomically(self._beside("sources"), json.dumps([files_key(files), *files]).encode())
+
+    def lacks_sources(self) -> bool:
+        return os.access(self.folder.parent, os.W_OK) and not self._beside("sources").exists()
+
+    def is_outdated(self) -> bool:
+        if self.folder.parent.name.startswith(_WITHOUT_SOURCES):
+            return False
+        try:
+            key, *files = json.loads(self._beside("sources").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return True
+        return files_key(files) != key
+
     def is_whole(self) -> bool:
         return self.folder.is_dir() and self._seal.exists() and self._seal.read_bytes() == self._stamp()
 
@@ -74,6 +97,7 @@ class Entry:
             os.sync()  # One by one would take minutes.
         else:
             for path in (*map(Path, files), self.folder):
+                path.chmod(path.stat().st_mode & 0o700)
                 flush(path)
         write_atomically(self._seal, self._stamp())
 
@@ -86,7 +110,8 @@ class Entry:
         try:
             with self.lock(timeout=0):
                 self.discard()
-                shutil.rmtree(self.folder)
+                shutil.rmtree(self.folder, ignore_errors=True)
+                self._beside("sources").unlink(missing_ok=True)
         except Timeout:
             return False
         return True
@@ -105,16 +130,18 @@ class Entry:
         return files_key(self.files()).encode()
 
 
-def cached_folder(kind: str, key: str, write: Callable[[Path], None]) -> Path:
+def cached_folder(kind: str, key: str, write: Callable[[Path], None], sources: Sequence[str] = ()) -> Path:
     """Return a folder in the cache, which `write` fills once however many processes ask at the same time."""
     entry = Entry.of(kind, key)
-    if not entry.is_whole():
+    if not entry.is_whole() or entry.lacks_sources():
         try:
             with writing_the_cache():
-                entry.folder.parent.mkdir(parents=True, exist_ok=True)
+                make_private(entry.folder.parent)
                 with entry.lock():
+                    entry.note_sources(sources)
                     if not entry.is_whole():
                         entry.fill(write)
+                _remove_outdated_now_and_then()
         except (PermissionError, NotADirectoryError) as error:
             raise UserError(f"Cannot write the cache: {error}. Set FEDSHIFT_CACHE to a writable folder.") from error
     entry.note_use()
@@ -126,11 +153,34 @@ def entries() -> list[Entry]:
     return [Entry(folder) for kind in kinds for folder in sorted(kind.glob("*")) if folder.is_dir()]
 
 
+def remove_outdated() -> None:
+    """Pixels are made from unpacked images, and the frozen blocks' output from pixels, so those come later."""
+    for entry in sorted(entries(), key=lambda entry: entry.folder.parent.name.startswith("frozen")):
+        with suppress(OSError):  # It may be another user's.
+            if entry.is_outdated():
+                entry.remove()
+
+
+def _remove_outdated_now_and_then() -> None:
+    """It takes a small share of the time, however many entries are made."""
+    global _next_sweep
+    if (began := time.monotonic()) >= _next_sweep:
+        remove_outdated()
+        _next_sweep = began + 50 * (time.monotonic() - began)
+
+
+def shrink_to(size: float) -> None:
+    """Remove the entries that have gone unused longest, until the rest take at most that many bytes."""
+    for entry in sorted(entries(), key=Entry.last_used, reverse=True):
+        if (size := size - entry.size()) < 0:
+            entry.remove()
+
+
 def prune(unused_for: float) -> int:
-    """Remove the entries that have gone unused for that many seconds, and return the bytes that this frees."""
+    """Remove the entries that are outdated, or unused for that many seconds. Return the bytes that this frees."""
     freed = 0
     for entry in entries():
-        if time.time() - entry.last_used() >= unused_for:
+        if time.time() - entry.last_used() >= unused_for or entry.is_outdated():
             size = entry.size()
             if entry.remove():
                 freed += size

@@ -10,6 +10,10 @@ class UserError(Exception):
     """Bad settings or data: something that the user can mend. The command exits with status 2."""
 
 
+class RefusalError(UserError):
+    """Why a client does not do as it is asked. Its text tells nothing of the images, so a real site may send it."""
+
+
 class RunError(Exception):
     """A run could not go on, for the stated reason. The command exits with status 1."""
 

@@ -6,7 +6,7 @@ import json
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -38,10 +38,24 @@ def partial_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def state_home() -> Path:
+    """For what this user has decided, apart from any run or bundle."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fedshift"
+
+
+def make_private(folder: Path) -> None:
+    """Make the folder if need be, and keep other users out of it. One that another user owns is theirs to guard."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if (status := folder.stat()).st_mode & 0o077 and status.st_uid == os.geteuid():
+        with suppress(OSError):  # Some file systems have no modes.
+            folder.chmod(0o700)
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
     partial = partial_of(path)
     try:
         with naming_a_full_disk(path):
+            partial.touch(mode)
             partial.write_bytes(content)
             flush(partial)
             partial.replace(path)
@@ -82,7 +96,7 @@ class Output:
             with naming_a_full_disk(self.path):
                 self.path.write_bytes(content)
         else:
-            write_atomically(self.path.resolve(), content)
+            write_atomically(self.path.resolve(), content, 0o666)
 
 
 def first_bytes(path: Path, count: int) -> bytes:

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from fedshift.common.activity import Activity
+from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.version import VERSION
 
 SiteRole = Literal["any", "source", "target"]
@@ -16,9 +17,10 @@ Text = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$")]
 
 Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+!_-]{1,60}$")]
 
-PROTOCOL = 3  # Server and sites must agree on it.
+PROTOCOL = 4  # Server and sites must agree on it.
 IDLE = "idle"
 NOTES_VARIABLE = "FEDSHIFT_NOTES"  # The server names the folder of the sites' notes here, for the runs that it starts.
+SIGNING_KEY_VARIABLE = "FEDSHIFT_SIGNING_KEY"  # Likewise, the file of the key with which they sign their messages.
 
 
 class Software(BaseModel, frozen=True):
@@ -50,6 +52,9 @@ class Note(Software, frozen=True):
     still_for: float = 0.0  # seconds since it last got further
     idle_for: float = 0.0  # seconds between the first and the last time that it found no message
     waits: bool = False  # It wants no answer until a message is there for it, or a few seconds have passed.
+    invitation: str = ""  # with `key`, to enrol that public key; without, to ask whether it still could
+    key: str = ""
+    state: str = ""  # at a site with a budget, a name for its state folder
 
     @classmethod
     def of(cls, site: str, activity: Activity | None = None, message: str = "", idle_for: float = 0.0) -> Self:
@@ -58,6 +63,14 @@ class Note(Software, frozen=True):
             return note
         still_for = time.monotonic() - activity.moved_at
         return note.model_copy(update={"doing": activity.doing, "images": activity.images, "still_for": still_for})
+
+
+class Welcome(Software, frozen=True):
+    """The server's answer to a note. Only an enrolled site gets more than the version."""
+
+    key: str = ""  # the public key with which the server signs its messages
+    peers: dict[Name, str] | None = None  # the sites' public keys
+    given_up: tuple[str, ...] = ()  # the ids of this site's latest messages that no run waits for any more
 
 
 class DomainReport(BaseModel, frozen=True):
@@ -69,6 +82,7 @@ class DomainReport(BaseModel, frozen=True):
     spared: NonNegativeInt = 0  # those of the training images that calibrate instead, unless the site is the target
     has_groups: bool = False
     by_image: bool = False  # whether its patients are unknown
+    keeps_scores: bool = False  # whether it has too few patients to score, and so says that it has no such images
     cut: str | None  # a fingerprint, if its test images are cut from its own
 
 
@@ -89,6 +103,8 @@ class Charter(BaseModel, frozen=True):
     earlier_run: Name | None
     classes: tuple[str, ...]
     images: dict[str, str]  # each site's fingerprint, so that it can tell if its images have changed
+    common_classes: tuple[str, ...] = ()  # those that enough sites have to hide each other in a masked sum
+    plan: MaskingPlan = MaskingPlan()
 
 
 def retained(held: list[str], retain: str) -> list[str]:

@@ -16,11 +16,14 @@ WEIGHTS = "weights"
 START = "start"  # the weights before adaptation
 SUMMARY = "summary"  # sums of the training images' features
 EVIDENCE = "evidence"  # what a target can tell without labels
+FIGURES = "figures"  # in a config record, a real site's own scores
 RESERVED = frozenset({"config", "metrics"})  # the names of the records in a message that are not tensors
 REFUSAL = "fedshift refuses: "  # Starts the reason of an error reply that the user can mend.
 WITHHELD = "withheld"  # The only metric of a client that has too few images to answer: their number.
+LEFT_OUT = "left-out"  # A metric: the images whose classes have too few patients at a real site.
 CALIBRATE = "calibrate"  # The stage in which clients send counts of their calibration images.
 _LAYOUT = "layout"
+_TIME_TO_LIVE = 30 * 86_400  # seconds. The server itself decides when to give a message up.
 
 
 def pack(tensors: Mapping[str, Tensor]) -> ArrayRecord:
@@ -61,13 +64,13 @@ def unpack_all(content: RecordDict) -> dict[str, Tensors]:
 
 
 def addressed(
-    nodes: Mapping[str, int], kind: str, config: Mapping[str, Any], records: Mapping[str, ArrayRecord], timeout: float
+    nodes: Mapping[str, int], kind: str, config: Mapping[str, Any], records: Mapping[str, ArrayRecord]
 ) -> list[Message]:
-    """A message to each client's node. It expires a little after the server has stopped waiting for its reply."""
+    """A message to each client's node."""
     messages = []
     for name, node in nodes.items():
         content = RecordDict({"config": ConfigRecord({**config, "client": name}), **records})
-        messages.append(Message(content, node, kind, ttl=timeout + 60))
+        messages.append(Message(content, node, kind, ttl=_TIME_TO_LIVE))
     return messages
 
 

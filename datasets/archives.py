@@ -22,7 +22,8 @@ _FAULTS = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOF
 
 
 def unpacked(archive: Path) -> Path:
-    return cached_folder("archives-1", files_key([str(archive.resolve())]), lambda folder: _unpack(archive, folder))
+    sources = [str(archive.resolve())]
+    return cached_folder("archives-1", files_key(sources), lambda folder: _unpack(archive, folder), sources)
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -26,7 +26,7 @@ class Pixels:
         self.images: np.ndarray = (
             np.memmap(folder / "images.u8", np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
         )
-        self._folder = folder
+        self.folder = folder
         self._checked = np.zeros(len(self.digests), dtype=bool)
 
     @property
@@ -38,8 +38,8 @@ class Pixels:
         images = self.images[rows]
         for place in np.flatnonzero(~self._checked[rows]):
             if int.from_bytes(_digest(images[place])) != int(self.digests[rows[place]]):
-                Entry(self._folder).discard()
-                raise UserError(f"The cache entry {self._folder} is damaged. Run again or resume, and it is rebuilt.")
+                Entry(self.folder).discard()
+                raise UserError(f"The cache entry {self.folder} is damaged. Run again or resume, and it is rebuilt.")
         self._checked[rows] = True
         return images
 
@@ -65,7 +65,7 @@ def cached_pixels(paths: Sequence[str], side: int, reading: Reading = _DEFAULT) 
         np.save(folder / "digests.npy", np.frombuffer(digests, dtype=">u8").astype(np.uint64))
         (folder / "unreadable.json").write_text(json.dumps(unreadable))
 
-    folder = cached_folder(_KIND, key, fill)
+    folder = cached_folder(_KIND, key, fill, [*paths, *files])
     unreadable = json.loads((folder / "unreadable.json").read_text())
     retried = decode_each(list(unreadable), side, reading) if unreadable and not is_fresh else ()
     if not all(isinstance(result, str) for result in retried):

@@ -35,7 +35,9 @@ def extract(files: Sequence[Path], read: Callable[[Path], Iterator[Record]], par
                 (folder / name).write_bytes(record.content)
                 index.write(json.dumps([name, *record[1:]]) + "\n")
 
-    return cached_folder("extracted-2", files_key(map(str, files)) + part, fill)
+    return cached_folder(
+        "extracted-2", files_key(map(str, files)) + part, fill, [str(file.absolute()) for file in files]
+    )
 
 
 def extracted_images(survey: Survey, folder: Path, source: Unpacking) -> list[tuple[str, Item]]:

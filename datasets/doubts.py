@@ -118,8 +118,12 @@ def _bare_splits(folders: Folders, root: Path) -> Path | None:
     return None
 
 
+def is_identifier(name: str) -> bool:
+    return bool(_IDENTIFIER.fullmatch(spelling_key(name)))
+
+
 def _are_identifiers(names: Collection[str]) -> bool:
-    return 2 * sum(bool(_IDENTIFIER.fullmatch(spelling_key(name))) for name in names) > len(names)
+    return 2 * sum(map(is_identifier, names)) > len(names)
 
 
 def _share_few(held: dict[str, set[str]]) -> bool:

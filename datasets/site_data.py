@@ -1,6 +1,7 @@
 """The images of one real site: what it reports about them, and which of them it uses in each task."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from fedshift.datasets.suspects import refuse_masks
 
 
 class SiteData:
-    """If the site has a `stored` listing of the run, these are the images that it names."""
+    """If the site has a `stored` listing of the run, these are the images that it names. `check` may refuse them."""
 
     def __init__(
         self,
@@ -32,13 +33,14 @@ class SiteData:
         data: Path,
         picked: tuple[str, ...],
         settings: Settings,
-        salt: str = "",
-        stored: StoredListing | None = None,
+        stored: StoredListing | None,
+        check: Callable[[Dataset], None],
     ) -> None:
         self.name, self.settings = name, settings
         read = stored.reopen(data, settings) if stored else None
         if read is None or picked not in ((), tuple(read.domains)):
             read = list_site(name, data, picked, settings)
+        check(read)
         self._read = read
         self.dataset = dataset = self._read.copy()
         agreement = agree(dataset.labels, fixed=settings.classes)
@@ -46,9 +48,11 @@ class SiteData:
         self.classes = agreement.classes
         side = stored_side(settings.image_size, settings.augment)
         domains, self.skipped = decode_domains(dataset, ids, settings, side)
-        domains = with_copies(domains, dataset, settings)
-        self.domains = {name: replace(domain, salt=salt) for name, domain in domains.items()}
+        self.domains = with_copies(domains, dataset, settings)
         self.paths = {domain: [item.path for item in items] for domain, items in dataset.domains.items()}
+
+    def draw_lots_with(self, salt: str) -> None:
+        self.domains = {name: replace(domain, salt=salt) for name, domain in self.domains.items()}
 
     def fingerprint(self) -> str:
         corpus = Corpus(self.domains, self.classes, None)
@@ -64,16 +68,22 @@ class SiteData:
         corpus = Corpus(self.domains, self.classes, None)
         return StoredListing.of(self._read, self.dataset, corpus, {self.name: own}, settings)
 
-    def report(self) -> dict[str, DomainReport]:
+    def report(self, least_patients: int) -> dict[str, DomainReport]:
+        """Images to score or to calibrate on count only if they are of that many patients."""
         reports = {}
         for name, split in dealer_for(self.settings).offer(self.name, self.domains).items():
             domain = self.domains[name]
+            scored, calibration = (
+                len(rows) if len(np.unique(domain.group_of(rows))) >= least_patients else 0
+                for rows in (split.scored, split.calibration)
+            )
             reports[name] = DomainReport(
                 classes=tuple(self.classes[label] for label in np.unique(domain.labels) if label != UNLABELLED),
                 labelled=bool((domain.labels != UNLABELLED).all()),
                 train=len(split.train),
-                scored=len(split.scored),
-                calibration=len(split.calibration),
+                scored=scored,
+                calibration=calibration,
+                keeps_scores=scored < len(split.scored),
                 spared=len(np.intersect1d(split.train, split.calibration)),
                 has_groups=domain.groups is not None,
                 by_image=is_by_image(domain, self.settings),

@@ -114,7 +114,7 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 for _command in (
-    *(model.predict, study.evaluate, model.adapt, model.withdraw, model.record),
+    *(model.predict, study.evaluate, model.adapt, model.withdraw, model.record, model.trust),
     *(study.compare, experiments.sweep, experiments.report, experiments.export),
 ):
     app.command()(_command)

@@ -1,6 +1,7 @@
 """The first question of a study: what does each site gain by federating? docs/guides/study.md describes the answer."""
 
 import filecmp
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,8 +19,9 @@ from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import RESULTS_FILE, Results, flaws, load_results
 from fedshift.common.roster import CHANGED_IMAGES
 from fedshift.common.scenarios.cross_silo import CrossSilo
+from fedshift.common.scores.coarse import coarsened
 from fedshift.common.scores.counts import Counts, add_to
-from fedshift.common.scores.metrics import differences, scores_of
+from fedshift.common.scores.metrics import AnyCounts, differences, scores_of
 from fedshift.common.scores.records import load_counts
 from fedshift.common.storage.formats import COMPARISON
 from fedshift.datasets.simulation import read_simulated
@@ -47,7 +49,7 @@ class Comparison:
     folds: int
     carry_out: Callable[[Request], object]
     say: Callable[[str], None]
-    _counts: dict[str, dict[str, Counts]] = field(default_factory=lambda: {arm: {} for arm in ARMS})
+    _counts: dict[str, dict[str, AnyCounts]] = field(default_factory=lambda: {arm: {} for arm in ARMS})
     _runs: list[Results] = field(default_factory=list)
     _by_image: set[str] = field(default_factory=set)  # the sites whose patients are not known
 
@@ -57,6 +59,7 @@ class Comparison:
         self.settings = {
             "method": FOR_STUDIES,
             "keep-contributions": False,
+            "secure-aggregation": False,
             **self.settings,
             "scenario": CrossSilo.name,
             "folds": self.folds,
@@ -114,7 +117,7 @@ class Comparison:
 
     def _arm(
         self, arm: str, fold: int, changes: dict[str, Any], site: str | None = None, again: bool = False
-    ) -> dict[str, Counts]:
+    ) -> dict[str, AnyCounts]:
         """Make the run unless it has finished, and add its counts: those of the one `site`, or of all."""
         name = f"fold-{fold}/{arm}" + (f"-{name_for_a_file(site, 254 - len(arm))}" if site else "")
         cell = Cell(name, self.settings | changes | {"fold": fold})
@@ -131,11 +134,19 @@ class Comparison:
         results = load_results(folder)
         self._runs.append(results)
         if results.evaluation is None or results.evaluation.unscored_sites:
-            raise UserError(f"Not every site has scored {folder}. When all are online, resume that run and go on.")
-        counts = {key: each for key, each in load_counts(RunFolder(folder).counts).items() if site in (None, key)}
+            raise UserError(
+                f"Not every site has scored {folder}. If one was offline, resume that run and go on. "
+                "If a fold has too few of a site's patients for its min-shard, use fewer --folds."
+            )
+        stored = load_counts(RunFolder(folder).counts)
+        counts = {key: self._of_one_kind(each) for key, each in stored.items() if site in (None, key)}
         for key, each in counts.items():
             add_to(self._counts[arm], key, each)
         return counts
+
+    def _of_one_kind(self, counts: AnyCounts) -> AnyCounts:
+        """A deployed run may have stored fine counts or coarse ones."""
+        return coarsened(counts, math.inf, 0) if self._deployed and isinstance(counts, Counts) else counts
 
     def _share_frozen_blocks(self, file: Path) -> None:
         """Every run has the same, so a link saves their size dozens of times."""
@@ -150,7 +161,7 @@ class Comparison:
         counts = self._counts
         for arm in ARMS:
             for site, each in counts[arm].items():
-                if (each.confusion.sum(1) != counts["federated"][site].confusion.sum(1)).any():
+                if (each.images_by_class != counts["federated"][site].images_by_class).any():
                     raise UserError(f"The runs in {self.out} scored different images of {site}. Choose another --out.")
         scores = {arm: {site: scores_of(each, first.classes) for site, each in counts[arm].items()} for arm in ARMS}
         summary = COMPARISON.stamped({"method": first.method, "classes": first.classes})

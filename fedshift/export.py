@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import warnings
 from pathlib import Path
 
@@ -31,6 +32,7 @@ def _is_our_export(path: Path) -> bool:
 
 def export_onnx(run: Path, path: Path, device: str = "cpu", site: str | None = None) -> float:
     """Return the largest difference between onnxruntime's probabilities and fedshift's, on random images."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Its telemetry starts when it is imported.
     try:
         import onnxruntime
         import onnxscript  # noqa: F401

@@ -15,21 +15,24 @@ from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.history import Event
 from fedshift.common.record.model_file import ModelHeader, load_model, save_model
 from fedshift.common.record.results import load_results, read_results, write_results
-from fedshift.common.record.tensor_files import load_groups, save_tensors
+from fedshift.common.record.tensor_files import load_groups, save_groups, save_tensors
 from fedshift.common.record.trained_images import load_trained, save_trained
 from fedshift.common.text import some
 from fedshift.common.version import VERSION
+from fedshift.common.wire import Tensors, mismatch
 from fedshift.report.model_record import ModelRecord
 from fedshift.retraining import retraining
 from fedshift.server_app.checkpoint import Progress, load_checkpoint, save_checkpoint
 from fedshift.server_app.contributions import Contribution
 from fedshift.strategies import find_method
 
+Sums = dict[str, Tensors]
+
 _LASTING = {"status", "method", "scenario", "dataset", "preset", "backbone", "seed", "hold_out", "privacy"}
 
 
-def withdraw(run: Path, asked: str, out: Path) -> list[str]:
-    """Return what the user should know of the new model."""
+def withdraw(run: Path, asked: str, out: Path, own_sums: Path | None = None) -> list[str]:
+    """Return what the user should know of the new model. `own_sums` is a folder from the leaving site."""
     source = RunFolder(run.absolute())
     folder = RunFolder(out.absolute())
     if load_results(run).status != "completed":
@@ -45,7 +48,7 @@ def withdraw(run: Path, asked: str, out: Path) -> list[str]:
     if [name] in (record.domains, record.sites):
         raise UserError(f"{name} is all that the model has learnt from. Delete the run instead.")
     config = config_of_run(source.path, find_method)
-    return _Withdrawal(source, folder, config, record, name).carry_out()
+    return _Withdrawal(source, folder, config, record, name, own_sums).carry_out()
 
 
 @dataclass
@@ -55,21 +58,30 @@ class _Withdrawal:
     config: Config
     record: ModelRecord
     name: str  # of a real site, which stands for all its domains, or else of a domain
+    own_sums: Path | None
 
     def carry_out(self) -> list[str]:
         if not is_closed_form(self.config.method.server):
             raise self._refusal(f"{self.config.method.name} mixes every site into all its weights")
         progress, weights, state = load_checkpoint(self.source.checkpoint)
-        leaving = [] if self.name == self.config.settings.target else self._leaving(progress.contributions)
-        staying = [part for part in progress.contributions if part not in leaving]
+        touched = [] if self.name == self.config.settings.target else self._leaving(progress.contributions)
+        staying = [(part, self._sums_of(part)) for part in progress.contributions if part not in touched]
+        leaving = []
+        for part in touched:
+            theirs, *rest = (
+                self._parted(part) if part.own_file and self.name in part.sites else [(part, self._sums_of(part))]
+            )
+            leaving.append(theirs)
+            staying += rest
         header = load_model(self.source.model)[1]
         setup, _, model = self.config.build(header.classes, header.architecture)
         server = self.config.method.server(setup, model)
         server.weights, server.state = weights, state
-        kept = server.withdraw([(self._sums_of(part), part.classes) for part in leaving])
+        kept = server.withdraw([(Replies(sums, [], part.noise), part.classes) for part, sums in leaving])
 
         classes = tuple(header.classes[place] for place in kept)
-        event = self._event(leaving, staying, [name for name in header.classes if name not in classes])
+        lost_classes = [name for name in header.classes if name not in classes]
+        event = self._event([part for part, _ in leaving], [part for part, _ in staying], lost_classes)
         with self.folder.written_whole():
             self._save_state(server, progress, staying, event)
             save_model(
@@ -84,7 +96,7 @@ class _Withdrawal:
         runs = [event for event in self.record.history if self.name in (event.sites if is_site else event.domains)]
         kept = {domain for part in contributions for domain in part.domains}
         is_whole = bool(leaving) and all(kept & set(run.domains) for run in runs)
-        is_in_a_shared_sum = is_site and any(len(part.sites) > 1 for part in leaving)
+        is_in_a_shared_sum = is_site and any(len(part.sites) > 1 and not part.own_file for part in leaving)
         was_masked = any(run.privacy.get("secure_aggregation") for run in runs)
         if is_in_a_shared_sum or (was_masked and not is_whole):
             raise self._refusal(
@@ -93,6 +105,8 @@ class _Withdrawal:
             )
         if not (leaving and (is_whole or self.name in self.config.settings.domains)):
             raise self._refusal(f"This run has not kept the sums of {self.name}, or it sent none")
+        if not is_site and (shared := [part for part in leaving if part.own_file and len(part.domains) > 1]):
+            raise self._refusal(f"{some(shared[0].sites)} sent one masked sum, so only a whole site can leave it")
         if not is_site and (mixed := [part for part in leaving if len(part.domains) > 1]):
             raise self._refusal(f"{mixed[0].sites[0]} sent {some(mixed[0].domains)} as one sum, so only it can leave")
         return leaving
@@ -101,8 +115,38 @@ class _Withdrawal:
         advice = retraining(self.source, self.config.settings, self.name, self.folder.path)
         return UserError(f"{reason}. The model must be retrained without {self.name}{advice}")
 
-    def _sums_of(self, part: Contribution) -> Replies:
-        return Replies(load_groups(self.source.contributions / part.file)[0], [], part.noise)
+    def _sums_of(self, part: Contribution) -> Sums:
+        return load_groups(self.source.contributions / part.file)[0]
+
+    def _parted(self, part: Contribution) -> list[tuple[Contribution, Sums]]:
+        """The leaving site's own part of a masked sum, and then the others' total."""
+        others = {site: domains for site, domains in part.held.items() if site != self.name}
+        if len(others) < 2:
+            raise self._refusal(f"What is left of the masked sum would be the own sums of {some(others)}")
+        if part.noise and len(others) < part.sharers:
+            raise self._refusal("What is left of the masked sum would have too little noise for the run's epsilon")
+        total = self._sums_of(part)
+        own = self._handed_over(part, total)
+        rest = {record: {name: t - own[record][name] for name, t in total[record].items()} for record in total}
+
+        def share(held: dict[str, tuple[str, ...]]) -> Contribution:
+            domains = tuple(dict.fromkeys(name for names in held.values() for name in names))
+            noise = part.noise * (len(held) / len(part.held)) ** 0.5
+            return part.model_copy(update={"sites": tuple(held), "held": held, "domains": domains, "noise": noise})
+
+        return [(share({self.name: part.held[self.name]}), own), (share(others), rest)]
+
+    def _handed_over(self, part: Contribution, total: Sums) -> Sums:
+        if self.own_sums is None:
+            raise UserError(
+                f"Under secure aggregation the server never learnt the sums of {self.name}. Ask its administrator for "
+                f"the folder runs/{Enrolment.read(self.source.enrolment).run}/contributions of its state, and give "
+                "that to --sums. Handing it over reveals those sums."
+            )
+        own, header = load_groups(self.own_sums / part.own_file)
+        if header.get("site") != self.name or any(mismatch(own.get(name, {}), total[name]) for name in total):
+            raise UserError(f"{self.own_sums / part.own_file} does not hold the sums of {self.name}.")
+        return own
 
     def _event(self, leaving: list[Contribution], staying: list[Contribution], classes: list[str]) -> Event:
         """A target goes too: its adaptation began from the sums that have changed."""
@@ -120,12 +164,14 @@ class _Withdrawal:
             classes=classes,
         )
 
-    def _save_state(self, server: Server, progress: Progress, staying: list[Contribution], event: Event) -> None:
+    def _save_state(
+        self, server: Server, progress: Progress, staying: list[tuple[Contribution, Sums]], event: Event
+    ) -> None:
         """All that a later withdrawal or `--init-from` needs, and nothing that the leaver has had a part in."""
         source, folder = self.source, self.folder
         folder.contributions.mkdir()
-        for part in staying:
-            shutil.copyfile(source.contributions / part.file, folder.contributions / part.file)
+        for part, sums in staying:
+            save_groups(folder.contributions / part.file, sums)
         if source.frozen.exists():
             shutil.copyfile(source.frozen, folder.frozen)
         if source.trained.exists():
@@ -139,7 +185,11 @@ class _Withdrawal:
             save_tensors(folder.summary, summary)
         cut = {name: value for name, value in progress.cut.items() if name not in event.domains}
         carried = progress.model_dump(include={"method", "frozen", "earlier_rounds", "rounds"})
-        save_checkpoint(folder.checkpoint, server, Progress(**carried, images="", cut=cut, contributions=staying))
+        save_checkpoint(
+            folder.checkpoint,
+            server,
+            Progress(**carried, images="", cut=cut, contributions=[part for part, _ in staying]),
+        )
 
     def _save_description(self, event: Event, classes: tuple[str, ...], kept: list[int]) -> None:
         settings = self.config.settings

@@ -1,6 +1,7 @@
 """From the reports of real sites to one roster, or to the reason why they do not fit together."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass
 
 from fedshift.common.classes import agree_on_classes, arrival_tasks
@@ -35,6 +36,23 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
     for name, parts in held.items():
         if name != target and (bare := [domain for domain, part in parts.items() if not part.labelled]):
             raise UserError(f"{name} has unlabelled images in '{bare[0]}'. Only the target of an adaptation run may.")
+        if emptied := [
+            domain
+            for domain, part in parts.items()
+            if part.cut and not part.train and casting.hold_out not in (name, domain)
+        ]:
+            raise UserError(
+                f"{name} would have no image of '{emptied[0]}' left to train on. Hold out less, or leave it out."
+            )
+    unscored = [
+        name
+        for name, parts in held.items()
+        if target in (None, name) and any(part.keeps_scores for part in parts.values())
+    ]
+    notes += [
+        f"{name} keeps some or all of its scores to itself: its test images are of too few patients."
+        for name in unscored
+    ]
     classes = {name: {label for part in parts.values() for label in part.classes} for name, parts in held.items()}
     agreement = agree_on_classes(classes, target, settings)
     agreed = {name: {agreement.spellings[label] for label in labels} for name, labels in classes.items() if labels}
@@ -48,6 +66,9 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
             )
         if name != target and (lacking := [label for label in agreement.classes if label not in labels]):
             notes.append(f"{name} has no images of: {some(lacking, 10)}")
+    holders = Counter(
+        label for name, labels in agreed.items() if name not in (target, casting.hold_out) for label in labels
+    )
     cuts = {domain: [parts[domain].cut for parts in held.values() if domain in parts] for domain in domains}
     ungrouped = {domain for parts in held.values() for domain, part in parts.items() if not part.has_groups}
     by_image = {domain for parts in held.values() for domain, part in parts.items() if part.by_image}
@@ -61,6 +82,8 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
         members=tuple(casting.members),
         fingerprint=_digest([reports[name].images for name in held]),
         cut={domain: _digest(parts) for domain, parts in cuts.items() if any(parts)},
+        common_classes=tuple(name for name in agreement.classes if holders[name] >= settings.min_group),
+        unscored=tuple(unscored),
         has_groups=any(part.has_groups for parts in held.values() for part in parts.values()),
         ungrouped=tuple(sorted(ungrouped)),
         by_image=tuple(sorted(by_image)),

@@ -21,6 +21,10 @@ class Contribution(BaseModel):
     sites: tuple[str, ...]  # real ones; several if the server has only their total
     classes: tuple[str, ...]  # of the run that it was made in
     noise: float = 0.0
+    # Of a masked sum over real sites:
+    held: dict[str, tuple[str, ...]] = {}  # each site's domains in it
+    own_file: str = ""  # in which each site has its own part, among the contributions of its own run folder
+    sharers: int = 1  # how many of them together have added the whole noise
 
 
 @dataclass
@@ -31,6 +35,7 @@ class Keeper:
     settings: Settings
     roster: Roster
     domain: str | None
+    own_file: str = ""  # as in a Contribution
     _kept: dict[str, Contribution] = field(default_factory=dict)
 
     def keep_own(self, update: Update) -> None:
@@ -38,16 +43,22 @@ class Keeper:
         if self.settings.deployed or self.domain is None:
             self._keep([update.client], update.records)
 
-    def finish(self, replies: Replies, clients: list[str]) -> list[Contribution]:
+    def finish(self, replies: Replies, sharers: int) -> list[Contribution]:
         if self._kept:
             noise = replies.noise / len(self._kept) ** 0.5
             return [self._kept[name].model_copy(update={"noise": noise}) for name in sorted(self._kept)]
-        if self.domain is None:  # A masked sum over all sites has no parts.
+        if self.domain is None and not self.settings.deployed:  # Nobody has kept the parts of this masked sum.
             return []
-        return [self._keep(clients, replies.totals).model_copy(update={"noise": replies.noise})]
+        clients = [update.client for update in replies.updates]
+        held = {client: self._domains_of(client) for client in clients if self.settings.deployed}
+        more = {"noise": replies.noise, "held": held, "own_file": self.own_file, "sharers": sharers}
+        return [self._keep(clients, replies.totals).model_copy(update=more)]
+
+    def _domains_of(self, client: str) -> tuple[str, ...]:
+        return (self.domain,) if self.domain else self.roster.held.get(client, (client,))
 
     def _keep(self, clients: list[str], records: dict[str, Tensors]) -> Contribution:
-        domains = (self.domain,) if self.domain else self.roster.held.get(clients[0], tuple(clients))
+        domains = tuple(dict.fromkeys(name for client in clients for name in self._domains_of(client)))
         sites = tuple(clients) if self.settings.deployed else ()
         file = f"{hashlib.sha256(ascii((domains, sites)).encode()).hexdigest()[:16]}.safetensors"
         self.folder.contributions.mkdir(exist_ok=True)

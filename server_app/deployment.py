@@ -1,21 +1,29 @@
 """Real sites: one SuperNode each, known by the name under which the operator registered its key."""
 
 import json
+import math
+import os
 import re
 import secrets
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message
 from pydantic import ValidationError
 
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.flower.signing import sign
+from fedshift.common.privacy.keys import read_server_key
+from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.record.enrolment import Enrolment
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.roster import Roster
-from fedshift.common.sites import Charter, SiteReport, Software
+from fedshift.common.sites import SIGNING_KEY_VARIABLE, Charter, SiteReport, Software
 from fedshift.common.wire import Tensors
 from fedshift.server_app.agreement import roster_of_sites
 from fedshift.server_app.exchange import Exchange, Fault, exchange, no_fault
@@ -24,7 +32,7 @@ from fedshift.server_app.scenarios import SCHEDULES
 from fedshift.server_app.watch import Watch, latest_note
 
 _STEPS = {
-    "query": "collecting the sites' reports",
+    "query": "agreeing the run with the sites",
     "evaluate": "scoring",
     "evaluate.counts": "scoring the final model",
     "evaluate.summary": "summing up the sites' features",
@@ -57,11 +65,20 @@ class Deployment(Federation):
             )
         casting = SCHEDULES[config.scenario.name].cast(self.enrolment.reports, config.settings)
         self.roster = roster_of_sites(self.enrolment.reports, config.settings, casting)
-        images = {member.name: self.enrolment.reports[member.name].images for member in self.roster.members}
-        names = self.enrolment.model_dump(include={"run", "earlier_run"})
-        self.preamble["charter"] = Charter(**names, classes=self.roster.classes, images=images).model_dump_json()
+        self.run_name = self.enrolment.run
         self.preamble["settings"] = json.dumps(config.completed_by(self.roster).as_table())
         return self.roster
+
+    def announce(self, plan: MaskingPlan, lines: list[str]) -> None:
+        """A resumed run goes on although a site is down. That site learns the plan from its next message."""
+        images = {member.name: self.enrolment.reports[member.name].images for member in self.roster.members}
+        known = self.enrolment.model_dump(include={"run", "earlier_run"})
+        known |= self.roster.model_dump(include={"classes", "common_classes"})
+        self.preamble["charter"] = Charter(**known, images=images, plan=plan).model_dump_json()
+        for line in lines:
+            self.observer.say(line)
+        if not self.job.resume:
+            self._ask_all(list(images), no_fault, describe=False)
 
     def check_backbone(self, frozen: str) -> None:
         if other := [name for name, report in self.enrolment.reports.items() if report.frozen != frozen]:
@@ -84,8 +101,11 @@ class Deployment(Federation):
             return Exchange()
         orders: list[Any] = [message.content["config"] for message in messages]
         step = _STEPS.get(messages[0].metadata.message_type) or f"stage '{orders[0]['stage']}'"
-        watch = Watch(self.observer, step, [str(order["client"]) for order in orders])
-        result = exchange(self.grid, messages, fault, self.pace, watch.look)
+        watch = Watch(self.observer, step, [str(order["client"]) for order in orders], self.timeout)
+        if self._signing_key:
+            for message in messages:
+                sign(message, self._signing_key)
+        result = exchange(self.grid, messages, fault, replace(self.pace, timeout=math.inf), watch.look)
         self.observer.waiting("the server is working", time.time(), {})
         return result
 
@@ -109,6 +129,10 @@ class Deployment(Federation):
                 return result
         raise RunError(f"The target did not receive its model. Use --resume to send it again.\n{result.explain()}")
 
+    @cached_property
+    def _signing_key(self) -> ec.EllipticCurvePrivateKey | None:
+        return read_server_key(Path(os.environ[SIGNING_KEY_VARIABLE])) if SIGNING_KEY_VARIABLE in os.environ else None
+
     def _versions(self) -> dict[str, str]:
         """A site may have been upgraded since its report."""
         versions = {}
@@ -120,6 +144,9 @@ class Deployment(Federation):
     def _reports(self) -> dict[str, SiteReport]:
         if not (expected := self.job.config.settings.sites):
             raise UserError("Name the sites that take part: --set sites=a,b,c.")
+        return {name: _report(reply) for name, reply in self._ask_all(expected, _report_fault).items()}
+
+    def _ask_all(self, expected: Sequence[str], fault: Fault, **more: Any) -> dict[str, Message]:
         patience = min(self.timeout, NODE_WAIT)
         nodes = self._await(expected, len(expected), patience)
         if absent := [name for name in expected if name not in nodes]:
@@ -127,11 +154,11 @@ class Deployment(Federation):
                 f"{', '.join(absent)} did not connect within {patience:g} s. A run begins with all its sites; "
                 f"to do without, use --sites {','.join(nodes) or 'a,b'}."
             )
-        answered = self.exchange((self.query(name, node) for name, node in nodes.items()), _report_fault)
+        answered = self.exchange((self.query(name, node, **more) for name, node in nodes.items()), fault)
         if left_out := [name for name in expected if name not in answered.replies]:
             text = f"{', '.join(left_out)} cannot take part.\n{answered.explain()}"
             raise UserError(text) if answered.refused else RunError(text)
-        return {name: _report(reply) for name, reply in answered.replies.items()}
+        return answered.replies
 
     def _await(self, names: Sequence[str], needed: int, patience: float) -> dict[str, int]:
         deadline = time.monotonic() + patience

@@ -17,6 +17,8 @@ from fedshift.common.wire import REFUSAL, WITHHELD, size_of
 Fault = Callable[[str, Message], str | None]  # why a client's reply must not be used, if there is a reason
 FindLost = Callable[[Mapping[str, str]], dict[str, str]]  # from message ids with their clients, to ids with reasons
 
+TOO_FEW = "it has, or would use, fewer images or patients than min-shard allows"
+
 
 @dataclass
 class Exchange:
@@ -46,7 +48,7 @@ class Exchange:
     def explain(self) -> str:
         """Why clients were left out, with each distinct reason once."""
         by_reason: dict[str, list[str]] = {}
-        small = dict.fromkeys(self.withheld, "it has fewer images than min-shard")
+        small = dict.fromkeys(self.withheld, TOO_FEW)
         for client, reason in (self.dropped | small).items():
             by_reason.setdefault(reason, []).append(client)
         return "\n".join(f"{', '.join(clients)}: {reason}" for reason, clients in by_reason.items())
@@ -64,6 +66,7 @@ class Exchange:
             printable = "".join(char for char in reason.removeprefix(REFUSAL) if char.isprintable() or char == "\n")
             self.dropped[client] = printable.strip()
             return
+        metrics: Any = reply.content.metric_records.get("metrics") or {}
         try:
             self.bytes_up += size_of(reply.content)
             problem = fault(client, reply)
@@ -71,7 +74,6 @@ class Exchange:
             raise
         except Exception as error:  # Whatever a reply makes a check raise is that client's fault, not the run's.
             problem = f"its reply cannot be read: {error!a:.200}"
-        metrics: Any = reply.content.metric_records.get("metrics") or {}
         if problem:
             self.dropped[client] = problem
         elif WITHHELD in metrics:
@@ -85,6 +87,10 @@ def _reason(error: Error) -> str:
     if error.code == codes.NODE_GONE:
         return "it was restarted, or it went offline"
     return error.reason or f"error {error.code}"
+
+
+def is_withheld(reply: Message) -> bool:
+    return WITHHELD in reply.content.metric_records.get("metrics", {})
 
 
 def no_fault(client: str, reply: Message) -> None:

@@ -8,17 +8,18 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from fedshift.common.config.resolve import Job
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.files import write_atomically
 from fedshift.common.flower.pooled_grid import PooledGrid
+from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.trained_images import Hashes, load_trained, save_trained
 from fedshift.common.roster import Roster
-from fedshift.common.wire import WEIGHTS, Tensors, pack
+from fedshift.common.wire import WEIGHTS, Tensors, addressed, pack
 from fedshift.server_app.exchange import Exchange, Fault, Pace, exchange, no_fault
 from fedshift.server_app.observer import Observer
 
@@ -33,6 +34,7 @@ class Federation(ABC):
     scores_need_all: bool
     has_real_sites: bool
     in_flight: int  # the most messages that are unanswered at once
+    run_name = "simulation"  # by which the clients know the run
 
     def __init__(self, grid: Grid, job: Job, observer: Observer) -> None:
         self.grid = grid
@@ -57,6 +59,9 @@ class Federation(ABC):
     def allow_restart(self, clients: Sequence[str]) -> None:  # noqa: B027
         """Give those of the clients that are offline the time that a restart takes."""
 
+    def announce(self, plan: MaskingPlan, lines: list[str]) -> None:  # noqa: B027
+        """Tell the operator these `lines`, and the sites the plan, before anything is asked of them."""
+
     def check_backbone(self, frozen: str) -> None:  # noqa: B027
         """Refuse clients whose frozen blocks do not have the server's fingerprint."""
 
@@ -80,9 +85,7 @@ class Federation(ABC):
         return Pace(self.timeout, self.poll, self.in_flight)
 
     def query(self, name: str, node: int, **more: Any) -> Message:
-        return Message(
-            RecordDict({"config": ConfigRecord({**self.preamble, "client": name, **more})}), node, MessageType.QUERY
-        )
+        return addressed({name: node}, MessageType.QUERY, self.preamble | more, {})[0]
 
     def deliveries(self, nodes: dict[str, int], weights: Tensors, order: dict[str, Any]) -> list[Message]:
         messages = [self.query(name, node, **order) for name, node in nodes.items()]

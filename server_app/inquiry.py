@@ -8,6 +8,7 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from fedshift.common.method import Server, Turn, average
 from fedshift.common.method.weights import RunningSum
+from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.record.evidence import Evidence
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.tensor_files import load_tensors, save_tensors
@@ -27,7 +28,9 @@ from fedshift.common.wire import (
 )
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.checkpoint import Progress
+from fedshift.server_app.exchange import is_withheld
 from fedshift.server_app.schedule import Schedule
+from fedshift.server_app.secure_sum import collect
 
 
 @dataclass
@@ -52,12 +55,17 @@ class Inquiry:
             elif is_last_round and sources and not self.folder.start.exists():
                 save_tensors(self.folder.start, self.server.weights | average(sources))
 
-    def summarise(self, asker: Asker) -> Tensors | None:
-        """Save the sums of the training images' features. Under privacy settings no client is asked for them."""
-        settings = self.schedule.settings
+    @staticmethod
+    def needs_a_summary(server: Server) -> bool:
+        """From the clients, as against one that the method keeps itself. None leaves them under an epsilon."""
+        keeps_its_own = type(server).summary_of_features is not Server.summary_of_features
+        return server.settings.evidence and not (keeps_its_own or server.settings.epsilon)
+
+    def summarise(self, asker: Asker, plan: MaskingPlan, width: Callable[[], int]) -> Tensors | None:
+        """Save the sums of the training images' features, of which there are `width`."""
         summary = self.server.summary_of_features()
-        if summary is None and settings.evidence and not (settings.secure_aggregation or settings.epsilon):
-            summary = self._collect_summary(asker)
+        if SUMMARY in plan.masked or SUMMARY in plan.unmasked:
+            summary = self._collect_summary(asker, _like_a_summary(width()), is_masked=SUMMARY in plan.masked)
         if summary:
             save_tensors(self.folder.summary, summary)
         return summary
@@ -80,21 +88,21 @@ class Inquiry:
         self._ask(asker, EVIDENCE, images, records, order, take)
         return found[0] if found else None
 
-    def _collect_summary(self, asker: Asker) -> Tensors:
-        members = self.schedule.roster.members
+    def _collect_summary(self, asker: Asker, like: Tensors, is_masked: bool) -> Tensors:
         total = RunningSum()
-        images = {m.name: max(m.train) for m in members if any(m.train) and m.name not in self._targets}
 
         def take(client: str, record: Tensors) -> str | None:
-            if not record:  # It has fewer images than min-shard.
+            if is_masked:
                 return None
-            if mismatch(record, total.result() or _like_a_summary(len(record.get("sums", ())))) or record["counts"] < 1:
+            if mismatch(record, like) or record["counts"] < 1:
                 return "its summary is not that of any images"
             total.add(record)
             return None
 
-        self._ask(asker, SUMMARY, images, {}, {}, take)
-        return total.result()
+        sums = self._ask(
+            asker, SUMMARY, self.schedule.summarisers(), {}, {}, take, {SUMMARY: like} if is_masked else None
+        )
+        return sums[SUMMARY] if sums else total.result()
 
     def _ask(
         self,
@@ -104,22 +112,29 @@ class Inquiry:
         records: dict[str, Tensors],
         order: dict[str, str],
         take: Callable[[str, Tensors], str | None],
-    ) -> None:
+        masked: dict[str, Tensors] | None = None,
+    ) -> dict[str, Tensors] | None:
+        """Return the sums of the records in `masked`."""
         if not images:
-            return
+            return None
         arrays = {name: pack(record) for name, record in {WEIGHTS: self.server.weights, **records}.items()}
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
-            return addressed(nodes, f"{MessageType.EVALUATE}.{kind}", config, arrays, asker.federation.timeout)
+            return addressed(nodes, f"{MessageType.EVALUATE}.{kind}", config, arrays)
 
         def fault(client: str, reply: Message) -> str | None:
+            if is_withheld(reply):
+                return None
             received = unpack_all(reply.content)
             reply.content = RecordDict()
             return take(client, received.get(kind, {})) if all_finite(received) else "it sent NaN or infinity"
 
-        exchange = asker.ask(Question(images, {"stage": kind} | order, write, fault, lambda so_far: 0))
+        exchange, sums = collect(
+            asker, Question(images, {"stage": kind} | order, write, fault, lambda so_far: 0), masked
+        )
         if exchange.dropped:
             asker.federation.observer.warn(f"The {kind} at the end of the run leaves out {exchange.explain()}")
+        return sums
 
 
 def _like_a_summary(width: int) -> Tensors:

@@ -12,7 +12,7 @@ from fedshift.common.method.reduction import Reducer
 from fedshift.common.method.server import mean_loss, read_update, returns_of, takes_whole_replies
 from fedshift.common.privacy.noise import deviation
 from fedshift.common.privacy.rules import is_protected
-from fedshift.common.wire import WITHHELD, Tensors, all_finite, mismatch, pack, unpack
+from fedshift.common.wire import LEFT_OUT, WITHHELD, Tensors, all_finite, mismatch, pack, unpack
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.contributions import Contribution, Keeper
 from fedshift.server_app.exchange import Exchange
@@ -52,6 +52,8 @@ class Intake:
                 return "it withheld a wrong number of images"
             self._keep(client, None)
             return None
+        if metrics.get(LEFT_OUT, 0) not in range(self._images[client]):
+            return "it left out a wrong number of images"
         if not isinstance(metrics.get("loss", 0), int | float):
             return "its loss is not a number"
         update = read_update(reply.content)
@@ -73,7 +75,7 @@ class Intake:
             reduced, metrics = self._reduced(replies)
             reduced = replace(reduced, noise=self._noise(settings, len(replies)))
             if self._keeper:
-                self.contributions = self._keeper.finish(reduced, [update.client for update in reduced.updates])
+                self.contributions = self._keeper.finish(reduced, self._sharers)
             weights = server.finish_stage(reduced)
             if weights is not None:  # Copies, as from the wire: the method may keep the originals in its state.
                 weights = unpack(pack(weights))

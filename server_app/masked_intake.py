@@ -4,40 +4,15 @@ import torch
 from flwr.app import Message, MetricRecord
 
 from fedshift.common.config.settings import Settings
-from fedshift.common.errors import RunError, UserError
-from fedshift.common.method import Replies, Server, Stage, Turn, Update
-from fedshift.common.method.server import returns_of
+from fedshift.common.errors import RunError
+from fedshift.common.method import Replies, Update
 from fedshift.common.privacy.protocol import NUMBERS
-from fedshift.common.privacy.rules import LARGEST_GROUP, is_protected, masks_scores, threshold_for
+from fedshift.common.privacy.rules import shares_noise, threshold_for
 from fedshift.common.wire import Tensors
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.exchange import Exchange
 from fedshift.server_app.intake import Intake
-from fedshift.server_app.schedule import Schedule
 from fedshift.server_app.secure_sum import secure_sum
-
-
-def is_masked(settings: Settings, server: Server, stage: Stage) -> bool:
-    has_sums = any(sent.reduce != "gather" for sent in returns_of(type(server), stage.name).values())
-    return settings.secure_aggregation and is_protected(stage) and has_sums
-
-
-def check_groups(schedule: Schedule, server: Server) -> None:
-    """Before any training: a sum over one client is that client's own."""
-    settings = schedule.settings
-    for task in range(len(settings.earlier_domains), len(schedule.tasks)):
-        stages = [stage for stage in server.declared_stages if is_masked(settings, server, stage)]
-        groups = [schedule.recipients(stage, Turn(task)) for stage in stages]
-        scorers = [name for name in schedule.scorers(task) if masks_scores(settings, name)]
-        if (largest := max([len(scorers), *map(len, groups)])) > LARGEST_GROUP:
-            raise UserError(f"A masked sum over {largest} clients is above the limit of {LARGEST_GROUP}.")
-        for stage, group in zip(stages, groups, strict=True):
-            if (count := _large_enough(group, settings)) < settings.min_group:
-                raise UserError(
-                    f"For '{schedule.tasks[task]}', the stage '{stage.name}' has {count} client(s) with enough images, "
-                    f"but a masked sum needs min-group={settings.min_group}. If each domain is at one site, use "
-                    "--scenario cross-silo."
-                )
 
 
 def _large_enough(images: dict[str, int], settings: Settings) -> int:
@@ -52,11 +27,11 @@ class MaskedIntake(Intake):
         self._gathered: dict[str, Update] = {}
         numbers = {"examples": torch.tensor(0), "loss": torch.tensor(0.0), "losses": torch.tensor(0)}
         attempts = max(question.attempts, asker.federation.attempts)
-        outcome = secure_sum(asker, question, self._like | {NUMBERS: numbers}, self._sharers, attempts)
+        outcome = secure_sum(asker, question, self._like | {NUMBERS: numbers}, self._threshold, attempts)
         if outcome.sums is None:
             raise RunError(
                 f"Round {asker.number} has too few usable replies to '{self._stage.name}': a masked sum needs "
-                f"{self._sharers} to stay to its end.\n{outcome.exchange.explain()}"
+                f"{self._threshold} to stay to its end.\n{outcome.exchange.explain()}"
             )
         self._sums = outcome.sums
         self._clients = list(outcome.exchange.replies)
@@ -64,6 +39,10 @@ class MaskedIntake(Intake):
 
     @property
     def _sharers(self) -> int:
+        return self._threshold if shares_noise(self._settings) else 1
+
+    @property
+    def _threshold(self) -> int:
         """It follows from the roster alone, so that a retry shares the noise as the first attempt did."""
         return threshold_for(_large_enough(self._images, self._settings), self._settings.min_group)
 

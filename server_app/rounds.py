@@ -3,22 +3,23 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedshift.common.errors import RunError
 from fedshift.common.method import Server, Stage
 from fedshift.common.method.server import is_closed_form
+from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.privacy.rules import is_protected
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.training.seeds import seeded
-from fedshift.common.wire import pack
+from fedshift.common.wire import LEFT_OUT, pack
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.contributions import Keeper
 from fedshift.server_app.exchange import Exchange
 from fedshift.server_app.intake import Intake
-from fedshift.server_app.masked_intake import MaskedIntake, is_masked
+from fedshift.server_app.masked_intake import MaskedIntake
 from fedshift.server_app.saving import Saver
 from fedshift.server_app.schedule import Schedule
 from fedshift.server_app.scoring import score
@@ -29,6 +30,7 @@ class Round:
     asker: Asker
     schedule: Schedule
     server: Server
+    plan: MaskingPlan
     saver: Saver  # of the round before
 
     def play(self) -> dict[str, Any]:
@@ -69,9 +71,9 @@ class Round:
             asked = len(clients) - len(so_far.withheld)
             if stage.needs == "none" or (asker.turn.task and not asked):  # If all withhold, the model stays as it is.
                 return 0
-            return max(1, asked if stage.needs == "all" else asker.quorum(asked))
+            return max(1, asked if self._needs_all(stage) else asker.quorum(asked))
 
-        kind = MaskedIntake if is_masked(self.schedule.settings, server, stage) else Intake
+        kind = MaskedIntake if is_protected(stage) and self.plan.masks(stage.name, asker.turn.task) else Intake
         intake = kind(server, stage, clients, federation, self._keeper(stage))
         order = {"stage": stage.name, "stage-number": place, "audience": stage.to}
         exchange = intake.ask(asker, Question(clients, order, write, intake.take, needed, stage.attempts))
@@ -93,18 +95,30 @@ class Round:
             "loss": loss if isinstance(loss, float) and math.isfinite(loss) else None,
         }
 
+    def _needs_all(self, stage: Stage) -> bool:
+        """A site that misses a stage that happens once is missing for good. Only a chosen `quorum` allows that."""
+        happens_once = stage.to == "arrivals" or is_closed_form(type(self.server))
+        is_allowed = self.schedule.settings.allow_crashes or not self.asker.federation.has_real_sites
+        return stage.needs == "all" or (happens_once and not is_allowed)
+
     def _keeper(self, stage: Stage) -> Keeper | None:
         settings, job = self.schedule.settings, self.asker.federation.job
         if not (settings.keep_contributions and is_closed_form(type(self.server)) and is_protected(stage)):
             return None
         domain = self.schedule.tasks[self.asker.turn.task] if job.config.scenario.has_tasks else None
-        return Keeper(RunFolder(job.out), settings, self.schedule.roster, domain)
+        folder = RunFolder(job.out)
+        own_file = folder.own_sums(self.asker.federation.run_name, self.asker.turn.task).name
+        return Keeper(folder, settings, self.schedule.roster, domain, own_file)
 
     def _record(self, exchange: Exchange, place: int) -> None:
         progress, task = self.asker.progress, self.asker.turn.task
         progress.count(exchange)
         progress.withheld |= {f"{task}/{name}": count for name, count in exchange.withheld.items()}
         for client, reply in exchange.replies.items():
+            if left_out := reply.content.metric_records["metrics"].get(LEFT_OUT):
+                progress.withheld[f"{task}/{client}"] = cast(int, left_out)
+                warning = f"{client} leaves out {left_out} image(s) of classes that have too few patients there."
+                self.asker.federation.observer.warn(warning)
             said = reply.content["config"]
             progress.devices[client] = "".join(filter(str.isprintable, str(said.get("device"))))
             if said.get("stored"):

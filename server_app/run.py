@@ -1,5 +1,6 @@
 """One run from start to end, with a checkpoint after every round."""
 
+import json
 import shutil
 import time
 from contextlib import closing, suppress
@@ -7,6 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import torch
 from flwr.serverapp import Grid
 
 from fedshift.common.config.resolve import Job
@@ -14,7 +16,7 @@ from fedshift.common.config.settings import is_pretrained
 from fedshift.common.errors import UserError
 from fedshift.common.method import Turn
 from fedshift.common.models.trial import try_backbone
-from fedshift.common.privacy.rules import as_results
+from fedshift.common.privacy.rules import as_results, meanings_of
 from fedshift.common.record.evidence import Evidence
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.history import Event
@@ -33,7 +35,7 @@ from fedshift.server_app.deployment import Deployment
 from fedshift.server_app.federation import Simulation
 from fedshift.server_app.inquiry import Inquiry
 from fedshift.server_app.judging import Judge, check_threshold
-from fedshift.server_app.masked_intake import check_groups
+from fedshift.server_app.masking_plan import plan_masks
 from fedshift.server_app.observer import Observer
 from fedshift.server_app.rounds import Round
 from fedshift.server_app.saving import Saver
@@ -84,7 +86,8 @@ class _Run:
         self.server = method.server(setup, model)
         self.local = self.config.local_weights(model)
         self.server.weights = {name: tensor for name, tensor in self.server.weights.items() if name not in self.local}
-        check_groups(self.schedule, self.server)
+        self.plan = plan_masks(self.schedule, method, Inquiry.needs_a_summary(self.server))
+        self.federation.announce(self.plan, self.plan.describe(meanings_of(method)))
         self.progress = Progress(
             method=method.name,
             images=self.roster.fingerprint,
@@ -92,6 +95,7 @@ class _Run:
             code=[self.federation.code] if self.federation.code else [],
             cut=self.roster.cut,
         )
+        self.trained: set[tuple[str, int]] = set()  # the clients whose replies were used, each with the task
         self.calibration: Calibration | None = None
         self.evaluation: Evaluation | None = None
         self.evidence: Evidence | None = None
@@ -121,6 +125,8 @@ class _Run:
             save_tensors(folder.frozen, self.backbone.frozen.state_dict())
         save_checkpoint(folder.checkpoint, self.server, self.progress)
         folder.keep_metrics(self.progress.rounds)
+        for row in folder.read_metrics():
+            self._note_who_trained(row)
         write_results(folder.path, self._results("running"))
         self.board = Board(folder.path / "tensorboard", self.progress.rounds) if self.settings.tensorboard else None
         self.observer.summarise(self.server)
@@ -143,7 +149,7 @@ class _Run:
             self.evaluation, counts = judged
             save_counts(self.folder.counts, counts)
             self.progress.warnings += warnings_about(self.evaluation)  # The closing lines show them.
-        summary = inquiry.summarise(judge.asker)
+        summary = inquiry.summarise(judge.asker, self.plan, self._feature_width)
         self.evidence = inquiry.examine(judge.asker, summary, self.calibration)
         if self.evidence:
             self.progress.warnings += self.evidence.warnings
@@ -153,7 +159,8 @@ class _Run:
     def _play_a_round(self, inquiry: Inquiry, saver: Saver) -> dict[str, Any]:
         """Return its line of metrics.jsonl."""
         asker = self._asker(self.progress.rounds + 1)
-        row = Round(asker, self.schedule, self.server, saver).play()
+        row = Round(asker, self.schedule, self.server, self.plan, saver).play()
+        self._note_who_trained(row)
         saver.wait()
         if asker.turn.round == self.server.rounds and self.config.scenario.has_tasks:
             self._save_model(asker.turn.task)
@@ -178,6 +185,15 @@ class _Run:
         if self.federation.has_real_sites:  # They should not train a round that a full disk would throw away.
             saver.wait()
 
+    def _note_who_trained(self, row: dict[str, Any]) -> None:
+        self.trained |= {(client, row["task"] - 1) for stage in row["stages"] for client in stage["clients"]}
+
+    @torch.no_grad()
+    def _feature_width(self) -> int:
+        side = self.settings.image_size
+        blank = self.backbone.prepare(torch.zeros(2, side, side, 3, dtype=torch.uint8))
+        return self.config.method().features_of(self.server.model.eval(), blank).shape[1]
+
     def _asker(self, number: int) -> Asker:
         task, done = divmod(number - 1, self.server.rounds)
         return Asker(self.federation, self.progress, Turn(self.first_task + task, done + 1), number)
@@ -186,6 +202,7 @@ class _Run:
         order = self._asker(self.total).standing(member.name for member in self.roster.members)
         if self.calibration:
             order["calibration"] = self.calibration.model_dump_json()
+        order["history"] = json.dumps(self._results("completed")["history"])
         delivery = self.federation.deliver(self.server.weights, order, bool(self.local))
         self.progress.count(delivery)
         if delivery.dropped:
@@ -218,7 +235,7 @@ class _Run:
         results["fingerprints"] = {"training": progress.images, "listing": self.roster.account.listing}
         if progress.code:
             results["fingerprints"]["code"] = "+".join(progress.code)
-        results["privacy"] = as_results(self.settings, self.roster.ungrouped)
+        results["privacy"] = as_results(self.settings, self.roster.ungrouped, self.plan)
         results["evaluation"] = self.evaluation and self.evaluation.as_json()
         if self.calibration:
             results["calibration"] = self.calibration.model_dump()
@@ -230,14 +247,19 @@ class _Run:
 
     def _event(self, results: dict[str, Any]) -> Event:
         settings = self.settings
-        used = [member.name for member in self.roster.members if any(member.train)]
+        used = {client for client, _ in self.trained}
+        learnt = {name for client, task in self.trained for name in self.schedule.learnt_from(client, task)}
+        asked = [member.name for member in self.roster.members if any(member.train) and self.federation.has_real_sites]
         return Event(
             action="trained",
             run=self.folder.path.name,
             method=self.config.method.name,
             versions=sorted({*self.progress.versions, *results.get("site_versions", {}).values()}),
-            domains=[name for name in settings.domains[self.first_task :] if name != settings.hold_out],
-            sites=used if self.federation.has_real_sites else [],
+            domains=[
+                name for name in settings.domains[self.first_task :] if name in learnt and name != settings.hold_out
+            ],
+            sites=[name for name in asked if name in used],
+            absent=[name for name in asked if name not in used],
             classes=[name for name in self.roster.classes if name not in settings.earlier_classes],
             privacy=results["privacy"],
         )

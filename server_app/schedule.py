@@ -47,6 +47,19 @@ class Schedule(ABC):
         """The clients that hold test images, and how many."""
         return {member.name: member.scored[task] for member in self.roster.members if member.scored[task]}
 
+    def summarisers(self) -> dict[str, int]:
+        """The clients that sum up their features for the evidence, and at most how many images each has."""
+        members = self.roster.members
+        return {
+            member.name: max(member.train)
+            for member in members
+            if any(member.train) and member.name != self.roster.target
+        }
+
+    def learnt_from(self, client: str, task: int) -> tuple[str, ...]:
+        """The domains that enter the model when this client trains in this task."""
+        return (client,)
+
     def _draw(self, names: list[str], count: int, turn: Turn) -> list[str]:
         order = generator(self.settings.seed, "sample", turn.task, turn.round).permutation(len(names))
         return [names[place] for place in order[:count]]

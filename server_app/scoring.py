@@ -9,15 +9,15 @@ from flwr.app import ConfigRecord, Message
 
 from fedshift.common.errors import RunError
 from fedshift.common.method import Server
-from fedshift.common.privacy.rules import SCORES, masks_scores, threshold_for
+from fedshift.common.privacy.rules import SCORES, masks_scores
 from fedshift.common.record.results import Accuracy
 from fedshift.common.scores.tally import Tally
 from fedshift.common.wire import pack
 from fedshift.server_app.asking import Asker, Question
 from fedshift.server_app.checkpoint import Progress
-from fedshift.server_app.exchange import no_fault
+from fedshift.server_app.exchange import TOO_FEW, Exchange, is_withheld, no_fault
 from fedshift.server_app.schedule import Schedule
-from fedshift.server_app.secure_sum import secure_sum
+from fedshift.server_app.secure_sum import collect
 
 
 def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
@@ -34,16 +34,21 @@ def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
         return server.configure_evaluate(number, arrays, config, asker.federation.grid)
 
     def fault(client: str, reply: Message) -> str | None:
-        is_right = _is_a_tally_of(images[client], roster.domains, _metrics(reply))
+        is_right = is_withheld(reply) or _is_a_tally_of(images[client], roster.domains, _metrics(reply))
         return None if is_right else f"its counts are not those of its {images[client]} images"
 
-    needed = asker.scorers_needed(len(images))
+    def needed(so_far: Exchange) -> int:
+        return asker.scorers_needed(len(images)) - len(so_far.withheld)
+
     if masks_scores(schedule.settings, min(images)):
-        return _masked_score(asker, schedule, Question(images, {"stage": ""}, write, no_fault, lambda so_far: needed))
-    exchange = asker.ask(Question(images, {"stage": ""}, write, fault, lambda so_far: needed))
+        return _masked_score(asker, schedule, Question(images, {"stage": ""}, write, no_fault, needed))
+    exchange = asker.ask(Question(images, {"stage": ""}, write, fault, needed))
     asker.progress.count_scoring(exchange)
-    if len(exchange.replies) < needed:
+    if len(exchange.replies) < needed(exchange):
         raise RunError(f"Scoring after round {number} is incomplete.\n{exchange.explain()}")
+    if not exchange.replies:
+        asker.federation.observer.warn(f"There is no accuracy after round {number}. {exchange.explain()}")
+        return None
     tally = Tally.from_metrics(server.aggregate_evaluate(number, list(exchange.replies.values())) or {})
     domains = [name for name in scorable(schedule, asker.progress) if name in tally.total]
     if not domains:
@@ -54,7 +59,7 @@ def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
         pooled_accuracy=100 * sum(tally.correct[n] for n in domains) / sum(tally.total[n] for n in domains),
         per_domain={name: 100 * tally.correct[name] / tally.total[name] for name in domains},
         images={name: tally.total[name] for name in domains},
-        unscored_sites=exchange.dropped,
+        unscored_sites=exchange.dropped | dict.fromkeys(exchange.withheld, TOO_FEW),
         **_old_and_new(tally, domains),
     )
     tallies = {client: Tally.from_metrics(_metrics(reply)) for client, reply in exchange.replies.items()}
@@ -73,14 +78,11 @@ def _masked_score(asker: Asker, schedule: Schedule, question: Question) -> Accur
     """A domain may be one site's, so only the pooled accuracy is summed."""
     if not can_mask_scores(asker, schedule, question.images):
         return None
-    threshold = threshold_for(len(question.images), schedule.settings.min_group)
-    like = {SCORES: {"correct": torch.tensor(0)}}
-    outcome = secure_sum(asker, question, like, threshold, asker.federation.attempts)
-    exchange = outcome.exchange
+    exchange, sums = collect(asker, question, {SCORES: {"correct": torch.tensor(0)}})
     asker.progress.count_scoring(exchange)
-    if outcome.sums is None:
+    if sums is None:
         raise RunError(f"Scoring after round {asker.number} is incomplete.\n{exchange.explain()}")
-    correct = int(outcome.sums[SCORES]["correct"])
+    correct = int(sums[SCORES]["correct"])
     total = sum(question.images[name] for name in exchange.replies)
     if not 0 <= correct <= total:
         raise RunError(f"The masked scores after round {asker.number} are not those of {total} images.")

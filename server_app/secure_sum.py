@@ -4,7 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,21 +13,29 @@ from flwr.app import ConfigRecord, Message, MessageType
 from fedshift.common.errors import RunError
 from fedshift.common.privacy import codec, primitives, protocol
 from fedshift.common.privacy.protocol import Answer, Call, Keys
-from fedshift.common.wire import WITHHELD, Tensors, addressed, mismatch, unpack, unpack_all
+from fedshift.common.privacy.rules import threshold_for
+from fedshift.common.wire import Tensors, addressed, mismatch, unpack, unpack_all
 from fedshift.server_app.asking import Asker, Question
-from fedshift.server_app.exchange import Exchange, Fault
+from fedshift.server_app.exchange import Exchange, Fault, is_withheld
 
 
-@dataclass
-class Outcome:
-    """Its exchange has the replies to the input step of those who are in the sum."""
+class Outcome(NamedTuple):
+    """After a masked sum, its exchange has the replies to the input step of those who are in the sum."""
 
     exchange: Exchange
-    sums: dict[str, Tensors] | None  # None if too few clients stayed to the end
+    sums: dict[str, Tensors] | None  # None if nothing was masked, or too few clients stayed to the end
 
 
 class _TooFewError(Exception):
     pass
+
+
+def collect(asker: Asker, question: Question, masked: dict[str, Tensors] | None) -> Outcome:
+    """Ask the question. The records that are like those in `masked` arrive only as their sums."""
+    if masked is None:
+        return Outcome(asker.ask(question), None)
+    threshold = threshold_for(len(question.images), asker.federation.job.config.settings.min_group)
+    return secure_sum(asker, question, masked, threshold, asker.federation.attempts)
 
 
 def secure_sum(asker: Asker, question: Question, like: dict[str, Tensors], threshold: int, attempts: int) -> Outcome:
@@ -118,6 +126,8 @@ class _Attempt:
             return messages
 
         def take(client: str, reply: Message) -> str | None:
+            if is_withheld(reply):
+                return self.question.fault(client, reply)
             masked = unpack(reply.content.array_records[protocol.MASKED])
             del reply.content[protocol.MASKED]
             if mismatch(masked, template):
@@ -165,10 +175,10 @@ class _Attempt:
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
             order = {**config, protocol.KEY: call.model_dump_json()}
-            return addressed(nodes, f"{MessageType.QUERY}.secure", order, {}, self.asker.federation.timeout)
+            return addressed(nodes, f"{MessageType.QUERY}.secure", order, {})
 
         def take(client: str, reply: Message) -> str | None:
-            if WITHHELD in reply.content.metric_records.get("metrics", {}):
+            if is_withheld(reply):
                 return self.question.fault(client, reply)
             answer = Answer.model_validate_json(str(reply.content["config"][protocol.KEY]))
             if not is_whole(client, answer):

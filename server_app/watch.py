@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from fedshift.common.bell import give_up
 from fedshift.common.sites import IDLE, NOTES_VARIABLE, Note
 from fedshift.server_app.observer import Observer
 
@@ -28,30 +29,38 @@ def latest_note(site: str) -> tuple[Note, float] | None:
 
 
 class Watch:
-    """It follows one exchange, which is `step` of the run, with the sites that are `asked`."""
+    """It follows one exchange, which is `step` of the run. A site may take any time, while it makes progress."""
 
-    def __init__(self, observer: Observer, step: str, asked: Sequence[str]) -> None:
+    def __init__(self, observer: Observer, step: str, asked: Sequence[str], timeout: float) -> None:
         self._observer = observer
         self._step = step
         self._asked = sorted(asked)
+        self._timeout = timeout
         self._began = time.time()
         self._looked = 0.0
+        self._moved: dict[str, float] = {}  # by message, when its site last got further
 
     def look(self, pending: Mapping[str, str]) -> dict[str, str]:
         """Given the sites by the ids of their unanswered messages, say which messages are lost, and why."""
-        if time.time() - self._looked < _LOOK_EVERY:
+        if time.time() - self._looked < min(_LOOK_EVERY, self._timeout):
             return {}
         self._looked = time.time()
         doing = dict.fromkeys(self._asked, "has replied")
         lost = {}
         for key, site in pending.items():
             doing[site] = "has not replied yet"
-            if (latest := latest_note(site)) is None:
-                continue
-            note, arrived = latest
-            doing[site] = _describe(note, key, time.time() - arrived)
-            if min(note.idle_for, arrived - self._began) > _LOST_AFTER:
-                lost[key] = "it was restarted, or its link lost the message"
+            self._moved.setdefault(key, self._looked)
+            if latest := latest_note(site):
+                note, arrived = latest
+                doing[site] = _describe(note, key, time.time() - arrived)
+                if note.doing != IDLE:
+                    self._moved[key] = max(self._moved[key], arrived - note.still_for)
+                if min(note.idle_for, arrived - self._began) > _LOST_AFTER:
+                    lost[key] = "it was restarted, or its link lost the message"
+            if self._looked - self._moved[key] > self._timeout:
+                lost[key] = f"no progress within round-timeout={self._timeout:g} s"
+        for key in lost:
+            give_up(pending[key], key)
         self._observer.waiting(self._step, self._began, doing)
         return lost
 

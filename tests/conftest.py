@@ -51,6 +51,7 @@ def quick_tests_make_no_run(request, monkeypatch):
 def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDSHIFT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
         for name, value in PRIVACY_SWITCHES.items():
             patch.setenv(name, value)
         yield

@@ -18,7 +18,7 @@ class Ballast(nn.Module):
 
 class IdleClient(Client):
     def train(self) -> Update:
-        next(self.data.in_order(2))  # so that the images and the frozen blocks must be at hand
+        next(self.data.in_order(10))  # so that the images and the frozen blocks must be at hand
         with torch.no_grad():  # Flower would send equal arrays only once.
             for parameter in self.model.parameters():
                 parameter.add_(torch.rand(()))

@@ -1,12 +1,13 @@
 """What a site remembers across runs: the noisy sums that it has released, and with whom it has unmasked a sum."""
 
 import secrets
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import ClassVar, Self
 
 from pydantic import BaseModel, ValidationError
 
-from fedshift.common.errors import UserError
+from fedshift.common.errors import RefusalError, UserError
 from fedshift.common.files import read_json, write_json
 from fedshift.common.storage.formats import LEDGER
 
@@ -20,7 +21,7 @@ class _Ledger(BaseModel):
         try:
             return cls.model_validate(read_json(path, LEDGER)) if path.exists() else cls()
         except (UserError, ValidationError):
-            raise UserError(f"its ledger {path.name} is damaged or from a newer fedshift; restore it") from None
+            raise RefusalError(f"its ledger {path.name} is damaged or from a newer fedshift; restore it") from None
 
     def write(self, folder: Path) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -28,7 +29,7 @@ class _Ledger(BaseModel):
 
 
 class Salt(_Ledger):
-    """It keeps the lots of a private run's splits secret. Otherwise the counts would tell who is among the images."""
+    """The site's secret for its hashes, its resamples and its private splits. With it, a known image could be found."""
 
     file = "salt.json"
     value: str = ""
@@ -54,11 +55,13 @@ class Budget(_Ledger):
     releases: dict[str, Release] = {}
 
     def cost(self) -> float:
-        """For whatever has been released most. An image lies in one domain, but a group may span several."""
-        releases = self.releases.values()
-        domains = {name for release in releases for name in release.domains}
-        by_image = (sum(r.cost for r in releases if name in r.domains and not r.by_group) for name in domains)
-        return max(by_image, default=0.0) + sum(release.cost for release in releases if release.by_group)
+        """Within a run, an image lies in one domain. Between runs the domains may be renamed, so the runs add up."""
+        by_run = defaultdict[str, Counter[str]](Counter)
+        for release in self.releases.values():
+            if not release.by_group:
+                by_run[release.run].update(dict.fromkeys(release.domains, release.cost))
+        by_image = sum(max(costs.values(), default=0) for costs in by_run.values())
+        return by_image + sum(release.cost for release in self.releases.values() if release.by_group)
 
 
 class Group(BaseModel):
@@ -76,13 +79,13 @@ class Sums(_Ledger):
 
     def check(self, place: str, content: str, group: Group, least: int, own: str) -> None:
         if place in self.by_place and (first := self.by_place[place].members) != group.members:
-            raise UserError(f"this sum was unmasked over {', '.join(first)}, and another group would expose a site")
+            raise RefusalError(f"this sum was unmasked over {', '.join(first)}, and another group would expose a site")
         earlier = self.by_content.get(content, group)
         consenting = {*earlier.consenting, *group.consenting}
         changed = set(earlier.members) ^ set(group.members)
         hidden = set(group.members) - consenting  # The server may come to know the values of the others.
         if changed - consenting or (changed and own in hidden and len(hidden) < least):
-            raise UserError(
+            raise RefusalError(
                 f"it has answered the same question in a sum over {', '.join(earlier.members)}. A sum with or without "
                 f"{', '.join(sorted(changed))} would expose a site that has not listed the record under `clear`"
             )

@@ -11,7 +11,7 @@ from cryptography.exceptions import InvalidTag
 
 from fedshift.client_app.privacy.identity import Identity
 from fedshift.client_app.privacy.ledgers import Group, Sums
-from fedshift.common.errors import UserError
+from fedshift.common.errors import RefusalError
 from fedshift.common.files import write_atomically
 from fedshift.common.privacy import primitives
 from fedshift.common.privacy.primitives import SEED_BYTES
@@ -49,7 +49,7 @@ class Party:
 
     def _keys(self, call: Call) -> Answer:
         if call.threshold < self.least:
-            raise UserError(f"it sends nothing to a sum over fewer than {self.least} sites")
+            raise RefusalError(f"it sends nothing to a sum over fewer than {self.least} sites")
         seal, pair, own = (secrets.token_bytes(SEED_BYTES) for _ in range(3))
         earlier = Sums.read(self.folder).by_place.get(self.place)
         keys = Keys(
@@ -69,11 +69,11 @@ class Party:
         attempt = self._resume(call)
         names = sorted(call.keys)
         if call.keys.get(self.name) != attempt.keys[self.name]:
-            raise UserError("the server has changed its keys")
+            raise RefusalError("the server has changed its keys")
         if not len(names) / 2 < call.threshold <= len(names):
-            raise UserError(f"a threshold of {call.threshold} is no majority of {len(names)} sites")
+            raise RefusalError(f"a threshold of {call.threshold} is no majority of {len(names)} sites")
         if len({key for keys in call.keys.values() for key in (keys.seal, keys.mask)}) < 2 * len(names):
-            raise UserError("two sites have the same key")
+            raise RefusalError("two sites have the same key")
         for name, keys in call.keys.items():
             self.identity.verify(name, _about_keys(attempt.terms, name, keys), keys.signature)
 
@@ -97,12 +97,12 @@ class Party:
         view = _view(attempt)
         for name, sealed in call.sealed.items():
             if name == self.name or name not in attempt.keys:
-                raise UserError("the server relays shares from a site that has sent no keys")
+                raise RefusalError("the server relays shares from a site that has sent no keys")
             try:
                 route = _route(view, name, self.name)
                 attempt.shares[name] = primitives.unseal(attempt.seal_seed, attempt.keys[name].seal, route, sealed)
             except InvalidTag:
-                raise UserError(f"the shares from {name} cannot be opened") from None
+                raise RefusalError(f"the shares from {name} cannot be opened") from None
         attempt.content = content
         self._group(attempt, sorted(attempt.shares), call.threshold)
         self._save(attempt)
@@ -116,7 +116,7 @@ class Party:
         attempt = self._resume(call)
         attempt.survivors = sorted(set(call.survivors))
         if self.name not in attempt.survivors or not set(attempt.survivors) <= attempt.shares.keys():
-            raise UserError("the server's list of the sites that have sent their input is wrong")
+            raise RefusalError("the server's list of the sites that have sent their input is wrong")
         self._group(attempt, attempt.survivors, call.threshold)
         self._save(attempt)
         return Answer(signature=self.identity.sign(_about_survivors(attempt)))
@@ -124,7 +124,7 @@ class Party:
     def _unmask(self, call: Call) -> Answer:
         attempt = self._resume(call)
         if len(call.signatures) < call.threshold or not call.signatures.keys() <= set(attempt.survivors):
-            raise UserError("too few sites have confirmed who is in the sum")
+            raise RefusalError("too few sites have confirmed who is in the sum")
         statement = _about_survivors(attempt)
         for name, signature in call.signatures.items():
             self.identity.verify(name, statement, signature)
@@ -145,7 +145,7 @@ class Party:
     def _group(self, attempt: _Attempt, members: list[str], threshold: int) -> Group:
         """Refuse a sum over these members, unless it exposes none."""
         if len(members) < threshold:
-            raise UserError(f"it sends nothing to a sum over fewer than {threshold} sites")
+            raise RefusalError(f"it sends nothing to a sum over fewer than {threshold} sites")
         group = Group(members=members, consenting=[name for name, keys in attempt.keys.items() if keys.consents])
         Sums.read(self.folder).check(self.place, attempt.content, group, self.least, self.name)
         return group
@@ -162,7 +162,7 @@ class Party:
         step = step or call.step
         attempt = _Attempt.model_validate_json(self._file.read_bytes()) if self._file.exists() else None
         if attempt is None or attempt.terms != self._terms(call) or STEPS.index(attempt.done) != STEPS.index(step) - 1:
-            raise UserError(f"the step '{step}' of a masked sum is out of turn")
+            raise RefusalError(f"the step '{step}' of a masked sum is out of turn")
         attempt.done = step
         return attempt
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedshift.client_app.privacy.ledgers import Budget, Release
 from fedshift.client_app.privacy.policy import Policy
 from fedshift.common.config.settings import Settings
-from fedshift.common.errors import UserError
+from fedshift.common.errors import RefusalError
 from fedshift.common.privacy.noise import deviation, epsilon_of, release_cost, with_noise
 from fedshift.common.record.tensor_files import load_tensors, save_tensors
 from fedshift.common.wire import Tensors
@@ -61,7 +61,7 @@ class Releases:
         before = self.spent()
         budget.releases[key] = release
         if limit and (after := epsilon_of(budget.cost(), self.policy.max_delta)) > limit * _ROUNDING:
-            raise UserError(
+            raise RefusalError(
                 f"this run would pass its privacy budget: it has spent ε = {before:.3g} of {limit:g} at "
                 f"δ = {self.policy.max_delta:g}, and would then have spent {after:.3g}, counting on the noise of "
                 f"{self.policy.noise_sharers} site(s)"

@@ -48,6 +48,8 @@ def continuing(request: Request) -> Request:
     if request.get("engine") == "deployment":
         stale.discard("dataset")
         stale.add("data")
+        if not earlier["secure-aggregation"]:
+            stale |= {"secure-aggregation", "min-group"}
         if earlier["engine"] != "deployment" and earlier["precision"] == "bf16":  # It may be slow at the sites.
             stale.add("precision")
     elif earlier["engine"] == "deployment":

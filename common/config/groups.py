@@ -51,7 +51,10 @@ class Execution(Group):
     )
     compile: bool = setting(False, "[Compile](speed.md#gpus) the backbone's blocks.", *_OPERATIONAL)
     round_timeout: Annotated[float, Limit(1e12)] = setting(
-        86_400, "Seconds to wait for the replies of one stage; deployed, 3600.", *_OPERATIONAL, gt=0
+        86_400,
+        "Seconds to wait for the replies of one stage. Deployed: 3600, for a site that makes no progress.",
+        *_OPERATIONAL,
+        gt=0,
     )
     quorum: float = setting(
         0.0, "The share of the clients that must reply; deployed, 0.5. One always must.", *_OPERATIONAL, ge=0, le=1
@@ -70,7 +73,9 @@ class Execution(Group):
     keep_contributions: bool = setting(
         True, "A closed-form run keeps each site's sums, so that it can be [withdrawn](lifecycle.md).", *_OPERATIONAL
     )
-    min_shard: int = setting(0, "A client with fewer images withholds them. A real site may raise it.", ge=0)
+    min_shard: int = setting(
+        0, "A client with fewer images withholds them. A real site has a limit of its own too.", ge=0
+    )
 
     _split_sites = field_validator("sites", mode="before")(split_names)
 
@@ -159,8 +164,12 @@ class RareClasses(Group):
 class Privacy(Group):
     """Privacy."""
 
-    secure_aggregation: bool = setting(False, "The server learns [only sums](privacy.md) over several sites.")
-    min_group: int = setting(2, "The fewest clients that such a sum may be over.", ge=2)
+    secure_aggregation: bool | Literal["auto"] = setting(
+        False,
+        "`true` lets the server learn [only sums](privacy.md#secure-aggregation) over several clients. "
+        "`auto`, the default of a deployment, masks what can be masked, and names the rest.",
+    )
+    min_group: int = setting(2, "The fewest clients that such a sum may be over; deployed, 3.", ge=2)
     clear: tuple[str, ...] = setting((), "Records, or `scores`, that go to the server unmasked all the same.")
     epsilon: Annotated[float | None, Limit(1000, least=0.001)] = setting(
         None, "The ε of [differential privacy](privacy.md#differential-privacy) for the whole run.", Role.KEPT, gt=0

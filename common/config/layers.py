@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fedshift.common.config.options import dashed, keys_of, unset_values, values_before
+from fedshift.common.config.catalogue import OWN_DATA
+from fedshift.common.config.options import dashed, keys_of, split_names, unset_values, values_before
 from fedshift.common.config.request import WRITTEN_BY, Request, is_stored
 from fedshift.common.config.settings import Settings, is_pretrained
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method
+from fedshift.common.method.server import is_closed_form
 from fedshift.common.scenarios import SCENARIOS, Scenario, find_scenario, scenarios_of
 
 _NO_SETTINGS = ("options", WRITTEN_BY)  # the other keys of a config file
@@ -17,12 +19,26 @@ def choose_scenario(method: type[Method], request: Request) -> Scenario:
     common = Request([_without_own(layer, method) for layer in request.layers])
     supported = scenarios_of(method.scenario)
     implied = [name for name in supported if any(map(common.get, SCENARIOS[name].implied_by))]
-    scenario = find_scenario(common.get("scenario") or (implied or supported)[0])
+    scenario = find_scenario(common.get("scenario") or (implied or _for_masks(method, common) or supported)[0])
     if scenario.name not in supported:
         raise UserError(
             f"{method.name} does not run in the {scenario.name} scenario, only in {' or '.join(supported)}."
         )
     return scenario
+
+
+def _for_masks(method: type[Method], request: Request) -> list[str]:
+    """A closed-form head is the same in whatever order the domains come. In one task, all its sums can be masked."""
+    wants_masks = str(request.get("secure-aggregation")).lower() != "false" and request.get("dataset") in (
+        None,
+        OWN_DATA,
+    )
+    has_enough_sites = request.get("engine") == "deployment" and len(split_names(request.get("sites") or ())) >= 3
+    if not (is_closed_form(method.server) and wants_masks and has_enough_sites):
+        return []
+    chosen = {key for layer in request.layers for key in layer}
+    scenarios = [SCENARIOS[name] for name in scenarios_of(method.scenario)]
+    return [each.name for each in scenarios if each.trains_all_at_once and chosen <= each.keys]
 
 
 def preset_of(method: type[Method], name: str, scenario: Scenario) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def read_run_config(folder: Path) -> dict[str, Any]:
     """Every setting of the run in that folder."""
-    return normalise(read_toml(folder / CONFIG_FILE, formats.RUN_CONFIG), folder)
+    return normalise({WRITTEN_BY: ""} | read_toml(folder / CONFIG_FILE, formats.RUN_CONFIG), folder)
 
 
 def is_stored(layer: Mapping[str, Any]) -> bool:

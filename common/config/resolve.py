@@ -24,6 +24,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import fitting_size
 from fedshift.common.scenarios import Scenario
 from fedshift.common.training.devices import fastest_precision, has_fast_bfloat16, uses_a_card
+from fedshift.common.trusted_code import check_code
 
 _ADAMW_RATE = 1e-3
 _CALIBRATION = 0.2
@@ -47,6 +48,7 @@ def plan(request: Request, find_method: FindMethod) -> Job:
 
 
 def resolve(request: Request, find_method: FindMethod) -> Config:
+    check_code(request)
     method = find_method(request.get("method"))
     scenario = choose_scenario(method, request)
     deployed = request.get("engine") == "deployment"
@@ -58,7 +60,7 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
     if method.mixed_precision:
         common.setdefault("precision", "auto")
     if deployed:
-        common |= {"round-timeout": 3600, "quorum": 0.5}
+        common |= {"round-timeout": 3600, "quorum": 0.5, "secure-aggregation": "auto", "min-group": 3}
     common |= {"method": method.name, "dataset": dataset, "preset": preset}
 
     layers = [preset_of(method, key, scenario) for key in (preset, f"{preset}/{dataset}")]

@@ -12,6 +12,7 @@ from fedshift.common.config.request import CONFIG_FILE, WRITTEN_BY, Request, rea
 from fedshift.common.config.settings import Settings, keys_with
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
+from fedshift.common.trusted_code import check_code
 
 _SETTLED_AT_THE_START = ("precision", "cache-precision")  # On resume, their `auto` means what it became then.
 
@@ -29,11 +30,14 @@ def load_config(table: Mapping[str, Any], find_method: FindMethod) -> Config:
 
 
 def config_of_run(folder: Path, find_method: FindMethod) -> Config:
-    return load_config(read_run_config(folder), find_method)
+    table = read_run_config(folder)
+    check_code(Request([table]))
+    return load_config(table, find_method)
 
 
 def resumed_config(request: Request, find_method: FindMethod) -> Config:
     """The request's first layer is the run's own. The others may repeat it, or change what may change on resume."""
+    check_code(request)
     table = request.layers[0] | {"method": request.get("method")}  # An outside method may have moved.
     stored = load_config(table, find_method)
     wanted = stored.as_table()

@@ -5,7 +5,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import count
 
+import httpx
 import tomli_w
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.cli.build import build_fab_from_files
@@ -14,6 +16,22 @@ from flwr.proto import control_pb2 as requests
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.fab import Fab
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
+
+from fedshift.common.flower.busy import RepeatWhileBusy
+
+TOKEN_HEADER = "Fedshift-Operator"
+TOKEN_VARIABLE = "FEDSHIFT_OPERATOR_TOKEN"  # It tells the SuperLink what that header must be.
+_PAGE = 200  # runs
+
+
+@dataclass(frozen=True)
+class _ShowToken:
+    token: str
+
+    def intercept(self, context: ProtobufRequestContext, call_next: ProtobufCall) -> httpx.Response:
+        context.request.headers[TOKEN_HEADER] = self.token
+        return call_next(context)
 
 
 @dataclass(frozen=True)
@@ -31,15 +49,16 @@ class KnownNode:
 class KnownRun:
     id: int
     submitted: datetime
+    is_finished: bool
     config: dict[str, str]
 
 
 class Control:
     """Every call may raise one of httpx's errors."""
 
-    def __init__(self, address: str, authority: bytes) -> None:
+    def __init__(self, address: str, authority: bytes, token: str) -> None:
         self._client = ControlHttpClient.from_server_address(
-            server_address=address, insecure=False, root_certificates=authority, interceptors=[]
+            address, insecure=False, root_certificates=authority, interceptors=[_ShowToken(token), RepeatWhileBusy()]
         )
 
     def close(self) -> None:
@@ -56,13 +75,19 @@ class Control:
     def unregister(self, node: int) -> None:
         self._client.UnregisterNode(requests.UnregisterNodeRequest(node_id=node))
 
-    def unfinished_runs(self) -> list[KnownRun]:
-        runs = []
-        for number, run in self._client.ListRuns(requests.ListRunsRequest()).run_dict.items():
-            if run.status.status != "finished":
+    def runs(self) -> list[KnownRun]:
+        """Oldest first. The SuperLink lists them in pages."""
+        runs: dict[int, KnownRun] = {}
+        for skip in count(step=_PAGE):
+            page = self._client.ListRuns(requests.ListRunsRequest(limit=_PAGE, skip=skip)).run_dict
+            for number, run in page.items():
                 config = {key: value.string for key, value in run.override_config.items()}
-                runs.append(KnownRun(number, datetime.fromisoformat(run.pending_at), config))
-        return runs
+                runs[number] = KnownRun(
+                    number, datetime.fromisoformat(run.pending_at), run.status.status == "finished", config
+                )
+            if len(page) < _PAGE:
+                break
+        return sorted(runs.values(), key=lambda run: run.submitted)
 
     def start(self, files: dict[str, bytes], config: dict[str, str]) -> int:
         """Start the Flower app whose job_server.py and job_client.py each have an `app`, and return the run's id."""

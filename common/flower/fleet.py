@@ -12,12 +12,8 @@ from typing import Any, TypeVar
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Message
 from flwr.app.message import remove_content_from_message
-from flwr.cli.install import install_from_fab
-from flwr.clientapp import ClientApp
-from flwr.clientapp.utils import get_load_client_app_fn
-from flwr.common.config import get_fused_config_from_fab
 from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL
 from flwr.common.serde import message_to_proto, run_from_proto
 from flwr.proto.fab_pb2 import GetFabRequest
@@ -41,6 +37,7 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from fedshift.common.activity import activity
 from fedshift.common.flower.busy import RepeatWhileBusy
 from fedshift.common.flower.download import Download
+from fedshift.common.flower.slow_link import WaitForASlowLink
 
 # The SuperLink takes a request whose signed time is at most this many seconds ahead of its own clock, or behind it.
 CLOCK_AHEAD, CLOCK_BEHIND = 5, 300
@@ -59,26 +56,6 @@ class Announcement:
     download: Download
 
 
-@dataclass(frozen=True)
-class App:
-    """The code that came with a run."""
-
-    run: Run
-    bundle: bytes
-    context: Context
-
-    def configured(self) -> Context:
-        """The context, with the run config that the bundle describes."""
-        known = self.context
-        run_config = get_fused_config_from_fab(self.bundle, self.run)
-        return Context(known.run_id, known.node_id, known.node_config, known.state, run_config)
-
-    def load(self) -> ClientApp:
-        install_from_fab(self.bundle, skip_prompt=True)
-        load = get_load_client_app_fn(default_app_ref="", app_path=None, multi_app=True)
-        return load(self.run.fab_id, self.run.fab_version, self.run.fab_hash)
-
-
 class Fleet:
     """When a call gets no answer or is not authorised, `on_trouble` either raises or returns to have it repeated."""
 
@@ -90,8 +67,9 @@ class Fleet:
         on_trouble: Callable[[httpx.HTTPError], None],
     ) -> None:
         signing = NodeAuthHttpInterceptor(key, key.public_key())
-        interceptors: Any = [RuntimeVersionHttpInterceptor("SuperNode"), signing, RepeatWhileBusy()]
+        interceptors: Any = [RuntimeVersionHttpInterceptor("SuperNode"), signing, WaitForASlowLink(), RepeatWhileBusy()]
         self._client = FleetHttpClient.from_server_address(address, False, authority, interceptors)
+        self._client._client.follow_redirects = False  # A site talks to the server alone.
         self._public_key = public_key_to_bytes(key.public_key())
         self._on_trouble = on_trouble
         self.node = Node()
@@ -147,7 +125,6 @@ class Fleet:
         wanted = self._call(self._client.PushMessages, announcement)
         where: dict[str, Any] = {"node": self.node, "run_id": reply.metadata.run_id, "session_id": wanted.session_id}
         for piece in wanted.objects_to_push:
-            # A piece counts as not stored if an attempt whose answer was lost has stored it. So go on regardless.
             with no_object_id_recompute():
                 content = pieces[piece].deflate()
             self._call(self._client.PushObject, PushObjectRequest(**where, object_id=piece, object_content=content))
@@ -162,11 +139,10 @@ class Fleet:
             return False
         return True
 
-    def app(self, run_id: int, node_config: dict[str, Any]) -> App:
-        run = self._run(run_id)
-        request = GetFabRequest(node=self.node, hash_str=run.fab_hash, run_id=run_id)
-        bundle = self._call(self._client.GetFab, request).fab.content
-        return App(run, bundle, Context(run_id, self.node.node_id, node_config, RecordDict(), {}))
+    def code_of(self, run_id: int) -> bytes:
+        """The archive that came with the run."""
+        request = GetFabRequest(node=self.node, hash_str=self._run(run_id).fab_hash, run_id=run_id)
+        return self._call(self._client.GetFab, request).fab.content
 
     def _run(self, run_id: int) -> Run:
         return run_from_proto(self._call(self._client.GetRun, GetRunRequest(node=self.node, run_id=run_id)).run)

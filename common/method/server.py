@@ -147,7 +147,7 @@ class Server(Strategy, Generic[Options, Model]):
             log(INFO, "\t%s = %s", key, value)
 
     def _messages(self, kind: str, config: ConfigRecord, records: dict[str, ArrayRecord]) -> list[Message]:
-        return addressed(self.recipients, kind, config, records, self.settings.round_timeout)
+        return addressed(self.recipients, kind, config, records)
 
 
 class AdaptationServer(Server[Options, Model]):
@@ -183,6 +183,12 @@ def returns_of(server: type[Server], stage: str) -> Mapping[str, Sent]:
 
 def is_closed_form(server: type[Server]) -> bool:
     return server.withdraw is not Server.withdraw
+
+
+def makes_up_its_stages(server: type[Server]) -> bool:
+    """Whether it chooses its stages as it goes, without declaring any."""
+    declares_none = server.declared_stages in (Server.declared_stages, AdaptationServer.declared_stages)
+    return declares_none and server.stages is not Server.stages
 
 
 def takes_whole_replies(server: type[Server]) -> bool:

@@ -4,10 +4,12 @@ from typing import Any
 
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError, suggest
-from fedshift.common.method import Method, Stage
-from fedshift.common.method.server import takes_whole_replies
+from fedshift.common.method import Method, Server, Stage
+from fedshift.common.method.server import makes_up_its_stages, takes_whole_replies
+from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.scenarios import find_scenario
-from fedshift.common.wire import WEIGHTS
+from fedshift.common.text import some
+from fedshift.common.wire import SUMMARY, WEIGHTS
 
 SCORES = "scores"  # their name in `clear`
 LARGEST_GROUP = 100  # The work of sharing secrets grows with the cube of the group.
@@ -18,8 +20,23 @@ def is_protected(stage: Stage) -> bool:
     return stage.to != "target"
 
 
+def can_be_masked(server: type[Server]) -> bool:
+    """The sites must know what each stage returns, and the server half must not need their whole replies."""
+    return not (takes_whole_replies(server) or makes_up_its_stages(server))
+
+
+def masks_sum(settings: Settings, clients: int) -> bool:
+    return bool(settings.secure_aggregation) and clients >= settings.min_group
+
+
+def shares_noise(settings: Settings) -> bool:
+    """Under `auto` each client adds all of it, so that its ε needs no trust in the others."""
+    return settings.secure_aggregation is True
+
+
 def masks_scores(settings: Settings, client: str) -> bool:
-    return settings.secure_aggregation and SCORES not in settings.clear and client != settings.target
+    """Whether not even the client's own figures may leave it."""
+    return settings.secure_aggregation is True and SCORES not in settings.clear and client != settings.target
 
 
 def threshold_for(clients: int, least: int) -> int:
@@ -33,7 +50,7 @@ def check_privacy(settings: Settings, method: type[Method]) -> None:
         raise UserError(
             f"`clear` names '{unknown[0]}', which {method.name} does not send. {suggest(unknown[0], known)}"
         )
-    if not (settings.secure_aggregation or settings.epsilon):
+    if not (settings.secure_aggregation is True or settings.epsilon):
         return
     if takes_whole_replies(method.server):
         raise UserError(
@@ -69,23 +86,35 @@ def _check_noise(settings: Settings, method: type[Method], stages: list[Stage]) 
         raise UserError("Calibration would put exact counts into the model, so it cannot be used with an epsilon.")
 
 
-def as_results(settings: Settings, ungrouped: tuple[str, ...]) -> dict[str, Any]:
+def meanings_of(method: type[Method]) -> dict[str, str]:
+    """What each record that may leave a client reveals."""
+    own = {name: sent.description for name, sent in method.sends.items()}
+    return {WEIGHTS: "the weights that it has trained", SUMMARY: "sums over the features of its images", **own}
+
+
+def as_results(settings: Settings, ungrouped: tuple[str, ...], plan: MaskingPlan) -> dict[str, Any]:
     noisy = settings.epsilon is not None
     return {
-        "secure_aggregation": settings.secure_aggregation,
+        "secure_aggregation": bool(plan.masked) or settings.secure_aggregation is True,
         "epsilon": settings.epsilon,
         "delta": settings.delta if noisy else None,
         "unit": settings.privacy_unit if noisy else None,
-        "statement": _statement(settings, ungrouped),
-    }
+        "statement": _statement(settings, ungrouped, plan),
+    } | (
+        {"unmasked": {record: list(clients) for record, clients in plan.unmasked.items()}} if settings.deployed else {}
+    )
 
 
-def _statement(settings: Settings, ungrouped: tuple[str, ...]) -> list[str]:
+def _statement(settings: Settings, ungrouped: tuple[str, ...], plan: MaskingPlan) -> list[str]:
     lines = []
     outside = ["each site's domain and class names, its counts of images and the hash of its data"]
-    if settings.secure_aggregation:
+    if settings.secure_aggregation is True:
         lines.append(f"Secure aggregation: the server learned only sums over {settings.min_group} or more clients.")
         outside += [f"each client's {name}, which went unmasked" for name in settings.clear]
+    elif plan.masked:
+        lines.append(f"Secure aggregation: each masked sum was over {settings.min_group} or more clients.")
+        outside += [f"the unmasked '{record}' of {some(clients, 10)}" for record, clients in plan.unmasked.items()]
+        outside.append("each site's own figures")
     if settings.epsilon:
         lines.append(
             f"Differential privacy: the model and the sums behind it have ε = {settings.epsilon:g} and "
@@ -95,7 +124,7 @@ def _statement(settings: Settings, ungrouped: tuple[str, ...]) -> list[str]:
             lines.append(
                 f"There are images without groups in {', '.join(ungrouped)}. Each of them is a unit by itself."
             )
-        if settings.secure_aggregation:
+        if shares_noise(settings):
             lines.append("The clients shared the noise, so this ε holds only if none reveals its share to the server.")
         outside.append("the scores and the images that were scored")
     outside += find_scenario(settings.scenario).unprotected(settings)

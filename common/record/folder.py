@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from fedshift.common.config.request import CONFIG_FILE, LEFTOVERS, LOCK_FILE
 from fedshift.common.errors import UserError
-from fedshift.common.files import flush, name_for_a_file, naming_a_full_disk, write_atomically
+from fedshift.common.files import flush, make_private, name_for_a_file, naming_a_full_disk, write_atomically
 from fedshift.common.storage import formats
 
 _ROOM_FOR_A_SITE = 255 - len("..safetensors.partial")
@@ -33,6 +33,7 @@ class RunFolder:
         self.start = path / "start.safetensors"
         self.counts = path / "scores.safetensors"
         self.predictions = path / "predictions.csv"
+        self.scored_predictions = path / "test-predictions.csv"
         self.contributions = path / "contributions"
         self.enrolment = path / "sites.json"
         self.sites = path / "sites"
@@ -43,6 +44,10 @@ class RunFolder:
 
     def sites_with_weights(self) -> list[str]:
         return sorted(unquote(path.stem) for path in self.site_weights.glob("*.safetensors"))
+
+    def own_sums(self, run: str, task: int) -> Path:
+        """What a real site has put into a masked sum."""
+        return self.contributions / f"{run}-{task + 1}.safetensors"
 
     def task_model(self, task: int) -> Path:
         return self.path / f"task-{task + 1}.safetensors"
@@ -58,7 +63,7 @@ class RunFolder:
         """Create the folder, and keep other runs out of it."""
         lock = FileLock(self.path / LOCK_FILE)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_private(self.path)
             lock.acquire(timeout=3)  # A run that was just killed may need a moment to go.
         except Timeout:
             raise UserError(f"Another run is using {self.path}.") from None

@@ -12,5 +12,6 @@ class Event(BaseModel):
     versions: list[str]  # of fedshift, on every machine that took part
     domains: list[str]  # that were learnt, adapted to or withdrawn
     sites: list[str] = []  # likewise, of real sites
+    absent: list[str] = []  # real sites that were asked to train, and never did
     classes: list[str] = []  # that were added or withdrawn
     privacy: dict[str, Any] = {}

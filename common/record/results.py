@@ -106,7 +106,7 @@ def load_results(folder: Path) -> Results:
 
 
 def history_of(folder: Path) -> list[Event]:
-    """A site's own copy of a model has no results."""
+    """A site's own copy of a model may have no results."""
     return load_results(folder).history if (folder / RESULTS_FILE).exists() else []
 
 
@@ -123,6 +123,8 @@ def flaws(runs: Sequence[Results]) -> list[str]:
         found.append(f"{counted(count, 'reply')} dropped")
     if count := max(run.withheld_images for run in runs):
         found.append(f"{counted(count, 'image')} withheld")
+    if absent := sorted({site for run in runs for event in run.history[-1:] for site in event.absent}):
+        found.append(f"nothing from {', '.join(absent)}")
     if count := max(run.unused_images for run in runs):
         found.append(f"{counted(count, 'image file')} not used")
     if any(run.evaluation and run.evaluation.by_image for run in runs):

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 Interval = tuple[float, float]
 
 
-class Scores(BaseModel):
+class Scores(BaseModel, allow_inf_nan=False):
     images: int
     groups: int
     accuracy: float
@@ -17,7 +17,24 @@ class Scores(BaseModel):
     sensitivity: dict[str, float | None]
     specificity: dict[str, float | None]
     confusion: list[list[int]]  # Rows are true classes.
+    unplaced: list[int] = []  # for each true class, the images that real sites have left out of `confusion`
     intervals: dict[str, Interval | None]
+
+    def is_about(self, classes: tuple[str, ...]) -> bool:
+        """Whether it has the shape of scores of these classes."""
+        lengths = {len(self.confusion), *map(len, self.confusion), len(self.unplaced or classes)}
+        has_its_intervals = self.intervals.keys() == {"accuracy", "balanced_accuracy", "auc"}
+        return (
+            tuple(self.sensitivity) == tuple(self.specificity) == classes
+            and lengths == {len(classes)}
+            and has_its_intervals
+        )
+
+    def images_by_class(self) -> dict[str, int]:
+        unplaced = self.unplaced or [0] * len(self.confusion)
+        return {
+            name: sum(row) + rest for name, row, rest in zip(self.sensitivity, self.confusion, unplaced, strict=True)
+        }
 
 
 class Evaluation(BaseModel):
@@ -29,3 +46,10 @@ class Evaluation(BaseModel):
 
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class OwnFigures(BaseModel):
+    """What a real site sends beside its masked counts."""
+
+    site: Scores
+    per_domain: dict[str, Scores]

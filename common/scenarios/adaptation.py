@@ -11,6 +11,8 @@ from fedshift.common.machine import cores
 from fedshift.common.record.results import Accuracy, Results
 from fedshift.common.scenarios.base import Closing, Columns, Scenario
 
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+
 
 class Adaptation(Scenario):
     name = family = "adaptation"
@@ -18,7 +20,7 @@ class Adaptation(Scenario):
     headline = ("target_accuracy",)
     presets = {
         "cpu": {
-            "backbone": "facebook/dinov2-small",
+            "backbone": DEFAULT_BACKBONE,
             "backbone-width": 16,
             "image-size": 32,
             "rounds": 8,

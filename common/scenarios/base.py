@@ -32,6 +32,7 @@ class Scenario(ABC):
     name: ClassVar[str]
     family: ClassVar[str]  # Scenarios of one family share their methods, and the catalogue's settings.
     groups: ClassVar[tuple[type[Group], ...]]  # its settings, besides those of every scenario
+    trains_all_at_once: ClassVar[bool] = False  # whether every labelled site is in every sum
     implied_by: ClassVar[tuple[str, ...]] = ()  # settings that choose it when the user names no scenario
     presets: ClassVar[Mapping[str, Values]]
     pretrained: ClassVar[Mapping[str, Values]]  # what changes in each preset when the backbone is pretrained

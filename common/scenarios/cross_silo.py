@@ -23,6 +23,7 @@ def is_held_out(settings: Settings, site: str, domain: str) -> bool:
 class CrossSilo(SupervisedScenario):
     name = "cross-silo"
     groups = (Supervised, Silos)
+    trains_all_at_once = True
     implied_by = ("hold-out",)
     headline = ("last", "unseen_accuracy")
 

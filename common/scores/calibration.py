@@ -7,7 +7,8 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from fedshift.common.scores.counts import UNIT, Counts, odds_at
+from fedshift.common.scores.counts import UNIT, odds_at
+from fedshift.common.scores.metrics import AnyCounts
 
 SCALES = np.logspace(-2, 2, 161)  # the inverse temperatures that are tried
 
@@ -44,12 +45,12 @@ def fit_temperature(losses: np.ndarray) -> Calibration:
     return Calibration(scale=float(SCALES[losses.argmin()]))
 
 
-def fit_two_classes(counts: Counts, positive: int, sensitivity: float | None) -> Calibration:
+def fit_two_classes(counts: AnyCounts, positive: int, sensitivity: float | None) -> Calibration:
     """Platt's scaling of the binned log-odds. Unless a `sensitivity` is wanted, every image keeps its label."""
     from scipy.optimize import minimize
     from scipy.special import expit, log_expit
 
-    others, own = counts.ranks[positive]
+    others, own = counts.ranks[positive] * (counts.images / counts.ranks[positive].sum())  # in images
     used = np.flatnonzero(others + own)
     odds = odds_at(used + 0.5, 2, len(own))
     images = (others + own)[used]

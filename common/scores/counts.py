@@ -1,9 +1,10 @@
-"""All that a site sends about its held-out images: counts of a fixed shape, which add up across sites.
+"""Counts of a model's labels and probabilities on held-out images. They have a fixed shape, and add up across clients.
 
-docs/guides/study.md explains the figures that follow from them, and docs/explanation/trust.md what they reveal.
+docs/guides/study.md explains the figures that follow from them. They show single images, so a real site keeps them.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy import sparse
@@ -14,22 +15,29 @@ UNIT = 2**24  # Sums of fractions are counted in these parts of one, so that the
 _REACH = 4.5  # of the bins, in asinh of the log-odds: that is, log-odds up to ±45
 
 
-def shapes(classes: int) -> dict[str, tuple[int, ...]]:
-    """With more classes there are fewer bins. The error in each class's AUC then averages out."""
-    fine = max(1024, 2**17 // classes)
-    coarse = max(16, 256 // classes)
-    return {
-        "confusion": (classes, classes),
-        "groups": (classes + 1,),
-        "ranks": (classes, 2, fine),
-        "confidence": (3, CONFIDENCE_BINS),
-        "resampled_right": (RESAMPLES, classes),
-        "resampled_ranks": (RESAMPLES, classes, 2, coarse),
-    }
+class Auc(NamedTuple):
+    value: float
+    moves: np.ndarray  # in each resample
+
+
+class Additive:
+    """Arrays of whole numbers."""
+
+    images_by_class: np.ndarray
+
+    @property
+    def images(self) -> int:
+        return int(self.images_by_class.sum())
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: part + vars(other)[name] for name, part in vars(self).items()})
+
+
+Summed = TypeVar("Summed", bound=Additive)
 
 
 @dataclass
-class Counts:
+class Counts(Additive):
     confusion: np.ndarray  # true class by predicted class
     groups: np.ndarray  # those that have each class, and then all
     ranks: np.ndarray  # for each class: the other images and its own, by the bin of their log-odds for it
@@ -38,27 +46,79 @@ class Counts:
     resampled_right: np.ndarray
     resampled_ranks: np.ndarray
 
-    @property
-    def images(self) -> int:
-        return int(self.confusion.sum())
+    @staticmethod
+    def shapes(classes: int) -> dict[str, tuple[int, ...]]:
+        """With more classes there are fewer bins. The error in each class's AUC then averages out."""
+        return {
+            "confusion": (classes, classes),
+            "groups": (classes + 1,),
+            "ranks": (classes, 2, max(1024, 2**17 // classes)),
+            "confidence": (3, CONFIDENCE_BINS),
+            "resampled_right": (RESAMPLES, classes),
+            "resampled_ranks": (RESAMPLES, classes, 2, max(16, 256 // classes)),
+        }
 
-    def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*(getattr(self, field.name) + getattr(other, field.name) for field in fields(self)))
+    @property
+    def images_by_class(self) -> np.ndarray:  # type: ignore[override]
+        return self.confusion.sum(1)
+
+    @property
+    def labels_by_class(self) -> np.ndarray:
+        return self.confusion.sum(0)
+
+    @property
+    def resampled_images(self) -> np.ndarray:
+        return self.resampled_ranks[:, :, 1].sum(2)
+
+    @property
+    def calibration_gap(self) -> np.ndarray:
+        """The calibration error times the images, in UNIT."""
+        _, hits, confidence = self.confidence
+        return np.abs(hits * UNIT - confidence).sum(keepdims=True)
+
+    def auc(self) -> Auc | None:
+        present = self.images_by_class > 0
+        if (value := ranked_auc(self.ranks[present])) is None:
+            return None
+        wins, pairs = _pairs_in_order(self.resampled_ranks[:, present])
+        # The resamples have fewer bins, so their moves are taken from their own centre.
+        centre = wins.sum(0) / pairs.sum(0).clip(min=1)
+        return Auc(value, moves_of(wins, pairs, centre).mean(1))
 
     def is_possible(self) -> bool:
         """Whether the parts agree on the numbers of images."""
-        own = self.confusion.sum(1)
+        own = self.images_by_class
         if any((part < 0).any() for part in vars(self).values()) or not 0 < self.groups[-1] <= self.images:
             return False
         return (
             np.array_equal(self.ranks.sum(2), np.stack([self.images - own, own], axis=1))
             and np.array_equal(self.groups[:-1] > 0, own > 0)
             and self.confidence[0].sum() == self.images
-            and bool((self.resampled_right <= self.resampled_ranks[:, :, 1].sum(2)).all())
+            and bool((self.resampled_right <= self.resampled_images).all())
         )
 
 
-def add_to(totals: dict[str, Counts], name: str, counts: Counts) -> None:
+def ranked_auc(ranks: np.ndarray) -> float | None:
+    """The mean over the classes that have these ranks. With only one class there is none."""
+    if len(ranks) < 2:
+        return None
+    wins, pairs = _pairs_in_order(ranks)
+    return float((wins / pairs).mean())
+
+
+def _pairs_in_order(ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the pairs of a class's own image and another: those where its own ranks higher, with ties as half; and all."""
+    others = ranks[..., 0, :].astype(np.float64)
+    own = ranks[..., 1, :]
+    return (own * (others.cumsum(-1) - others / 2)).sum(-1), own.sum(-1) * others.sum(-1)
+
+
+def moves_of(part: np.ndarray, whole: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """How far a share lies from its `centre` in each resample. It stays put in one that has nothing of its whole."""
+    return np.where(whole > 0, part / whole.clip(min=1) - centre, 0)
+
+
+def add_to(totals: dict[str, Summed], name: str, counts: Summed) -> None:
     totals[name] = totals[name] + counts if name in totals else counts
 
 
@@ -68,7 +128,7 @@ def count(probabilities: np.ndarray, predicted: np.ndarray, labels: np.ndarray, 
     So a group has the same weights wherever it is scored and whichever model scores it, and models compare in pairs.
     """
     images, classes = probabilities.shape
-    shape = shapes(classes)
+    shape = Counts.shapes(classes)
     names, member = np.unique(units, return_inverse=True)
     weights = np.stack([np.random.default_rng(name).poisson(1, RESAMPLES) for name in names.tolist()])[member]
     odds = log_odds(probabilities)

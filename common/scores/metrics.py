@@ -10,8 +10,10 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fedshift.common.record.scores import Evaluation, Interval, Scores
-from fedshift.common.scores.counts import UNIT, Counts
+from fedshift.common.scores.coarse import CoarseCounts
+from fedshift.common.scores.counts import UNIT, Counts, moves_of
 
+AnyCounts = Counts | CoarseCounts
 _SCALES = {"accuracy": 100, "balanced_accuracy": 100, "auc": 1}
 
 
@@ -25,82 +27,60 @@ class Estimate:
     least_size: float  # the number of independent trials to assume if no resample moves it
 
 
-def evaluation_of(
-    classes: Sequence[str],
-    per_domain: Mapping[str, Counts],
-    per_site: Mapping[str, Counts] | None = None,
-    overall: Counts | None = None,
-) -> Evaluation:
+def evaluation_of(classes: Sequence[str], per_domain: Mapping[str, Counts]) -> Evaluation:
     return Evaluation(
-        overall=scores_of(overall or reduce(add, per_domain.values()), classes),
+        overall=scores_of(reduce(add, per_domain.values()), classes),
         per_domain={name: scores_of(counts, classes) for name, counts in per_domain.items()},
-        per_site={name: scores_of(counts, classes) for name, counts in (per_site or {}).items()},
     )
 
 
-def scores_of(counts: Counts, classes: Sequence[str]) -> Scores:
+def scores_of(counts: AnyCounts, classes: Sequence[str]) -> Scores:
     confusion = counts.confusion
     found = estimates(counts)
-    own = confusion.sum(1)
+    own = counts.images_by_class
     right = confusion.diagonal()
     others = counts.images - own
-    false_alarms = confusion.sum(0) - right
+    unplaced = own - confusion.sum(1)
+    false_alarms = counts.labels_by_class - right
 
     def by_class(part: np.ndarray, whole: np.ndarray) -> dict[str, float | None]:
         return {name: 100 * int(p) / int(w) if w else None for name, p, w in zip(classes, part, whole, strict=True)}
 
-    _, hits, confidence = counts.confidence
     return Scores(
         images=counts.images,
         groups=int(counts.groups[-1]),
         accuracy=100 * int(right.sum()) / counts.images,
         balanced_accuracy=100 * found["balanced_accuracy"].value,
         auc=found["auc"].value if "auc" in found else None,
-        calibration_error=100 * float(np.abs(hits - confidence / UNIT).sum()) / counts.images,
+        calibration_error=100 * int(counts.calibration_gap[0]) / UNIT / counts.images,
         sensitivity=by_class(right, own),
         specificity=by_class(others - false_alarms, others),
         confusion=confusion.tolist(),
+        unplaced=unplaced.tolist() if unplaced.any() else [],
         intervals={name: _interval(found[name], scale) if name in found else None for name, scale in _SCALES.items()},
     )
 
 
-def estimates(counts: Counts) -> dict[str, Estimate]:
+def estimates(counts: AnyCounts) -> dict[str, Estimate]:
     """Classes without images are left out of the means. With only one class there is no AUC."""
-    own = counts.confusion.sum(1)
+    own = counts.images_by_class
     right = counts.confusion.diagonal()
     groups = int(counts.groups[-1])
     present = own > 0
-    resampled_own = counts.resampled_ranks[:, :, 1].sum(2)
+    resampled_own = counts.resampled_images
     per_class = present.sum() ** 2 / (1 / counts.groups[:-1][present]).sum()
 
     accuracy = right.sum() / own.sum()
-    moves = _moves(counts.resampled_right.sum(1), resampled_own.sum(1), accuracy)
+    moves = moves_of(counts.resampled_right.sum(1), resampled_own.sum(1), accuracy)
     found = {"accuracy": Estimate(float(accuracy), moves, groups, groups)}
 
     recalls = right[present] / own[present]
-    moves = _moves(counts.resampled_right[:, present], resampled_own[:, present], recalls).mean(1)
+    moves = moves_of(counts.resampled_right[:, present], resampled_own[:, present], recalls).mean(1)
     found["balanced_accuracy"] = Estimate(float(recalls.mean()), moves, groups, per_class)
 
-    if present.sum() > 1:
-        wins, pairs = _pairs_in_order(counts.ranks[present])
-        resampled_wins, resampled_pairs = _pairs_in_order(counts.resampled_ranks[:, present])
-        # The resamples have fewer bins, so their moves are taken from their own centre.
-        centre = resampled_wins.sum(0) / resampled_pairs.sum(0).clip(min=1)
-        moves = _moves(resampled_wins, resampled_pairs, centre).mean(1)
-        found["auc"] = Estimate(float((wins / pairs).mean()), moves, groups, per_class)
+    if auc := counts.auc():
+        found["auc"] = Estimate(auc.value, auc.moves, groups, per_class)
     return found
-
-
-def _pairs_in_order(ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of the pairs of a class's own image and another: those where its own ranks higher, with ties as half; and all."""
-    others = ranks[..., 0, :].astype(np.float64)
-    own = ranks[..., 1, :]
-    return (own * (others.cumsum(-1) - others / 2)).sum(-1), own.sum(-1) * others.sum(-1)
-
-
-def _moves(part: np.ndarray, whole: np.ndarray, centre: np.ndarray) -> np.ndarray:
-    """A share does not move in a resample that has nothing of its whole."""
-    return np.where(whole > 0, part / whole.clip(min=1) - centre, 0)
 
 
 def _margin(moves: np.ndarray, groups: int) -> float:
@@ -123,7 +103,7 @@ def _interval(estimate: Estimate, scale: float) -> Interval | None:
     return scale * max(0.0, min(value, centre - half)), scale * min(1.0, max(value, centre + half))
 
 
-def differences(first: Counts, second: Counts) -> dict[str, dict[str, object] | None]:
+def differences(first: AnyCounts, second: AnyCounts) -> dict[str, dict[str, object] | None]:
     """The first model's figures minus the second's on the same images, each with its 95% interval."""
     ours = estimates(first)
     theirs = estimates(second)

@@ -1,32 +1,46 @@
 """Counts as tensors, for a message or a file."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from fedshift.common.config.settings import Settings
 from fedshift.common.record.tensor_files import load_groups, save_groups
-from fedshift.common.scores.counts import Counts, shapes
+from fedshift.common.scores.coarse import CoarseCounts
+from fedshift.common.scores.counts import Counts
+from fedshift.common.scores.metrics import AnyCounts
 from fedshift.common.wire import Tensors
 
 _DTYPES = {"ranks": torch.int32, "resampled_ranks": torch.int32}  # These are most of its size.
 
 
-def as_record(counts: Counts) -> Tensors:
+def kind_of_counts(settings: Settings) -> type[AnyCounts]:
+    return CoarseCounts if settings.deployed else Counts
+
+
+def domain_record(domain: str) -> str:
+    return f"counts/{domain}"
+
+
+def as_record(counts: AnyCounts) -> Tensors:
     return {name: torch.from_numpy(part).to(_DTYPES.get(name, torch.int64)) for name, part in vars(counts).items()}
 
 
-def from_record(record: Tensors) -> Counts:
-    return Counts(**{name: tensor.numpy().astype(np.int64) for name, tensor in record.items()})
+def from_record(record: Tensors) -> AnyCounts:
+    kind = Counts if "resampled_ranks" in record else CoarseCounts
+    return kind(**{name: tensor.numpy().astype(np.int64) for name, tensor in record.items()})
 
 
-def template(classes: int) -> Tensors:
-    return {name: torch.empty(shape, dtype=_DTYPES.get(name, torch.int64)) for name, shape in shapes(classes).items()}
+def template(kind: type[AnyCounts], classes: int) -> Tensors:
+    shapes = kind.shapes(classes)
+    return {name: torch.zeros(shape, dtype=_DTYPES.get(name, torch.int64)) for name, shape in shapes.items()}
 
 
-def save_counts(path: Path, by_site: dict[str, Counts]) -> None:
+def save_counts(path: Path, by_site: Mapping[str, AnyCounts]) -> None:
     save_groups(path, {site: as_record(counts) for site, counts in by_site.items()})
 
 
-def load_counts(path: Path) -> dict[str, Counts]:
+def load_counts(path: Path) -> dict[str, AnyCounts]:
     return {site: from_record(record) for site, record in load_groups(path)[0].items()}

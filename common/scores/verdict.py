@@ -35,8 +35,8 @@ def scores_table(evaluation: Evaluation) -> list[list[str]]:
         ]
         found = [with_interval(value, None, 1) for value in scores.sensitivity.values()]
         if not is_few:
-            lowest, label = min((value, label) for label, value in scores.sensitivity.items() if value is not None)
-            found = [f"{lowest:.1f}, {label}"]
+            known = [(value, label) for label, value in scores.sensitivity.items() if value is not None]
+            found = ["{:.1f}, {}".format(*min(known)) if known else "–"]
         lines.append([name, str(scores.images), *figures, *found, f"{scores.calibration_error:.1f}"])
     return lines
 
@@ -52,14 +52,14 @@ def warnings_about(evaluation: Evaluation) -> list[str]:
     warnings = [unknown_patients(evaluation.by_image)] if evaluation.by_image else []
     for name, scores in _rows(evaluation):
         where = "Overall" if scores is evaluation.overall else f"At {name}"
-        sizes = dict(zip(scores.sensitivity, map(sum, scores.confusion), strict=True))
+        sizes = scores.images_by_class()
         if missed := [label for label, value in scores.sensitivity.items() if value == 0]:
             warnings.append(
                 f"{where}, the model never finds {some(missed)}: "
                 f"its sensitivity is 0, on {sum(sizes[label] for label in missed):,} image(s)."
             )
         largest = max(sizes, key=lambda label: sizes[label])
-        right = sum(row[place] for place, row in enumerate(scores.confusion))
+        right = round(scores.accuracy * scores.images / 100)
         if right <= sizes[largest] < scores.images:
             warnings.append(
                 f"{where}, the model's accuracy of {scores.accuracy:.1f}% is no better than always answering with "

@@ -56,7 +56,7 @@ LISTING = Format([migrations.unchanged])
 SWEEP_CELL = Format([migrations.unchanged])
 
 SERVER_BUNDLE = Format([migrations.server_bundle_2], *_TOML_KEYS)
-SITE_BUNDLE = Format([migrations.unchanged], *_TOML_KEYS)
+SITE_BUNDLE = Format([migrations.site_bundle_2], *_TOML_KEYS)
 LEDGER = Format([migrations.unchanged])
 
 # fedshift writes these for others, and never reads them.

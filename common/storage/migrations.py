@@ -175,5 +175,15 @@ def enrolment_2(values: Values, path: Path) -> Values:
 
 
 def server_bundle_2(values: Values, path: Path) -> Values:
-    """0.1 had no strict sites."""
-    return {"strict": False} | values
+    """0.2 noted here whether later sites would be strict. Now all are."""
+    return {key: value for key, value in values.items() if key != "strict"}
+
+
+def site_bundle_2(values: Values, path: Path) -> Values:
+    """`deploy init` wrote `strict = false` and `min-shard = 0`, so neither is a choice of the site's administrator."""
+    return {key: value for key, value in values.items() if value or key not in ("strict", "min-shard")}
+
+
+def was_sent_unkeyed(fingerprint: str, sent_log: Path) -> bool:
+    """0.1 and 0.2 sent plain hashes of a site's data. Their runs still know the data by those."""
+    return sent_log.exists() and fingerprint.encode() in sent_log.read_bytes()

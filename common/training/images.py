@@ -1,7 +1,7 @@
 """A client's images, as a method sees them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any
@@ -34,6 +34,7 @@ class Images:
     """Images with or without labels. `load(index, augmented)` returns the model's input for them.
 
     `ahead(index)` is told which images will be loaded next. If `balanced`, training draws every class equally often.
+    `note(use, index)` is told the images of each epoch, of all training steps, and of all other passes.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Images:
         ahead: Callable[[Tensor], None] = lambda index: None,
         balanced: bool = False,
         shares: Tensor | None = None,
+        note: Callable[[Hashable, Tensor], None] = lambda use, index: None,
     ) -> None:
         # Under differential privacy: each image's part of what is protected. The images of a group add up to one.
         self.shares = shares
@@ -52,6 +54,7 @@ class Images:
         self._count = count
         self.labels = labels
         self._ahead = ahead
+        self._note = note
 
     def __len__(self) -> int:
         return self._count
@@ -65,7 +68,14 @@ class Images:
             lambda inner: self._ahead(index[inner]),
             self._balanced,
             None if self.shares is None else self.shares[index],
+            lambda use, inner: self._note(use, index[inner]),
         )
+
+    def for_validation(self, index: Tensor) -> "Images":
+        """A subset that only chooses among models trained on other images. A real site lets it be small."""
+        chosen = self.subset(index)
+        chosen._note = lambda use, index: None
+        return chosen
 
     def sample(self, count: int) -> "Images":
         """At most `count` of the images, drawn at random."""
@@ -76,7 +86,10 @@ class Images:
         steps = len(self) // batch_size + (len(self) % batch_size > 1)
         steps = min(steps, steps_per_epoch or steps)
         for epoch in range(epochs):
-            batches = _batches(self._epoch()[: steps * batch_size], batch_size)
+            order = self._epoch()[: steps * batch_size]
+            if steps:
+                self._note(object(), order)
+            batches = _batches(order, batch_size)
             for step, (index, following) in enumerate(_with_next(batches)):
                 progress = (epoch * steps + step) / (epochs * steps)
                 yield self._batch(index, following, True, epoch, progress)
@@ -110,6 +123,7 @@ class Images:
         self, index: Tensor, following: Tensor | None, augmented: bool, epoch: int = 0, progress: float = 0.0
     ) -> Batch:
         x = self._load(index, augmented)
+        self._note("training" if augmented else "other", index)
         if following is not None:
             self._ahead(following)
         labels = None if self.labels is None else to_device(self.labels[index], x.device)

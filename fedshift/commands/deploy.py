@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 from fedshift.commands import options, study
 from fedshift.commands.options import text
+from fedshift.common.text import shown
 from fedshift.launch.exits import interrupt_on_signals, reports_errors
 
 app = typer.Typer(no_args_is_help=True, help="Run on real sites, on separate machines.", rich_markup_mode=None)
@@ -38,13 +40,23 @@ def init(
     ],
     sites: Annotated[str, text("a,b,c", "The sites' names.")],
     port: Annotated[int, typer.Option(metavar="N", min=1, max=65535, help="The port that sites connect to.")] = 8443,
-    strict: Annotated[bool, typer.Option("--strict", help="Sites run only installed or approved code.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="It changes nothing: every site is strict.")] = False,
 ) -> None:
-    """Write the certificates, a key per site, and one bundle per machine."""
+    """Write the certificates, an invitation per site, and one bundle per machine."""
     from fedshift.common.config.options import split_names
+    from fedshift.common.errors import UserError
+    from fedshift.common.scenarios.adaptation import DEFAULT_BACKBONE
+    from fedshift.deploy.backbones import pack_backbone
     from fedshift.deploy.bundles import create
 
-    create(folder, host, port, split_names(sites), strict)
+    create(folder, host, port, split_names(sites))
+    try:
+        pack_backbone(folder, DEFAULT_BACKBONE)
+    except UserError:
+        print(
+            f"The backbone {DEFAULT_BACKBONE} cannot be downloaded here, so methods that need it cannot run yet. "
+            f"Where it can be, use: fedshift deploy backbone {shlex.quote(str(folder))} {DEFAULT_BACKBONE}"
+        )
     print(f"Give {folder / 'server'} to the server, and each folder in {folder / 'sites'} to its own site only.")
     print(f"No machine needs {folder / 'authority'}; keep it secret.")
 
@@ -56,11 +68,10 @@ def add(
     site: Site,
     public_key: Annotated[Path | None, text("FILE", "Register a key that the site made itself.")] = None,
 ) -> None:
-    """Enrol another site, and write its bundle."""
+    """Invite another site, and write its bundle."""
     from fedshift.deploy import bundles
 
     print(f"Give {bundles.add(folder, site, public_key)} to {site}. {_COPY}")
-    print(f"For secure aggregation, each other site needs {folder / 'server/sites' / site}.pub in its peers/.")
     if public_key:
         print(f"{site} puts its private key there, as site.key.")
 
@@ -77,15 +88,20 @@ def revoke(folder: Folder, site: Site) -> None:
 
 @app.command()
 @reports_errors
-def approve(bundle: Bundle, file: Annotated[Path, typer.Argument(metavar="FILE.py", help="A method's file.")]) -> None:
-    """At a strict site: allow a method's file to run, exactly as it is now. Read it first."""
-    from fedshift.deploy import approval
+def approve(
+    bundle: Bundle,
+    code: Annotated[str, typer.Argument(metavar="FILE.py[:NAME]", help="A file, and the method or backbone in it.")],
+) -> None:
+    """At a site, as the user who runs it: allow a method to run, exactly as its file is now. Read it first."""
+    from fedshift.client_app.privacy.approvals import Approvals
+    from fedshift.common.outside import file_of
     from fedshift.deploy.bundles import SITE_FILE, read_bundle
 
     read_bundle(bundle / SITE_FILE)
-    digest = approval.approve(bundle, file)
-    print(f"Approved {file.name} with the SHA-256 {digest}.")
-    print(f"To take that back, delete {bundle / approval.APPROVED / digest}")
+    file = file_of(code) or code
+    approval = Approvals(bundle).approve(Path(file), code.removeprefix(file).lstrip(":"))
+    print(f"Approved {approval.read_text(encoding='utf-8')} with the SHA-256 {approval.name.partition('-')[0]}.")
+    print(f"To take that back, delete {approval}")
 
 
 @app.command()
@@ -153,6 +169,29 @@ def status(bundle: ServerBundle, as_json: Annotated[bool, typer.Option("--json",
 
 @app.command()
 @reports_errors
+def runs(bundle: ServerBundle, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+    """On the server: list every run that was submitted, and how it ended."""
+    from fedshift.deploy.history import read_history
+
+    history = read_history(bundle)
+    rows = [[entry[key] for key in ("submitted", "status", "method", "folder")] for entry in history]
+    print(json.dumps(history, indent=2) if as_json else "\n".join("\t".join(map(shown, row)) for row in rows))
+
+
+@app.command()
+@reports_errors
+def stop(
+    bundle: ServerBundle,
+    run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="Its folder, if several are under way.")] = None,
+) -> None:
+    """On the server: stop a run. It can be resumed."""
+    from fedshift.deploy import history
+
+    print(f"Stopped the run in {history.stop(bundle, run)}.")
+
+
+@app.command()
+@reports_errors
 def run(
     bundle: ServerBundle,
     config: options.ConfigFile = None,
@@ -197,11 +236,11 @@ def compare(
     from fedshift.launch.environment import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)
-    from fedshift.deploy.bundles import enrolled
+    from fedshift.deploy.registry import members
     from fedshift.deploy.submit import submit
 
     given = options.request_of(None, assignments, None, False, method=method, sites=sites).layers[-1]
-    settings = {"sites": list(enrolled(bundle))} | given | {"engine": "deployment"}
+    settings = {"sites": list(members(bundle))} | given | {"engine": "deployment"}
     return study.show_comparison(settings, out, folds, stop_after, lambda request: submit(bundle, request))
 
 

@@ -54,6 +54,7 @@ def report(
     form: Annotated[Format, typer.Option("--format", help="How to print the tables.")] = Format.terminal,
     html: Annotated[Path | None, text("FILE", "Also write a page with figures.")] = None,
     inspect: Annotated[int, typer.Option(metavar="N", min=0, help="Rows per table that get t-SNE, best first.")] = 2,
+    trust_code: Annotated[bool, typer.Option("--trust-code", help="Let t-SNE run the code that runs name.")] = False,
     device: options.Device = "auto",
 ) -> None:
     """Print tables of mean ± standard deviation over seeds."""
@@ -75,7 +76,7 @@ def report(
     if page:
         from fedshift.report.page import as_page
 
-        page.write(as_page(benchmarks, notes, inspect, device).encode(errors="replace"))
+        page.write(as_page(benchmarks, notes, inspect, device, trust_code).encode(errors="replace"))
         print(f"Wrote {html}", file=sys.stderr)
 
 
@@ -86,13 +87,24 @@ def _is_a_report(path: Path) -> bool:
 @reports_errors
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
-    onnx: Annotated[Path, text("FILE", "Where to write the model.")],
+    onnx: Annotated[Path | None, text("FILE", "Write the model as ONNX.")] = None,
+    folder: Annotated[Path | None, text("DIR", "Write a folder with only what may be handed on.")] = None,
+    with_summary: Annotated[
+        bool, typer.Option("--with-summary", help="Put the sums of the training images' features in that folder.")
+    ] = False,
     site: options.Site = None,
     device: options.Device = "cpu",
 ) -> None:
-    """Write a run's final model as ONNX."""
+    """Write a run's final model as ONNX, or as a folder for others."""
+    from fedshift.common.errors import UserError
     from fedshift.export import export_onnx
+    from fedshift.export_folder import export_folder
 
-    options.prepare_device(device)
-    difference = export_onnx(run, onnx, device, site)
-    print(f"Wrote {onnx}. Under onnxruntime, its probabilities differ by at most {difference:.1g}.")
+    if not (onnx or folder):
+        raise UserError("Say what to write, with --onnx FILE or --folder DIR.")
+    if folder:
+        print(f"Wrote {folder}, with {', '.join(export_folder(run, folder, site, with_summary))}.")
+    if onnx:
+        options.prepare_device(device)
+        difference = export_onnx(run, onnx, device, site)
+        print(f"Wrote {onnx}. Under onnxruntime, its probabilities differ by at most {difference:.1g}.")

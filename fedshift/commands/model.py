@@ -102,11 +102,24 @@ def withdraw(
     run: Finished,
     domain: Annotated[str, text("NAME", "The domain or the site that leaves.")],
     out: NewFolder,
+    sums: Annotated[Path | None, text("DIR", "After a masked run: the contributions that the site has kept.")] = None,
 ) -> None:
     """Make the model that a closed-form run would have given without one site. No image is read."""
     from fedshift.withdraw import withdraw
 
-    print(shown_lines("\n".join(withdraw(run, domain, out))))
+    print(shown_lines("\n".join(withdraw(run, domain, out, sums))))
+
+
+@reports_errors
+def trust(code: Annotated[str, typer.Argument(metavar="FILE.py:NAME", help="As the refusal gives it.")]) -> None:
+    """Let stored runs use a method's or a backbone's code that you have read. It runs with your rights."""
+    from fedshift.common import trusted_code
+    from fedshift.common.config.request import normalise
+
+    if ":" not in code:
+        raise UserError(f"Name the code as a run does, as in {shown(code)}:MyMethod.")
+    trusted_code.trust(normalise({"method": code}, Path.cwd())["method"])
+    print(f"Stored runs may now use {shown(code.rpartition(':')[0])}.")
 
 
 @reports_errors

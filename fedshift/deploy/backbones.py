@@ -8,12 +8,13 @@ from fedshift.common.config.settings import is_pretrained
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
 from fedshift.common.outside import file_of
-from fedshift.deploy.bundles import BACKBONES, enrolled
+from fedshift.deploy.bundles import BACKBONES
+from fedshift.deploy.registry import members
 
 
 def pack_backbone(folder: Path, backbone: str) -> list[Path]:
     """Return the copies, the server's first."""
-    sites = [folder / "sites" / name for name in enrolled(folder / "server")]
+    sites = [folder / "sites" / name for name in members(folder / "server")]
     if file_of(backbone):
         raise UserError(
             "A backbone's Python file travels with each run. Its weights must be where its code reads them."

@@ -1,20 +1,24 @@
 """A deployment's folder: the authority, and one bundle per machine with only that machine's secrets."""
 
+import hashlib
 import ipaddress
 import re
+import secrets
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from string import Template
 from typing import Any
 
 import tomli_w
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.files import read_toml
-from fedshift.common.privacy.keys import PEERS, read_public_key
+from fedshift.common.privacy.keys import INVITATION, PEERS, read_public_key
 from fedshift.common.sites import NAME_PATTERN
 from fedshift.common.storage.formats import SERVER_BUNDLE, SITE_BUNDLE
-from fedshift.deploy.keys import issue_certificates, new_site_key
+from fedshift.deploy.keys import issue_certificates, write_secret
+from fedshift.deploy.registry import INVITED, invitation_hash, members
 
 PORT, CONTROL_PORT = 8443, 8000
 SERVER_FILE, SITE_FILE = "server.toml", "site.toml"
@@ -26,7 +30,7 @@ _ADVICE: dict[type[OSError], str] = {
 }
 
 
-def create(folder: Path, host: str, port: int, sites: Sequence[str], strict: bool = False) -> None:
+def create(folder: Path, host: str, port: int, sites: Sequence[str]) -> None:
     address = _address(host, port)
     _check_names(sites, taken=[])
     if folder.exists() and not (folder.is_dir() and not any(path.is_file() for path in folder.rglob("*"))):
@@ -38,67 +42,60 @@ def create(folder: Path, host: str, port: int, sites: Sequence[str], strict: boo
     (server / "sites").mkdir(0o700, exist_ok=True)
     issue_certificates(authority, server, host)
     settings = SERVER_BUNDLE.stamped({"address": address, "port": port, "control-port": CONTROL_PORT})
-    settings["strict"] = strict  # for sites that are added later
     (server / SERVER_FILE).write_text(tomli_w.dumps(settings))
-    _copy_template("server.yaml", server / "compose.yaml", port=port)
+    _copy_template("server.yaml", server / "compose.yaml", port=port, project=_project(server, "server"))
     for name in sites:
         add(folder, name)
 
 
 def add(folder: Path, name: str, public_key: Path | None = None) -> Path:
-    """Enrol a site, and return its bundle. With its own `public_key`, its private key never leaves it."""
+    """Return the new site's bundle. It has an invitation, unless the site has given its `public_key` already."""
     server = folder / "server"
     bundle = folder / "sites" / name
     described = read_bundle(server / SERVER_FILE)
-    _check_names([name], taken=list(enrolled(server)))
+    _check_names([name], taken=list(members(server)))
     if bundle.exists() and any(path.is_file() for path in bundle.rglob("*")):
         raise UserError(f"{bundle} exists already. Move it away first.")
     if public_key:
-        known = [*enrolled(server).values(), *server.glob("revoked/*.pub")]
+        known = server.glob("*/*.pub")
         if read_public_key(public_key) in map(read_public_key, known):
             raise UserError(f"The key in {public_key} is, or was, in use here. Each site needs a new key of its own.")
     _make_private(bundle)
     shutil.copy(server / "ca.crt", bundle)
-    values = {"site": name, "address": described["address"], "strict": str(described["strict"]).lower()}
+    values = {"site": name, "address": described["address"]}
     stamp = tomli_w.dumps(SITE_BUNDLE.stamped({})).strip()
     _copy_template("site.toml", bundle / SITE_FILE, stamp=stamp, **values)
-    _copy_template("site.yaml", bundle / "compose.yaml")
+    _copy_template("site.yaml", bundle / "compose.yaml", project=_project(server, name))
     _copy_template("site.gpu.yaml", bundle / "compose.gpu.yaml")
     if (server / BACKBONES).is_dir():
         shutil.copytree(server / BACKBONES, bundle / BACKBONES, dirs_exist_ok=True)
-    key = public_key.read_bytes() if public_key else new_site_key(bundle / "site.key")
-    (server / "sites" / f"{name}.pub").write_bytes(key)
-    _introduce(folder, name)
+    for stale in (server / "sites" / f"{name}{ending}" for ending in (".pub", INVITED)):
+        stale.unlink(missing_ok=True)
+    if public_key:
+        shutil.copyfile(public_key, server / "sites" / f"{name}.pub")
+    else:
+        invitation = secrets.token_urlsafe(32)
+        write_secret(bundle / INVITATION, f"{invitation}\n".encode())
+        (server / "sites" / f"{name}{INVITED}").write_text(f"{invitation_hash(invitation)}\n")
     return bundle
 
 
-def _introduce(folder: Path, newcomer: str) -> None:
-    """Give the new site the others' public keys, and its own to those of their bundles that are at hand."""
-    keys = enrolled(folder / "server")
-    (folder / "sites" / newcomer / PEERS).mkdir(exist_ok=True)
-    for name in keys.keys() - {newcomer}:
-        shutil.copyfile(keys[name], folder / "sites" / newcomer / PEERS / f"{name}.pub")
-        if (bundle := folder / "sites" / name).is_dir():
-            (bundle / PEERS).mkdir(exist_ok=True)
-            shutil.copyfile(keys[newcomer], bundle / PEERS / f"{newcomer}.pub")
+def _project(server: Path, machine: str) -> str:
+    """Compose names a volume after this. Otherwise it takes the folder's name, which may change or recur."""
+    unique = hashlib.sha256((server / "ca.crt").read_bytes() + machine.encode()).hexdigest()[:8]
+    return f"fedshift-{machine.lower().replace('.', '-')}-{unique}"
 
 
 def revoke(folder: Path, name: str) -> None:
     """`folder` is the deployment's, or the server's bundle on its own machine."""
     server = folder if (folder / SERVER_FILE).exists() else folder / "server"
-    if name not in (keys := enrolled(server)):
-        raise UserError(f"There is no site '{name}'. {suggest(name, keys)}")
+    if name not in (entries := members(server)):
+        raise UserError(f"There is no site '{name}'. {suggest(name, entries)}")
     revoked = server / "revoked"
     revoked.mkdir(exist_ok=True)
-    keys[name].rename(revoked / f"{name}.{len(list(revoked.iterdir())) + 1}.pub")
-
-
-def enrolled(server: Path) -> dict[str, Path]:
-    """Each site's public key. A revoked key stays out even if a copy of the bundle has brought it back."""
-    if not (server / "sites").is_dir():
-        raise UserError(f"{server} is not a server's bundle: it has no folder 'sites'.")
-    revoked = {path.read_bytes() for path in server.glob("revoked/*.pub")}
-    return {path.stem: path for path in sorted(server.glob("sites/[!.]*.pub")) if path.read_bytes() not in revoked}
+    entries[name].rename(revoked / f"{name}.{len(list(revoked.iterdir())) + 1}{entries[name].suffix}")
+    for pinned in folder.glob(f"sites/*/{PEERS}/{name}.pub"):
+        pinned.unlink()
 
 
 def read_bundle(path: Path) -> dict[str, Any]:
@@ -115,9 +112,10 @@ def _make_private(folder: Path) -> None:
     (folder / ".gitignore").write_text(f"*.key\n/{BACKBONES}/\n")
 
 
-def _copy_template(name: str, destination: Path, port: int = PORT, **values: object) -> None:
-    text = (_TEMPLATES / name).read_text().replace(str(PORT), str(port))
-    destination.write_text(text.format(**values) if values else text)
+def _copy_template(name: str, destination: Path, port: int = PORT, project: str = "", **values: object) -> None:
+    """A compose template is a valid file as it stands, since the demo extends it."""
+    text = (_TEMPLATES / name).read_text().replace(str(PORT), str(port)).replace("fedshift-project", project)
+    destination.write_text(Template(text).substitute(values) if values else text)
 
 
 def _address(host: str, port: int) -> str:

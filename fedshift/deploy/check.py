@@ -16,7 +16,8 @@ from fedshift.common.sites import Note, Software
 from fedshift.common.training.devices import describe_device, device_warning, pick_device
 from fedshift.datasets.decode import decode_each, name_unreadable
 from fedshift.datasets.site_data import describe_site
-from fedshift.deploy.contact import SET_THE_CLOCK, UNKNOWN_KEY, Answer, CertificateError, Contact
+from fedshift.deploy import desk
+from fedshift.deploy.contact import SET_THE_CLOCK, Answer, CertificateError, Contact
 from fedshift.deploy.site_bundle import SiteBundle
 
 # A decoded image of 256 px, and a small transformer's output for it at half precision.
@@ -38,7 +39,8 @@ def check_site(folder: Path, data: Path, state: Path) -> Iterator[Finding]:
     node = bundle.node
     yield Finding("ok", "bundle", f"It is that of the site {node.site}, whose role is '{node.role}'.")
     yield Finding("ok" if node.strict else "warning", "policy", "\n".join(bundle.describe_policy()))
-    yield Finding("ok", "peers", "\n".join(["For secure aggregation, compare these keys:", *bundle.describe_keys()]))
+    if keys := bundle.describe_keys():
+        yield Finding("ok", "peers", "\n".join(["Compare these keys with the other sites' administrators:", *keys]))
     yield from _server(bundle)
     yield _device(node)
     try:
@@ -55,9 +57,14 @@ def check_site(folder: Path, data: Path, state: Path) -> Iterator[Finding]:
 
 
 def _server(bundle: SiteBundle) -> Iterator[Finding]:
+    """It enrols no key."""
     contact = Contact(bundle)
+    keyring = bundle.node.keyring
+    asking = Note.of(bundle.node.site).model_copy(
+        update={"invitation": "" if keyring.key_file.exists() else keyring.invitation}
+    )
     try:
-        answer = contact.tell(Note.of(bundle.node.site))
+        answer = contact.tell(asking)
     except RunError as error:
         if isinstance(error, CertificateError):
             yield Finding("ok", "server", f"Something answers at {bundle.server}, reached {contact.way()}.")
@@ -83,12 +90,20 @@ def _clock(answer: Answer) -> Finding:
 
 
 def _welcome(answer: Answer) -> Iterator[Finding]:
-    if answer.software is None:
-        yield Finding("problem", "key", UNKNOWN_KEY)
+    if answer.status == desk.INVITATION_USED:
+        yield Finding(
+            "unknown", "key", "The site has enrolled one. To check it, give the site's own folder to --state."
+        )
+    elif problem := answer.key_problem():
+        yield Finding("problem", "key", problem)
+    elif answer.status == desk.INVITED:
+        yield Finding("ok", "key", "The server knows its invitation. The site makes its key when it first starts.")
+    else:
+        yield Finding("ok", "key", "The server knows it.")
+    if answer.welcome is None:
         return
-    yield Finding("ok", "key", "The server knows it.")
     ours = Software.own().version
-    theirs = answer.software.version
+    theirs = answer.welcome.version
     if problem := answer.version_problem():
         yield Finding("problem", "version", problem)
     elif ours != theirs:

@@ -12,15 +12,20 @@ import httpx
 
 from fedshift.common.errors import RunError
 from fedshift.common.flower.fleet import CLOCK_AHEAD, CLOCK_BEHIND
-from fedshift.common.sites import Note, Software
+from fedshift.common.sites import Note, Software, Welcome
 from fedshift.deploy import desk
 from fedshift.deploy.site_bundle import SiteBundle
 
 SET_THE_CLOCK = "Set both machines' clocks by NTP, for example with `timedatectl set-ntp true`."
-UNKNOWN_KEY = (
-    "The server does not know this site's key under this site's name: the key was revoked, or never enrolled "
-    "there, or `site` in site.toml was changed. Ask the operator for `fedshift deploy add`."
-)
+_ANEW = "ask the operator for `fedshift deploy revoke` and `add`"
+_WHY_NOT = {
+    desk.UNKNOWN: "The server does not know this site's key under this site's name: the key was revoked, or never "
+    "enrolled there, or `site` in site.toml was changed. Ask the operator for `fedshift deploy add`.",
+    desk.INVITATION_USED: "This site's invitation was used for a key that is not in this state folder. Start the site "
+    f"with the state folder that it had. If that is lost, or someone else has used the invitation, {_ANEW}.",
+    desk.OTHER_STATE: "This site has had another state folder, which holds what it has spent of its budget. Start it "
+    f"with that one. A renamed bundle gets another volume from Compose. If the folder is lost, {_ANEW}.",
+}
 
 
 class UnreachableError(RunError):
@@ -33,7 +38,8 @@ class CertificateError(RunError):
 
 @dataclass(frozen=True)
 class Answer:
-    software: Software | None  # the server's; None if it does not know the site's key
+    status: int
+    welcome: Welcome | None  # None if the server does not know the site
     clock_ahead: float  # seconds by which this machine's clock is at least ahead, or if negative behind
 
     def clock_problem(self) -> str | None:
@@ -46,10 +52,10 @@ class Answer:
         return f"This machine's clock is {abs(self.clock_ahead):.0f} s {direction} the server's"
 
     def key_problem(self) -> str | None:
-        return None if self.software else UNKNOWN_KEY
+        return next((why for status, why in _WHY_NOT.items() if status == self.status), None)
 
     def version_problem(self) -> str | None:
-        return Software.own().conflict_with_server(self.software) if self.software else None
+        return Software.own().conflict_with_server(self.welcome) if self.welcome else None
 
 
 class Contact:
@@ -57,34 +63,40 @@ class Contact:
         self._bundle = bundle
         trusted = ssl.create_default_context(cadata=bundle.authority.decode())
         self._client = httpx.Client(verify=trusted, timeout=15)
+        keyring = bundle.node.keyring
+        self._key = keyring.key() if keyring.key_file.exists() else None
 
     def tell(self, note: Note) -> Answer:
         content = note.model_dump_json().encode()
-        headers = {desk.SIGNATURE: desk.sign(content, self._bundle.key)}
+        headers = {desk.SIGNATURE: desk.sign(content, self._key)} if self._key else {}
         sent = time.time()
         try:
             response = self._client.post(f"https://{self._bundle.server}{desk.ROUTE}", content=content, headers=headers)
         except httpx.TransportError as error:
             raise self.explain(error) from error
-        if response.status_code not in (200, 401):
+        if response.status_code not in (desk.WELCOME, desk.INVITED, *_WHY_NOT):
             raise UnreachableError(f"The server at {self._bundle.server} is not ready (HTTP {response.status_code}).")
         # The date is cut to whole seconds, and was read at some moment of the call.
         theirs = parsedate_to_datetime(response.headers["Date"]).timestamp()
         ahead = max(sent - (theirs + 1), 0) + min(time.time() - theirs, 0)
-        return Answer(Software.model_validate_json(response.content) if response.is_success else None, ahead)
+        return Answer(
+            response.status_code, Welcome.model_validate_json(response.content) if response.content else None, ahead
+        )
 
-    def await_message(self, site: str) -> None:
+    def await_message(self, site: str) -> Welcome | None:
         """Return when a message may be waiting at the SuperLink."""
         with suppress(RunError):  # Asking the SuperLink will meet the same trouble.
-            if self.tell(Note.of(site).model_copy(update={"waits": True})).software:
-                return
+            if welcome := self.tell(Note.of(site).model_copy(update={"waits": True})).welcome:
+                return welcome
         time.sleep(1)
+        return None
 
-    def require_welcome(self, note: Note) -> Answer:
-        answer = self.tell(note)
-        if problem := answer.key_problem() or answer.clock_problem() or answer.version_problem():
+    def require_welcome(self) -> Welcome:
+        answer = self.tell(self._bundle.note())
+        if problem := answer.clock_problem() or answer.version_problem() or answer.key_problem():
             raise RunError(problem)
-        return answer
+        assert answer.welcome
+        return answer.welcome
 
     def way(self) -> str:
         """How the server is reached. A proxy's password is left out."""

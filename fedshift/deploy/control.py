@@ -1,8 +1,9 @@
 """The operator's connection to the SuperLink, which exists only on the server's loopback."""
 
+import hmac
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -11,9 +12,12 @@ import httpx
 from fedshift.common.config.request import Request
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.flower.control import Control
-from fedshift.common.privacy.keys import read_public_key
+from fedshift.common.privacy.keys import read_public_key, read_secret
 from fedshift.common.record.results import mark_ended
-from fedshift.deploy.bundles import SERVER_FILE, enrolled, read_bundle
+from fedshift.deploy.bundles import SERVER_FILE, read_bundle
+from fedshift.deploy.registry import Registry
+
+STOPPED = "130"  # the outcome of a run that the operator has stopped
 
 
 @dataclass(frozen=True)
@@ -22,14 +26,21 @@ class Submission:
 
     id: int
     submitted: datetime
+    is_finished: bool
+    method: str = ""
     folder: Path | None = None
     scratch: Path | None = None
+
+
+def operator_token(bundle: Path) -> str:
+    """The operator is whoever can read the server's key."""
+    return hmac.digest(read_secret(bundle / "server.key"), b"fedshift operator", "sha256").hex()
 
 
 @contextmanager
 def control(bundle: Path) -> Iterator[Control]:
     address = f"127.0.0.1:{read_bundle(bundle / SERVER_FILE)['control-port']}"
-    client = Control(address, (bundle / "ca.crt").read_bytes())
+    client = Control(address, (bundle / "ca.crt").read_bytes(), operator_token(bundle))
     try:
         yield client
     except httpx.HTTPError as error:
@@ -38,22 +49,22 @@ def control(bundle: Path) -> Iterator[Control]:
         client.close()
 
 
-def unfinished(client: Control) -> list[Submission]:
+def submissions(client: Control) -> list[Submission]:
     found = []
-    for run in client.unfinished_runs():
+    for run in client.runs():
+        submission = Submission(run.id, run.submitted, run.is_finished)
         if run.config.keys() >= {"request", "outcome"}:
-            folder = Request.from_json(run.config["request"]).out
+            request = Request.from_json(run.config["request"])
             scratch = Path(run.config["outcome"]).parent
-            found.append(Submission(run.id, run.submitted, folder, scratch))
-        else:
-            found.append(Submission(run.id, run.submitted))
+            submission = replace(submission, method=request.get("method") or "", folder=request.out, scratch=scratch)
+        found.append(submission)
     return found
 
 
 def end_orphaned_runs(bundle: Path, started: datetime) -> None:
     """The runs from before the server `started` died with it, but sites would go on serving them."""
     with control(bundle) as client:
-        for run in [run for run in unfinished(client) if run.submitted < started]:
+        for run in [run for run in submissions(client) if not run.is_finished and run.submitted < started]:
             with suppress(httpx.HTTPStatusError):  # The SuperLink has noticed it too.
                 client.stop(run.id)
             if run.folder:
@@ -62,15 +73,15 @@ def end_orphaned_runs(bundle: Path, started: datetime) -> None:
                 print(f"The run in {run.folder} was cut off. Continue it with `deploy run --resume`.", flush=True)
 
 
-def reconcile(bundle: Path) -> list[str]:
-    """Make the SuperLink's nodes those of the bundle's `sites` folder, and say what changed or went wrong."""
+def reconcile(registry: Registry) -> list[str]:
+    """Make the SuperLink's nodes those of the registry, and say what changed or went wrong."""
     wanted, said = {}, []
-    for name, path in enrolled(bundle).items():
+    for name, path in registry.key_files().items():
         try:
             wanted[name] = read_public_key(path)
         except UserError as error:  # It may be half copied, and Flower never takes an unregistered key back.
             return [f"No site is changed: {error}"]
-    with control(bundle) as client:
+    with control(registry.bundle) as client:
         for node in client.nodes():
             if node.name in wanted and node.has_key(wanted[node.name]):
                 del wanted[node.name]

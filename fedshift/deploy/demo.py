@@ -18,7 +18,7 @@ def prepare_demo(folder: Path, host: str) -> None:
         for path in [path for path in folder.rglob("*") if path.is_file()]:
             path.unlink()
     images = demo_folder()
-    create(folder, host, PORT, list(SITES), strict=True)
+    create(folder, host, PORT, list(SITES))
     (folder / "server" / _BEGUN).touch()
     for site, domains in SITES.items():
         with (folder / "sites" / site / SITE_FILE).open("a") as file:

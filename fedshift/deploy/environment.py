@@ -4,12 +4,13 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from fedshift.common.errors import UserError
+from fedshift.common.files import make_private
 from fedshift.common.machine import cores
 from fedshift.deploy.bundles import BACKBONES
 from fedshift.launch.environment import ALLOCATOR, PRIVACY_SWITCHES
@@ -32,12 +33,16 @@ def service_state(bundle: Path, state: Path) -> Iterator[None]:
     """Create the state folder, keep other services out of it, and keep this one and its children inside it."""
     lock = FileLock(state / "server.lock")
     try:
-        state.mkdir(0o700, parents=True, exist_ok=True)
+        make_private(state)
         lock.acquire(timeout=3)
     except Timeout:
         raise UserError(f"Another server or site is using {state}.") from None
     except OSError as error:
         raise UserError(f"Cannot write to {state}: {error.strerror}.") from error
+    os.umask(0o077)
+    for kept in state.iterdir():  # A container's volume may be open to all, and not ours to change.
+        with suppress(OSError):
+            kept.chmod(kept.stat().st_mode & 0o700)
     defaults = ALLOCATOR | {
         "FEDSHIFT_CACHE": str(state / "cache"),
         "FEDSHIFT_BACKBONES": str(bundle / BACKBONES),

@@ -1,4 +1,4 @@
-"""The certificate authority, the server's certificate and the sites' keys."""
+"""The certificate authority, and the server's certificate."""
 
 import ipaddress
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 _VALID = timedelta(days=3650)
@@ -53,13 +53,6 @@ def issue_certificates(authority: Path, server: Path, host: str) -> None:
     for folder, name, key in ((authority, "ca.key", authority_key), (server, "server.key", server_key)):
         write_secret(folder / name, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
         (folder / "ca.crt").write_bytes(root)
-
-
-def new_site_key(path: Path) -> bytes:
-    """Write a private key, and return its public half."""
-    key = ec.generate_private_key(ec.SECP384R1())
-    write_secret(path, key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
-    return key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"
 
 
 def _name(text: str) -> x509.Name:

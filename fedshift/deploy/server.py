@@ -1,11 +1,13 @@
 """The server's service: the SuperLink on loopback, the desk, and the gateway in front of both."""
 
 import os
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
@@ -13,19 +15,22 @@ from pathlib import Path
 from typing import NoReturn
 
 from fedshift.common.errors import RunError, UserError
-from fedshift.common.files import files_key
-from fedshift.common.sites import NOTES_VARIABLE
-from fedshift.deploy.bundles import SERVER_FILE, enrolled, read_bundle
-from fedshift.deploy.control import end_orphaned_runs, reconcile
+from fedshift.common.files import files_key, write_atomically
+from fedshift.common.flower.control import TOKEN_VARIABLE
+from fedshift.common.sites import NOTES_VARIABLE, SIGNING_KEY_VARIABLE
+from fedshift.deploy.bundles import SERVER_FILE, read_bundle
+from fedshift.deploy.control import end_orphaned_runs, operator_token, reconcile
 from fedshift.deploy.desk import open_desk
 from fedshift.deploy.environment import note_health, service_state
 from fedshift.deploy.gateway import nginx_config
+from fedshift.deploy.registry import Registry
 
 _START_WAIT = 180
+_SUPEREXEC_SECRET = "superexec.key"
 
 
 def run_server(bundle: Path, state: Path) -> NoReturn:
-    """If the SuperLink or the gateway ends, so does this."""
+    """If one of its programs ends, so does this."""
     settings = read_bundle(bundle / SERVER_FILE)
     port = settings["port"]
     control_port = settings["control-port"]
@@ -35,19 +40,22 @@ def run_server(bundle: Path, state: Path) -> NoReturn:
         nginx = _nginx_command()
         if busy := [number for number in (port, control_port) if _listens(number)]:
             raise UserError(f"Port {busy[0]} is in use. Free it, or change {bundle / SERVER_FILE}.")
-        os.environ[NOTES_VARIABLE] = str(state / "notes")
-        desk_port = stack.enter_context(open_desk(bundle, state / "notes"))
+        os.environ.update({NOTES_VARIABLE: str(state / "notes"), SIGNING_KEY_VARIABLE: str(bundle / "server.key")})
+        nodes = _Nodes(Registry(bundle, state))
+        desk_port = stack.enter_context(open_desk(nodes.registry, state / "notes", nodes.follow_the_keys))
         scratch = state / "gateway"
         scratch.mkdir(exist_ok=True)
         (scratch / "nginx.conf").write_text(nginx_config(bundle, scratch, port, control_port, desk_port))
 
-        def start(command: list[str]) -> subprocess.Popen[bytes]:
-            process = subprocess.Popen(command)
+        def start(command: list[str], **variables: str) -> subprocess.Popen[bytes]:
+            process = subprocess.Popen(command, env=os.environ | variables)
             stack.callback(_stop, process)
             return process
 
-        processes = {"SuperLink": start(_superlink_command(bundle, state, control_port))}
-        applied = _await_superlink(bundle, processes["SuperLink"])
+        write_atomically(state / _SUPEREXEC_SECRET, secrets.token_hex(32).encode())
+        superlink = start(_superlink_command(bundle, state, control_port), **{TOKEN_VARIABLE: operator_token(bundle)})
+        _await_superlink(nodes, superlink)
+        processes = {"SuperLink": superlink, "SuperExec": start(_superexec_command(bundle, state, control_port))}
         # Only now, so that a site which was revoked meanwhile never gets in.
         processes["gateway"] = start([*nginx, "-p", str(scratch), "-c", "nginx.conf"])
         print(f"Sites can connect to {settings['address']}.", flush=True)
@@ -55,18 +63,36 @@ def run_server(bundle: Path, state: Path) -> NoReturn:
             with suppress(RunError, UserError, OSError):  # The bundle is being copied.
                 if _listens(port) and _listens(control_port):
                     note_health(state)
-                applied = _follow_keys(bundle, applied)
+                nodes.follow_the_keys()
             time.sleep(0.5)
         raise RunError(f"The {ended[0]} ended with status {processes[ended[0]].returncode}.")
 
 
-def _await_superlink(bundle: Path, superlink: subprocess.Popen[bytes]) -> str:
+class _Nodes:
+    """The SuperLink's nodes, which follow the registry."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+        self._applied = ""
+        self._lock = threading.Lock()
+
+    def follow_the_keys(self) -> None:
+        with self._lock:
+            keys = files_key(map(str, self.registry.key_files().values()))
+            if keys != self._applied:
+                for line in reconcile(self.registry):
+                    print(line, flush=True)
+            self._applied = keys
+
+
+def _await_superlink(nodes: _Nodes, superlink: subprocess.Popen[bytes]) -> None:
     started = datetime.now(UTC)
     deadline = time.monotonic() + _START_WAIT
     while superlink.poll() is None:
         try:
-            end_orphaned_runs(bundle, started)
-            return _follow_keys(bundle, "")
+            end_orphaned_runs(nodes.registry.bundle, started)
+            nodes.follow_the_keys()
+            return
         except (RunError, UserError, OSError):  # It is still starting, or the bundle is being copied.
             if time.monotonic() > deadline:
                 raise
@@ -74,21 +100,26 @@ def _await_superlink(bundle: Path, superlink: subprocess.Popen[bytes]) -> str:
     raise RunError(f"The SuperLink ended with status {superlink.returncode}.")
 
 
-def _follow_keys(bundle: Path, applied: str) -> str:
-    """Tell the SuperLink of the bundle's keys, unless they are those `applied`. Returns what is applied now."""
-    keys = files_key(map(str, enrolled(bundle).values()))
-    if keys != applied:
-        for line in reconcile(bundle):
-            print(line, flush=True)
-    return keys
-
-
 def _superlink_command(bundle: Path, state: Path, port: int) -> list[str]:
     return [
-        *("flower-superlink", "--host", "127.0.0.1", "--port", str(port)),
+        *(sys.executable, "-P", "-m", "fedshift.common.flower.superlink", "--host", "127.0.0.1", "--port", str(port)),
         *("--database", str(state / "superlink.db"), "--enable-supernode-auth"),
         *("--ssl-ca-certfile", str(bundle / "ca.crt"), "--ssl-certfile", str(bundle / "server.crt")),
         *("--ssl-keyfile", str(bundle / "server.key"), "--disable-runtime-dependency-installation"),
+        *("--isolation", "process", "--superexec-auth-secret-file", str(state / _SUPEREXEC_SECRET)),
+    ]
+
+
+def _superexec_command(bundle: Path, state: Path, port: int) -> list[str]:
+    """It starts each run's process. One that the SuperLink starts has no secret, so any local user could pose as it."""
+    return [
+        *("flower-superexec", "--runtime-api-address", f"127.0.0.1:{port}", "--parent-pid", str(os.getpid())),
+        *(
+            "--root-certificates",
+            str(bundle / "ca.crt"),
+            "--superexec-auth-secret-file",
+            str(state / _SUPEREXEC_SECRET),
+        ),
     ]
 
 

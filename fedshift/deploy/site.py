@@ -1,5 +1,6 @@
 """A site's service: it fetches messages from the server, has a worker answer them, and says what it is doing."""
 
+import math
 import signal
 import sys
 import threading
@@ -12,15 +13,21 @@ from typing import NoReturn
 import httpx
 from flwr.app import Error, Message
 
-from fedshift.client_app.sent_log import log_reply
+from fedshift.client_app.privacy.approvals import Approvals
+from fedshift.client_app.privacy.ledgers import Salt
+from fedshift.client_app.sent_log import discreet, log_reply
+from fedshift.common import cache
 from fedshift.common.activity import activity
-from fedshift.common.errors import RunError
+from fedshift.common.errors import RefusalError, RunError
 from fedshift.common.flower import codes
 from fedshift.common.flower.download import LostMessageError
-from fedshift.common.flower.fleet import OFFLINE_AFTER, Announcement, App, Fleet, RunEndedError
-from fedshift.common.sites import IDLE, Note
+from fedshift.common.flower.fleet import OFFLINE_AFTER, Announcement, Fleet, RunEndedError
+from fedshift.common.flower.signing import is_signed
+from fedshift.common.privacy.keys import parse_public_key
+from fedshift.common.sites import IDLE, Note, Welcome
 from fedshift.common.training.devices import describe_device, device_warning, pick_device
 from fedshift.datasets.site_data import describe_site
+from fedshift.deploy.approval import vet
 from fedshift.deploy.contact import SET_THE_CLOCK, CertificateError, Contact, UnreachableError
 from fedshift.deploy.environment import note_health, service_state
 from fedshift.deploy.site_bundle import SiteBundle
@@ -29,7 +36,12 @@ from fedshift.deploy.worker import Worker
 _ONLINE_FILE = "online"  # It holds the node's id while the SuperLink counts the site as online.
 _NOTE_EVERY = _RETRY_AFTER = 2  # seconds
 _ASK_ABOUT_RUNS_EVERY = 5
+_TIDY_EVERY = 60
 _BEAT_EVERY = 10  # Each call costs the SuperLink more than a note costs the desk.
+
+
+class _NotAwaitedError(Exception):
+    """The server has given the message up, or it is past its time to live."""
 
 
 def run_site(folder: Path, data: Path, state: Path) -> NoReturn:
@@ -44,7 +56,9 @@ def run_site(folder: Path, data: Path, state: Path) -> NoReturn:
         if warning := device_warning(node.device):
             _say(f"Warning: {warning}")
         _say(f"It computes on {describe_device(pick_device(node.device))}, with {node.threads} thread(s).")
-        for line in bundle.describe_policy():
+        node.keyring.make_key()
+        Salt.lasting(node.private_folder)
+        for line in (*bundle.describe_policy(), "The keys that it knows:", *bundle.describe_keys()):
             _say(line)
         _Service(bundle).serve()
 
@@ -53,10 +67,13 @@ class _Service:
     def __init__(self, bundle: SiteBundle) -> None:
         self._bundle, self._node = bundle, bundle.node
         self._contact = Contact(bundle)
-        self._fleet = Fleet(bundle.server, bundle.authority, bundle.key, self._on_trouble)
+        self._fleet = Fleet(bundle.server, bundle.authority, self._node.keyring.key(), self._on_trouble)
         self._spare = Worker()
-        self._runs: dict[int, tuple[App, Worker]] = {}
+        self._runs: dict[int, tuple[Path, Worker]] = {}  # each with the folder of its code
         self._asked_about_runs = time.monotonic()
+        self._tidied = -math.inf
+        self._peers: dict[str, str] | None = None
+        self._given_up: tuple[str, ...] = ()
         self._trouble = ""
         self._stopping = threading.Event()
         # What the notes say:
@@ -95,10 +112,21 @@ class _Service:
     def _await_welcome(self) -> None:
         while True:
             try:
-                self._contact.require_welcome(Note.of(self._node.site))
+                welcome = self._contact.require_welcome()
+                self._server_key = parse_public_key(welcome.key.encode(), "The server's key")
+                self._hear(welcome)
                 return
             except UnreachableError as error:
                 self._wait_out(error)
+
+    def _hear(self, welcome: Welcome | None) -> None:
+        if welcome is None:
+            return
+        self._given_up = welcome.given_up
+        if welcome.peers is not None and welcome.peers != self._peers:
+            for line in self._node.keyring.learn(welcome.peers):
+                _say(line)
+            self._peers = welcome.peers
 
     def _join(self) -> None:
         deadline = time.monotonic() + OFFLINE_AFTER + 10
@@ -138,7 +166,8 @@ class _Service:
                 with suppress(OSError):  # On a full disk the site stays online, and says why it cannot answer.
                     note_health(self._node.state)
             with suppress(RunError):
-                self._contact.tell(Note.of(self._node.site, self._activity, self._message, self._idle_for))
+                note = Note.of(self._node.site, self._activity, self._message, self._idle_for)
+                self._hear(self._contact.tell(note).welcome)
             self._stopping.wait(_NOTE_EVERY)
 
     def _begin(self, doing: str) -> None:
@@ -152,6 +181,10 @@ class _Service:
             self._message, self._idle_for = announced.download.id, 0.0
             self._begin("receiving")
             message = self._fleet.receive(announced)
+            if not is_signed(message, self._server_key, self._fleet.node.node_id):
+                _say("Warning: a message does not bear the server's signature, so it is dropped.")
+                return
+            self._require_awaited(message)
             kind = message.metadata.message_type
             started = time.monotonic()
             reply = self._work_on(message)
@@ -160,6 +193,8 @@ class _Service:
             _say(f"Answered a {kind} message of Flower's run {announced.run} in {time.monotonic() - started:.1f} s.")
         except RunEndedError:
             _say("The run has ended, so its last message goes unanswered.")
+        except _NotAwaitedError:
+            _say("The server no longer waits for a message, so it is dropped.")
         except (LostMessageError, httpx.HTTPStatusError) as error:
             _say(f"Warning: a message was lost: {error}")
             time.sleep(_RETRY_AFTER)
@@ -168,38 +203,62 @@ class _Service:
         self._begin(IDLE)
         first_look = None
         while True:
-            self._contact.await_message(self._node.site)
+            self._hear(self._contact.await_message(self._node.site))
             if announced := self._fleet.poll():
                 return announced
             first_look = first_look or time.monotonic()
             self._idle_for = time.monotonic() - first_look
             self._end_finished_runs()
+            self._tidy_the_cache()
+
+    def _tidy_the_cache(self, at_once: bool = False) -> None:
+        if at_once or time.monotonic() - self._tidied > _TIDY_EVERY:
+            with suppress(OSError):
+                cache.remove_outdated()
+                cache.shrink_to(self._node.max_cache_gb * 1e9)
+            self._tidied = time.monotonic()
+
+    def _require_awaited(self, message: Message) -> None:
+        head = message.metadata
+        if head.message_id in self._given_up or time.time() > head.created_at + head.ttl:
+            raise _NotAwaitedError
 
     def _work_on(self, message: Message) -> Message:
         run = message.metadata.run_id
-        app, worker = self._worker_of(run)
+        try:
+            code, worker = self._worker_of(run)
+        except RefusalError as refusal:
+            return self._error_reply(message, discreet(refusal))
         self._begin("starting")
         try:
-            worker.give(app, message)
+            worker.give(self._node.as_config() | {"code": str(code)}, message)
             while (reply := worker.reply(patience=0.5)) is None:
                 self._activity = worker.activity()
                 self._end_finished_runs()
                 if run not in self._runs:
                     raise RunEndedError
+                self._require_awaited(message)
+        except _NotAwaitedError:
+            worker.end()
+            raise
         except (EOFError, ConnectionError):
-            reason = f"its worker died with status {worker.end()}; if memory ran out, lower batch-size"
-            _say(f"Warning: {reason}.")
-            reply = Message(Error(codes.UNKNOWN, reason), reply_to=message)
-            log_reply(self._node, dict(message.content.config_records.get("config") or {}), reply)
+            _say(f"Warning: its worker died with status {worker.end()}.")
+            return self._error_reply(message, "its worker died; if memory ran out, lower batch-size")
         return reply
 
-    def _worker_of(self, run: int) -> tuple[App, Worker]:
+    def _error_reply(self, message: Message, reason: str) -> Message:
+        reply = Message(Error(codes.CLIENT_RAISED, reason), reply_to=message)
+        log_reply(self._node, dict(message.content.config_records.get("config") or {}), reply)
+        return reply
+
+    def _worker_of(self, run: int) -> tuple[Path, Worker]:
         if run in self._runs and not self._runs[run][1].is_alive():
             self._runs.pop(run)[1].end()
         if run not in self._runs:
             self._end_finished_runs(at_once=True)  # They may hold the card's memory.
-            app = self._fleet.app(run, self._node.as_config())
-            self._runs[run] = (app, self._spare)
+            self._tidy_the_cache(at_once=True)
+            approvals = Approvals(self._node.keyring.bundle) if self._node.strict else None
+            self._runs[run] = (vet(self._fleet.code_of(run), approvals, self._node.state), self._spare)
             self._spare = Worker()
         return self._runs[run]
 

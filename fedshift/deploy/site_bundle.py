@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedshift.client_app.node import Node
+from fedshift.client_app.privacy.approvals import Approvals
+from fedshift.client_app.privacy.ledgers import Salt
 from fedshift.client_app.privacy.releases import Releases
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
-from fedshift.common.privacy.keys import PEERS, fingerprint, read_private_key, read_public_key
+from fedshift.common.privacy.keys import public_key_text
+from fedshift.common.sites import Note
+from fedshift.common.training.seeds import derive
+from fedshift.datasets.personal_names import refuse_personal_names
 from fedshift.datasets.site_data import list_site
 from fedshift.datasets.sources import Dataset
 from fedshift.deploy.bundles import BACKBONES, SITE_FILE, read_bundle
@@ -23,7 +27,6 @@ class SiteBundle:
     node: Node
     server: str  # host:port
     proxy: str
-    key: ec.EllipticCurvePrivateKey
     authority: bytes  # the certificate of the federation's CA
 
     @classmethod
@@ -41,13 +44,18 @@ class SiteBundle:
         if "code" in settings:
             raise UserError(f"{file} has an unknown key 'code'.")
         node = validate(Node, settings | paths | {"bundle": str(folder)})
-        return cls(node, server, proxy, read_private_key(folder / "site.key"), _read_authority(folder / "ca.crt"))
+        authority = _read_authority(folder / "ca.crt")
+        if not node.keyring.invitation:
+            node.keyring.key()  # It is the bundle's own, so it must be there.
+        return cls(node, server, proxy, authority)
 
     def list_images(self) -> Dataset:
         """A site has no --set, so advice is put in the words of its own file."""
         node = self.node
         try:
-            return list_site(node.site, node.data, node.domains, node.reading)
+            dataset = list_site(node.site, node.data, node.domains, node.reading)
+            refuse_personal_names(node.site, dataset.labels, node.names)
+            return dataset
         except UserError as error:
             raise UserError(
                 re.sub(r"--set ([\w-]+)=(\S*[^\s.,])", rf'\1 = "\2" (in {SITE_FILE})', str(error))
@@ -55,7 +63,9 @@ class SiteBundle:
 
     def describe_policy(self) -> list[str]:
         node = self.node
-        lines = self.node.describe()
+        lines = node.describe()
+        if node.strict and node.bundle:
+            lines += Approvals(node.bundle).describe()
         if node.max_epsilon:
             spent = Releases(node.private_folder, node, "").spent()
             lines.append(
@@ -65,10 +75,24 @@ class SiteBundle:
 
     def describe_keys(self) -> list[str]:
         """For administrators to compare with each other, by a way that does not pass the operator."""
-        assert self.node.bundle
-        peers = {path.stem: read_public_key(path) for path in sorted(self.node.bundle.glob(f"{PEERS}/*.pub"))}
-        keys = peers | {self.node.site: self.key.public_key()}
-        return [f"{fingerprint(key)}  {name}" for name, key in sorted(keys.items())]
+        keyring = self.node.keyring
+        origin = (
+            []
+            if keyring.invitation
+            else ["This site's key lies in its bundle. If the operator made it, ask for an invitation."]
+        )
+        return [*keyring.describe(), *origin]
+
+    def note(self) -> Note:
+        """With which it introduces itself, and enrols."""
+        node = self.node
+        keyring = node.keyring
+        more = {"invitation": keyring.invitation}
+        if keyring.key_file.exists():
+            more["key"] = public_key_text(keyring.key().public_key())
+        if node.max_epsilon and (salt := Salt.read(node.private_folder).value):
+            more["state"] = str(derive(salt, "state"))
+        return Note.of(node.site).model_copy(update=more)
 
     def use_proxy(self) -> None:
         """Without a proxy of its own, a site follows https_proxy."""

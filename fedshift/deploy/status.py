@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from fedshift.common.record.standing import STANDING_FILE, Standing
-from fedshift.deploy.control import Submission, control, unfinished
+from fedshift.deploy.control import Submission, control, submissions
+from fedshift.deploy.registry import members
 
 
 def read_status(bundle: Path) -> dict[str, Any]:
     with control(bundle) as client:
-        nodes = sorted(client.nodes(), key=lambda node: node.name)
-        runs = unfinished(client)
-    sites = {node.name: "never connected" if node.status == "registered" else node.status for node in nodes}
+        states = {node.name: node.status for node in client.nodes() if node.status != "registered"}
+        runs = [run for run in submissions(client) if not run.is_finished]
+    sites = {name: states.get(name, "never connected") for name in sorted(members(bundle))}
     return {"sites": sites, "runs": [_run_status(run) for run in runs]}
 
 

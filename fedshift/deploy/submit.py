@@ -15,18 +15,18 @@ from fedshift.common.outside import file_of
 from fedshift.common.record.folder import RunFolder
 from fedshift.common.record.results import mark_ended
 from fedshift.deploy.approval import SHIMS
-from fedshift.deploy.bundles import enrolled
-from fedshift.deploy.control import control
+from fedshift.deploy.control import STOPPED, control
+from fedshift.deploy.registry import members
 from fedshift.launch.console import ConsoleObserver
 from fedshift.strategies import find_method
 
 
 def submit(bundle: Path, request: Request) -> None:
-    sites = {} if request.get("sites") else {"sites": list(enrolled(bundle))}
+    sites = {} if request.get("sites") else {"sites": list(members(bundle))}
     request = replace(request, layers=[*request.layers, sites | {"engine": "deployment"}])
     job = plan(request, find_method)  # Bad settings are told here, at once.
-    if unknown := [name for name in job.config.settings.sites if name not in enrolled(bundle) and not job.resume]:
-        raise UserError(f"There is no site '{unknown[0]}'. Choose from: {', '.join(enrolled(bundle))}.")
+    if unknown := [name for name in job.config.settings.sites if name not in members(bundle) and not job.resume]:
+        raise UserError(f"There is no site '{unknown[0]}'. Choose from: {', '.join(members(bundle))}.")
     if not job.resume:
         RunFolder(job.out).require_unused()
     with control(bundle) as client, _scratch_beside(job.out) as scratch:
@@ -40,12 +40,14 @@ def submit(bundle: Path, request: Request) -> None:
             with suppress(Exception):
                 client.stop(run)
             mark_ended(job.out, "stopped", "interrupted")
-            resume = shlex.join(["fedshift", "deploy", "run", "--resume", "--out", str(job.out)])
-            print(f"\nStopped. To go on: {resume}", file=sys.stderr)
-            raise SystemExit(130) from None
+            outcome.write_text(STOPPED)
         if not outcome.exists():
             raise RunError("The run crashed; see its log.")
         status, _, reason = outcome.read_text().partition(" ")
+    if status == STOPPED:
+        resume = shlex.join(["fedshift", "deploy", "run", "--resume", "--out", str(job.out)])
+        print(f"\nStopped. To go on: {resume}", file=sys.stderr)
+        raise SystemExit(int(STOPPED))
     if status != "0":
         raise UserError(reason) if status == "2" else RunError(reason)
     ConsoleObserver(lambda folder: None).conclude(job.out)

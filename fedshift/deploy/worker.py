@@ -11,22 +11,19 @@ import subprocess
 import sys
 import threading
 import time
-import traceback
+from contextlib import suppress
+from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
+from typing import Any
 
-from flwr.app import Context, Error, Message
-from flwr.clientapp import ClientApp
+import psutil
+from flwr.app import Context, Message, RecordDict
 
 from fedshift.common.activity import Activity, activity
-from fedshift.common.errors import UserError
-from fedshift.common.flower import codes
-from fedshift.common.flower.fleet import App
-from fedshift.common.wire import REFUSAL
-from fedshift.deploy.approval import vet
 
 _SLOW_IMPORTS = ("fedshift.client_app.app", "torch._dynamo", "timm")  # An optimiser imports the second.
+_BUSY = 0.2  # seconds of computing within a second or more, which count as progress
 
 
 class Worker:
@@ -40,11 +37,13 @@ class Worker:
         their_messages.close()
         their_activities.close()
         self._activity = Activity()
+        self._computed = 0.0
+        self._looked_at = self._busy_at = time.monotonic()
 
-    def give(self, app: App, message: Message) -> None:
+    def give(self, node_config: dict[str, Any], message: Message) -> None:
         self.activity()  # What it did before is of no interest.
         self._activity = Activity()
-        self._messages.send((app, message))
+        self._messages.send((node_config, message))
 
     def reply(self, patience: float) -> Message | None:
         """Raises EOFError or ConnectionError if the process has died."""
@@ -53,7 +52,19 @@ class Worker:
     def activity(self) -> Activity:
         while self._activities.poll():
             self._activity = self._activities.recv()
-        return self._activity
+        self._note_computing()
+        return replace(self._activity, moved_at=max(self._activity.moved_at, self._busy_at))
+
+    def _note_computing(self) -> None:
+        """A long step, such as a solve, goes through no images."""
+        now = time.monotonic()
+        if now - self._looked_at >= 1:
+            with suppress(psutil.Error):
+                computed = sum(psutil.Process(self._process.pid).cpu_times()[:2])
+                if computed - self._computed > _BUSY:
+                    self._busy_at = now
+                self._computed = computed
+            self._looked_at = now
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -75,43 +86,16 @@ def _report(activities: Connection) -> None:
         os._exit(1)  # The site has gone.
 
 
-def _load(app: App) -> tuple[ClientApp, Context]:
-    """A strict site installs and imports nothing of the run's bundle but the files that it has approved."""
-    from fedshift.client_app.app import app as installed
-
-    known = app.context
-    if not known.node_config["strict"]:
-        return app.load(), app.configured()
-    code = vet(app.bundle, *(Path(str(known.node_config[key])) for key in ("bundle", "state")))
-    return installed, Context(known.run_id, known.node_id, known.node_config | {"code": str(code)}, known.state, {})
-
-
-def _log(app: App, message: Message, reply: Message) -> None:
-    from fedshift.client_app.node import Node
-    from fedshift.client_app.sent_log import log_reply
-
-    node = Node.model_validate(app.context.node_config)
-    log_reply(node, dict(message.content.config_records.get("config") or {}), reply)
-
-
 def _answer(messages: Connection) -> None:
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
-    loaded = None
+    from fedshift.client_app.app import app
+
     while True:
-        app, message = messages.recv()
-        try:
-            loaded = loaded or _load(app)
-            client_app, context = loaded
-            reply = client_app(message, context)
-        except UserError as error:
-            print(f"Refused a run: {error}", flush=True)
-            reply = Message(Error(codes.CLIENT_RAISED, f"{REFUSAL}{error}"), reply_to=message)
-            _log(app, message, reply)
-        except Exception as error:
-            traceback.print_exception(error)
-            reason = f"{type(error).__name__}; its own log has the details"
-            reply = Message(Error(codes.CLIENT_RAISED, reason), reply_to=message)
+        node_config, message = messages.recv()
+        reply = app(
+            message, Context(message.metadata.run_id, message.metadata.dst_node_id, node_config, RecordDict(), {})
+        )
         messages.send(reply)
         del message, reply
         activity.begin("starting")

@@ -38,13 +38,13 @@ class Inspection:
     embeddings: list[Embedding]
 
 
-def inspect(record: Record, device: str = "auto") -> Inspection:
+def inspect(record: Record, device: str = "auto", trust_code: bool = False) -> Inspection:
     """Raises a UserError with the reason if the run's own images are not at hand."""
     folder = RunFolder(record.run.folder)
     if record.config.get("engine") == "deployment":
         raise UserError("its images are at the sites")
-    if ":" in record.config["method"]:
-        raise UserError("its method is outside code, which a report does not run")
+    if not trust_code and any(":" in record.config[key] for key in ("method", "backbone")):
+        raise UserError("it names outside code, which a report runs only with --trust-code")
     if not (folder.model.exists() and folder.checkpoint.exists()):
         raise UserError("its folder holds no model")
     site = SimulatedSite(load_config(record.config | {"device": device, "compile": False}, find_method), folder.path)

@@ -56,6 +56,8 @@ def _describe(event: Event) -> str:
     parts = [f"{event.run}: {event.method} {_VERBS[event.action]} {what}"]
     if event.sites:
         parts.append(f"at {', '.join(event.sites)}")
+    if event.absent:
+        parts.append(f"without {', '.join(event.absent)}, which sent nothing")
     if event.classes:
         parts.append(f"{'removing' if event.action == 'withdrew' else 'adding'} the classes {', '.join(event.classes)}")
     if event.action == "trained":

@@ -42,7 +42,9 @@ _OF_BENCHMARKS = {
 _DPI = 144
 
 
-def as_page(benchmarks: list[Benchmark], notes: list[str], inspected: int, device: str = "auto") -> str:
+def as_page(
+    benchmarks: list[Benchmark], notes: list[str], inspected: int, device: str = "auto", trust_code: bool = False
+) -> str:
     """The first run of each of a benchmark's `inspected` best rows is also looked at through its images."""
     parts = [_HEAD, *(f"<p>{escape(note)}</p>" for note in notes)]
     if len(benchmarks) > 1:
@@ -54,7 +56,7 @@ def as_page(benchmarks: list[Benchmark], notes: list[str], inspected: int, devic
             parts += [_scores(group) + _record(group) for group in benchmark.groups]
             parts += [_picture(title, draw, benchmark) for title, draw in _OF_BENCHMARKS.items()]
             best = sorted(benchmark.groups, key=_score, reverse=True)[:inspected]
-            parts += [_inspection(group, device) for group in best]
+            parts += [_inspection(group, device, trust_code) for group in best]
     return "\n".join(parts)
 
 
@@ -85,13 +87,13 @@ def _score(group: Group) -> float:
     return fmean(r.scenario.final_accuracy(r.results) or 0 for r in group.records)
 
 
-def _inspection(group: Group, device: str) -> str:
+def _inspection(group: Group, device: str, trust_code: bool) -> str:
     from fedshift.report.inspection import inspect
 
     record = group.first
     name = _name(group, record)
     try:
-        inspection = inspect(record, device)
+        inspection = inspect(record, device, trust_code)
     except UserError as error:
         return f"<p>No confusion matrix or t-SNE for {escape(name)}: {escape(str(error))}</p>"
     drawn = {"Confusion matrix": figures.confusion, "t-SNE": figures.embeddings}

@@ -36,6 +36,9 @@ class CrossSiloSchedule(Schedule):
         training = [member.name for member in self.roster.members if member.train[0]]
         return {"sampled": training, "arrivals": training}
 
+    def learnt_from(self, client: str, task: int) -> tuple[str, ...]:
+        return self.roster.domains if self.settings.pooled else self.roster.held.get(client, (client,))
+
     def detailed(self, accuracy: Accuracy, tallies: dict[str, Tally]) -> Accuracy:
         if self.settings.hold_out is None:
             return accuracy

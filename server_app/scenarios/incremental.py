@@ -29,6 +29,10 @@ class IncrementalSchedule(Schedule):
         arrivals = [member.name for member in self.roster.members if member.arrived[turn.task]]
         return {"sampled": self._draw(present, self.settings.clients_per_round, turn), "arrivals": arrivals}
 
+    def learnt_from(self, client: str, task: int) -> tuple[str, ...]:
+        has_arrived = any(member.arrived[task] for member in self.roster.members if member.name == client)
+        return (self.tasks[task],) if has_arrived else ()
+
 
 def _member(name: str, parts: dict[str, DomainReport], domains: tuple[str, ...], settings: Settings) -> Member:
     new = {

@@ -134,7 +134,9 @@ class AdaptingClient(UploadingClient):
         if not isinstance(self.model, RidgeNet):
             raise UserError("fedridge-adapt adapts only a closed-form model. Use --method shot.")
         if "summary" not in self.received:
-            raise UserError("This model comes without summary.safetensors. Ask for a copy of the server's run folder.")
+            raise UserError(
+                "This model comes without summary.safetensors. Ask for `fedshift export --folder --with-summary`."
+            )
         sources = Statistics.weighted(self.received["summary"])
         head = self._adapted(sources, solve(sources, float(self.model.ridge)))
         self.model.load_state_dict(head, strict=False)

@@ -92,7 +92,7 @@ class SourceFreeClient(AdaptationClient):
         place = self.setup.sources.index(self.name)
         member = self.model.members[place]
         order = torch.randperm(len(self.data))
-        held = self.data.subset(order[: len(order) // 10])
+        held = self.data.for_validation(order[: len(order) // 10])
         kept = self.data.subset(order[len(order) // 10 :])
         best_score = -1
         best = {}

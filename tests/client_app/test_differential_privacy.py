@@ -221,10 +221,8 @@ def test_the_server_can_neither_choose_the_weights_nor_dissolve_the_groups(sites
     federation.configs["plain"] |= {"group-by": "folder", "layout": "domain/class"}
     privacy = federation.run("fedridge", PRIVATE | {"group-by": "none"}, out="b").results["privacy"]
     assert privacy["unit"] == "group" and "without groups in slanted, tinted" in privacy["statement"][1]
-    dropped = federation.run("fedridge", PRIVATE | {"privacy-unit": "image"}, out="c").metrics[0]["stages"][0][
-        "dropped"
-    ]
-    assert "its budget is for its groups" in dropped["plain"]
+    with pytest.raises(UserError, match="plain: its budget is for its groups"):
+        federation.run("fedridge", PRIVATE | {"privacy-unit": "image"}, out="c")
 
 
 def test_no_guarantee_by_group_is_given_for_data_without_groups(run, sites):
@@ -247,6 +245,8 @@ def test_a_stored_release_enters_no_other_sum(sites):
     for number, chosen in enumerate(["plain,tinted", "plain,slanted"]):
         settings = PRIVATE | {"sites": chosen}
         federation.run("fedridge", settings, f"run-{number}", alter=under_the_first_runs_name, intercept=traffic)
+        for delivered in federation.folder.glob("*/runs/*/model.safetensors"):  # A server need not deliver any.
+            delivered.unlink()
     first, second = (up["statistics"] for _, _, up in traffic.of(client="plain"))
     assert len(set(names)) == 2 and not same(first, second)
     assert len(json.loads((federation.folder / "plain/privacy/budget.json").read_text())["releases"]) == 2

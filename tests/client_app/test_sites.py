@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import re
 import shutil
 import stat
 import subprocess
@@ -19,12 +20,14 @@ from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.models.pretrained import locate
+from fedshift.common.privacy.keys import new_private_key, public_key_text, read_private_key
 from fedshift.common.sites import trained_on
 from fedshift.common.version import VERSION
 from fedshift.common.wire import pack, unpack
 from fedshift.datasets import site_data
 from fedshift.datasets.folders import image_files
-from fedshift.deploy.bundles import enrolled
+from fedshift.deploy import bundles
+from fedshift.deploy.registry import members
 from fedshift.launch.inline import InlineGrid
 from fedshift.predict import Predictor
 from fedshift.server_app.observer import Observer
@@ -117,6 +120,8 @@ def test_a_site_follows_its_own_config_and_not_the_server(sites, digits, tmp_pat
     assert (results["withheld_images"], results["domains"]) == (19, ["plain", "slanted"])
     assert not any(entry.get("records") for entry in federation.sent("slanted"))
     assert list(results["evaluation"]["unscored_sites"]) == ["slanted"]
+    assert (results["history"][-1]["sites"], results["history"][-1]["absent"]) == (["plain"], ["slanted"])
+    assert results["history"][-1]["domains"] == ["plain"]
 
 
 def test_file_names_stay_at_the_site(sites, capsys):
@@ -178,7 +183,7 @@ def test_no_upload_can_end_the_run_or_spoil_the_sums(sites, damage):
         return reply
 
     federation = sites(ONE_EACH)
-    finished = federation.run("fedridge-adapt", {"backbone": "random-conv"}, intercept=intercept)
+    finished = federation.run("fedridge-adapt", {"backbone": "random-conv", "quorum": 0.5}, intercept=intercept)
     alone = federation.run("fedridge-adapt", {"backbone": "random-conv", "sites": "plain,tinted"}, out="alone")
     assert list(finished.metrics[0]["stages"][0]["dropped"]) == ["slanted"] and same(alone.weights, finished.weights)
 
@@ -188,7 +193,7 @@ def test_a_site_keeps_to_its_role_whatever_the_server_chooses(sites, monkeypatch
     federation.configs["b"]["role"] = "target"
     assert federation.run("pl", {"target": "slanted"}).results["target"] == "b"
     monkeypatch.setattr(adaptation, "_target", lambda reports, asked: "a")
-    with pytest.raises(RunError, match="b takes part only as a target"):
+    with pytest.raises(UserError, match="b takes part only as a target"):
         federation.run("pl", out="other")
 
 
@@ -220,6 +225,7 @@ def test_a_new_site_continues_a_finished_run(sites, run):
     federation, settings = sites(ONE_EACH), {"backbone": "random-conv", "min-shard": 0}
     first = federation.run("fedridge", settings | {"sites": "plain,slanted"})
     values = {"init-from": str(first.folder), "engine": "deployment", "sites": "plain,slanted,tinted"}
+    values["secure-aggregation"] = False
     results = serve(
         federation.grid, plan(gather(None, values, first.folder.with_name("on"), False), find_method), Observer()
     )
@@ -232,21 +238,36 @@ def deploy(*words):
     return CliRunner().invoke(app, ["deploy", *map(str, words)])
 
 
-def test_each_bundle_has_only_its_own_secret(tmp_path):
+def test_the_operator_has_no_sites_private_key_and_each_bundle_only_its_own_secret(tmp_path):
     assert deploy("init", tmp_path, "--host", "fl.example.org", "--sites", "a, b").exit_code == 0
-    secret = [path for path in tmp_path.rglob("*") if path.is_file() and b"PRIVATE KEY" in path.read_bytes()]
-    expected = ["authority/ca.key", "server/server.key", "sites/a/site.key", "sites/b/site.key"]
-    assert sorted(str(path.relative_to(tmp_path)) for path in secret) == expected
-    assert len({path.read_bytes() for path in secret}) == 4
-    assert {stat.S_IMODE(path.stat().st_mode) for path in secret} == {0o600}
+    files = [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size < 10**5]
+    private = [str(path.relative_to(tmp_path)) for path in files if b"PRIVATE KEY" in path.read_bytes()]
+    assert sorted(private) == ["authority/ca.key", "server/server.key"]
+    invitation = (tmp_path / "sites/a/invitation.key").read_bytes().strip()
+    assert [path.parent.name for path in files if invitation in path.read_bytes()] == ["a"]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*.key")} == {0o600}
     assert "not an empty folder" in deploy("init", tmp_path, "--host", "h", "--sites", "c").output
 
-    key = shutil.copy(tmp_path / "server/sites/b.pub", tmp_path / "b.pub")
-    assert deploy("revoke", tmp_path, "b").exit_code == 0
-    shutil.copy(key, tmp_path / "server/sites")  # as an old copy of the bundle would
-    assert list(enrolled(tmp_path / "server")) == ["a"]
-    assert "in use here" in deploy("add", tmp_path, "c", "--public-key", key).output
-    assert deploy("add", tmp_path, "c").exit_code == 0 and list(enrolled(tmp_path / "server")) == ["a", "c"]
+
+def test_a_revoked_site_stays_out_and_its_key_cannot_come_back(tmp_path):
+    bundles.create(tmp_path / "f", "h", 8443, ["a"])
+    (tmp_path / "key").write_bytes(new_private_key())
+    (key := tmp_path / "b.pub").write_text(public_key_text(read_private_key(tmp_path / "key").public_key()))
+    assert deploy("add", tmp_path / "f", "b", "--public-key", key).exit_code == 0
+    (pinned := tmp_path / "f/sites/a/peers").mkdir()
+    shutil.copy(key, pinned)
+    assert deploy("revoke", tmp_path / "f", "b").exit_code == 0
+    assert not list(pinned.iterdir())
+    shutil.copy(key, tmp_path / "f/server/sites")  # as an old copy of the bundle would
+    assert list(members(tmp_path / "f/server")) == ["a"]
+    assert "in use here" in deploy("add", tmp_path / "f", "c", "--public-key", key).output
+
+
+def test_a_sites_volume_does_not_depend_on_its_folder_and_no_two_federations_share_one(tmp_path):
+    for name in ("first", "second"):
+        bundles.create(tmp_path / name, "h", 8443, ["St.Mary"])
+    texts = [(tmp_path / name / "sites/St.Mary/compose.yaml").read_text() for name in ("first", "second")]
+    assert len({re.search(r"^name: (fedshift-st-mary-[0-9a-f]{8}) ", text, re.M)[1] for text in texts}) == 2
 
 
 def test_git_takes_no_key(tmp_path):
@@ -277,7 +298,9 @@ def test_a_site_lists_its_images_and_builds_its_backbone_once_per_run(sites, mon
 def test_another_version_is_recorded_and_another_protocol_is_refused(sites, caplog):
     def claiming(**claims):
         def intercept(message, reply):
-            if message.metadata.message_type == "query" and message.content["config"]["client"] == "b":
+            if message.content["config"]["client"] == "b" and "report" in reply.content.config_records.get(
+                "config", {}
+            ):
                 reply.content["config"]["report"] = json.dumps(json.loads(reply.content["config"]["report"]) | claims)
             return reply
 
@@ -291,10 +314,10 @@ def test_another_version_is_recorded_and_another_protocol_is_refused(sites, capl
 
 
 @pytest.mark.system
-def test_a_bundled_backbone_is_found_by_its_name_and_reaches_later_sites(tmp_path, monkeypatch):
+def test_the_default_backbone_is_packed_is_found_by_its_name_and_reaches_later_sites(tmp_path, monkeypatch):
     original = hub_backbone("dinov2-small")
     assert deploy("init", tmp_path, "--host", "h", "--sites", "a").exit_code == 0
-    assert deploy("backbone", tmp_path, "dinov2-small").exit_code == deploy("add", tmp_path, "b").exit_code == 0
+    assert deploy("add", tmp_path, "b").exit_code == 0
     for bundle in ("server", "sites/a", "sites/b"):
         monkeypatch.setenv("FEDSHIFT_BACKBONES", str(tmp_path / bundle / "backbones"))
         copy = locate("facebook/dinov2-small")

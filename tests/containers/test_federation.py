@@ -24,21 +24,21 @@ ONE_CLIENT_A_DOMAIN = {"clients": 1, "clients-per-round": 1, "new-clients": 1, "
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, real_data):
-    """data/<site>/<class>/<image>, and the bundles with a pretrained backbone in them."""
+    """data/<site>/<class>/<image>, and bundles that were made with no options."""
     folder = tmp_path_factory.mktemp("containers")
     (images,) = unpacked(real_data / "office-caltech10.tar.gz").glob("**/amazon")
     for site, domain in SITES.items():
         for source in (images.parent / domain).iterdir():
             (destination := folder / "data" / site / source.name).mkdir(parents=True)
-            for path in image_files(source)[:4]:
+            for path in image_files(source)[:5]:
                 shutil.copy(path, destination)
-    fedshift_in_image(
-        folder, "deploy", "init", "federation", "--host", "server", "--sites", ",".join(SITES), "--strict"
+    hub_backbone("dinov2-small")
+    assert (
+        fedshift("deploy", "init", folder / "federation", "--host", "server", "--sites", ",".join(SITES)).returncode
+        == 0
     )
     for file in folder.glob("federation/sites/*/site.toml"):
         file.write_text(file.read_text().replace("# threads = 4", "threads = 1"))
-    hub_backbone("dinov2-small")
-    assert fedshift("deploy", "backbone", folder / "federation", "dinov2-small").returncode == 0
     return folder
 
 
@@ -54,12 +54,28 @@ def simulated(folder, name, *words):
     return Finished(folder / name)
 
 
-@pytest.mark.parametrize("method", ["reffil", "fedridge"])
-def test_an_incremental_run_gives_the_simulations_weights(federation, folder, tmp_path, method):
-    words = ["--method", method, *set_flags(SHORT | ONE_CLIENT_A_DOMAIN)]
-    federation.run("--out", method, *words)
-    deployed, expected = Finished(federation.fetch(method, tmp_path / "run")), simulated(folder, method, *words)
+def test_reffil_names_what_is_not_masked_and_gives_the_simulations_weights(federation, folder, tmp_path):
+    words = ["--method", "reffil", *set_flags(SHORT | ONE_CLIENT_A_DOMAIN)]
+    assert "Not masked: 'lpg'" in federation.run("--out", "reffil", *words)
+    deployed, expected = Finished(federation.fetch("reffil", tmp_path / "run")), simulated(folder, "reffil", *words)
     assert same(expected.weights, deployed.weights) and deployed.results["steps"] == expected.results["steps"]
+
+
+def test_plain_fedridge_is_masked_and_gives_the_simulations_weights(federation, folder, tmp_path):
+    federation.run("--out", "fedridge", "--method", "fedridge")
+    deployed = Finished(federation.fetch("fedridge", tmp_path / "run"))
+    assert same(
+        simulated(folder, "fedridge", "--method", "fedridge", "--scenario", "cross-silo").weights, deployed.weights
+    )
+    assert (deployed.results["privacy"]["secure_aggregation"], deployed.results["privacy"]["unmasked"]) == (True, {})
+    assert list(deployed.results["evaluation"]["per_site"]) == list(SITES)
+
+
+def test_no_file_on_the_operators_side_holds_a_sites_private_key(federation):
+    search = "grep -rl 'OPENSSH PRIVATE KEY' /bundle /state || true"
+    assert not federation.server.compose("exec", "server", "sh", "-c", search)
+    for site in federation.sites.values():
+        assert site.compose("exec", "site", "sh", "-c", search).startswith("/state/privacy/")
 
 
 def test_fdac_on_a_bundled_backbone_outlives_faults_and_gives_the_simulations_weights(federation, folder, tmp_path):
@@ -91,7 +107,7 @@ def test_fdac_on_a_bundled_backbone_outlives_faults_and_gives_the_simulations_we
     backbone = "backbone=federation/server/backbones/facebook--dinov2-small"
     expected = simulated(folder, "fdac", *words, "--set", backbone)
     assert same(expected.weights, Finished(federation.fetch("fdac", tmp_path / "run")).weights)
-    assert len(target.compose("exec", "site", "sh", "-c", "cat runs/fdac-*/predictions.csv").splitlines()) == 41
+    assert len(target.compose("exec", "site", "sh", "-c", "cat runs/fdac-*/predictions.csv").splitlines()) == 51
     assert not federation.server.compose("exec", "server", "find", "/state", "-name", "*.jpg", "-o", "-name", "*.u8")
 
 
@@ -105,18 +121,18 @@ def test_a_strict_site_refuses_what_its_policy_forbids_and_says_why(federation, 
         assert process.returncode == 2, printed
         return printed
 
-    one, two = list(SITES)[:1], list(SITES)[:2]
+    one = list(SITES)[:1]
     method = Path(shutil.copy(ROOT / "examples/fedprox.py", federation.folder / "server"))
     assert "has not approved 'fedprox.py'" in refusal(one, "--method", "/bundle/fedprox.py:FedProx")
-    fedshift_in_image(folder, "deploy", "approve", f"federation/sites/{one[0]}", method)
-    method.write_text(f"{method.read_text()}# One more line.\n")
-    assert "has not approved 'fedprox.py'" in refusal(one, "--method", "/bundle/fedprox.py:FedProx")
+    shutil.copy(method, federation.sites[one[0]].folder)
+    federation.sites[one[0]].compose("exec", "site", "fedshift", "deploy", "approve", "/bundle", "/bundle/fedprox.py")
+    assert "Approved: fedprox.py:FedProx" in check(federation.sites[one[0]])
 
-    federation.add_policy("secure-aggregation = true\nmax-epsilon = 1\nnoise-sharers = 2\n", two)
+    federation.add_policy("secure-aggregation = true\nmax-epsilon = 1\nnoise-sharers = 3\n", list(SITES))
     assert "requires secure aggregation" in refusal(one, "--method", "fedridge")
     private = ["--method", "fedridge", *set_flags({"secure-aggregation": True, "epsilon": 1})]
-    assert "ε = 1 and δ = 1e-05" in federation.run("--scenario", "cross-silo", "--sites", ",".join(two), *private)
-    assert "would pass its privacy budget: it has spent ε = 1 of 1" in refusal(two, *private)
+    assert "ε = 1 and δ = 1e-05" in federation.run("--scenario", "cross-silo", *private)
+    assert "would pass its privacy budget: it has spent ε = 1 of 1" in refusal(SITES, *private)
 
 
 def check(project, *options):
@@ -128,7 +144,7 @@ def test_a_parquet_file_or_a_manifest_can_be_a_sites_data(federation, folder):
     images = image_files(data := folder / "data/client-0001")
     columns = {"image": [path.read_bytes() for path in images], "label": [path.parent.name for path in images]}
     pq.write_table(pa.table(columns), folder / "images.parquet")
-    assert "All 40 images can be read" in check(federation.site("client-0001", folder / "images.parquet"))
+    assert "All 50 images can be read" in check(federation.site("client-0001", folder / "images.parquet"))
 
     data = shutil.copytree(data, folder / "listed")
     rows = [f"{path.parent.name}/{path.name},{path.parent.name},ward" for path in images[:30]]

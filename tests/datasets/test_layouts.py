@@ -198,7 +198,9 @@ def test_the_check_and_a_run_agree_and_no_name_below_a_class_leaves_a_site(names
             assert used + sum(map(len, report["not_used"].values())) == len(set(names))
 
         try:
-            site = SiteData("clinic", data, (), configure(**short_settings("finetune", {})).settings)
+            site = SiteData(
+                "clinic", data, (), configure(**short_settings("finetune", {})).settings, None, lambda _: None
+            )
         except UserError:
             return
         sent = {name for domain, part in site.report().items() for name in (domain, *part.classes)}

@@ -118,7 +118,7 @@ def test_any_tag_can_be_named_where_an_export_has_blanked_the_patient(tmp_path, 
 
 
 def test_the_server_cannot_count_the_values_of_a_sites_tags(sites):
-    with pytest.raises(UserError, match="Only the site may group by the DICOM tag 'PatientBirthDate'"):
+    with pytest.raises(UserError, match="Only the site may group by 'PatientBirthDate'"):
         sites(ONE_EACH).run("fedridge", RIDGE | {"group-by": "PatientBirthDate"})
 
 

@@ -15,13 +15,17 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from flwr.app import ConfigRecord, Message, Metadata, RecordDict
 from typer.testing import CliRunner
 
 from fedshift.cli import app
 from fedshift.common import sites
+from fedshift.common.flower.fleet import Fleet
+from fedshift.common.privacy.keys import new_private_key, public_key_text, read_private_key
 from fedshift.common.version import VERSION
 from fedshift.deploy import bundles, contact
-from fedshift.deploy.keys import new_site_key
+from fedshift.deploy.control import control
+from fedshift.deploy.site_bundle import SiteBundle
 from fedshift.launch.environment import PRIVACY_SWITCHES
 from fedshift.predict import Predictor
 from tests.support.helpers import ROOT, Finished, command, fedshift, same, set_flags, short_run, short_settings
@@ -44,9 +48,7 @@ def rig(digits, tmp_path_factory):
     """Every process is told of a proxy, which would reach nothing."""
     folder, proxy = tmp_path_factory.mktemp("rig"), f"http://127.0.0.1:{free_port()}"
     env = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "", "NO_PROXY": ""}
-    with Rig(
-        folder, copy_domains(digits, folder / "data", {name: [name] for name in DOMAINS}), env=env, strict=True
-    ) as rig:
+    with Rig(folder, copy_domains(digits, folder / "data", {name: [name] for name in DOMAINS}), env=env) as rig:
         yield rig
 
 
@@ -63,7 +65,7 @@ def test_the_demo_compose_file_is_valid_and_its_setup_fills_its_volumes(tmp_path
         assert [target for target, mount in mounts.items() if not mount.get("read_only")] == ["/state"]
         assert service["restart"] == "unless-stopped" and service["healthcheck"]["test"]
         keys = [path.name for path in filled[mounts["/bundle"]["source"]].rglob("*.key")]
-        assert keys == ["server.key" if name == "server" else "site.key"]
+        assert keys == ["server.key" if name == "server" else "invitation.key"]
         if name != "server":
             assert any(filled[mounts["/data"]["source"]].glob("*/*/*.png"))
             assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
@@ -100,8 +102,10 @@ def test_a_deployed_run_matches_the_simulation_and_the_target_keeps_its_model(ri
     assert [row["label"] for row in rows] == [p.label for p in Predictor(kept).predict([Path(r["path"]) for r in rows])]
     assert len(rows) == 24 and not list(rig.server.mounts["/state"].rglob("*.png"))
     sent = [json.loads(line) for line in (state / "sent.jsonl").read_text().splitlines()]
-    stages = ["query", "query", "adapt", "evaluate", "score", "evidence", "query.deliver"]
+    stages = ["query", "query", "query", "adapt", "evaluate", "score", "evidence", "query.deliver"]
     assert [entry["stage"] for entry in sent] == stages
+    assert "The site plain has the key" in rig.sites["tinted"].log.read_text()
+    assert not list(rig.deployment.glob("sites/**/site.key"))
     assert all(service.is_healthy() for service in (rig.server, *rig.sites.values()))
 
 
@@ -113,7 +117,8 @@ def test_a_site_can_neither_submit_a_run_nor_register_a_node(rig, tmp_path):
     (tmp_path / "config.toml").write_text(
         f'[superlink.ours]\naddress = "localhost:{rig.port}"\nroot-certificates = "{bundle / "ca.crt"}"\n'
     )
-    (tmp_path / "new.pub").write_bytes(new_site_key(tmp_path / "new"))
+    (tmp_path / "new").write_bytes(new_private_key())
+    (tmp_path / "new.pub").write_text(public_key_text(read_private_key(tmp_path / "new").public_key()))
     (app := tmp_path / "app").mkdir()
     (app / "empty.py").write_text("app = None\n")
     (app / "pyproject.toml").write_text(
@@ -133,16 +138,48 @@ def test_a_site_can_neither_submit_a_run_nor_register_a_node(rig, tmp_path):
     assert set(rig.status()) >= set(DOMAINS) and len(rig.status()) <= 4
 
 
+def test_another_user_of_the_servers_machine_is_no_operator(rig):
+    """Such a user can reach the loopback and may have the authority's certificate, but cannot read the server's key."""
+    server = rig.deployment / "server"
+    port = bundles.read_bundle(server / "server.toml")["control-port"]
+    trusted = ssl.create_default_context(cafile=server / "ca.crt")
+    with httpx.Client(verify=trusted, trust_env=False, headers={"Content-Type": "application/protobuf"}) as user:
+        for route in ("control/start-run", "control/list-runs", "control/register-node", "runtime/acquire-task"):
+            assert user.post(f"https://127.0.0.1:{port}/v1/{route}").status_code in (401, 403), route
+
+
+def test_a_site_does_not_obey_another_site(rig, tmp_path):
+    """The sender is a site that this test has enrolled."""
+    sender = SiteBundle.read(bundles.add(rig.deployment, "sender"), rig.data["plain"], tmp_path)
+    sender.node.keyring.make_key()
+    contact.Contact(sender).require_welcome()
+    fleet = Fleet(sender.server, sender.authority, sender.node.keyring.key(), on_trouble=pytest.fail)
+    assert fleet.join()
+    settings = short_settings("finetune", {"rounds": 10**5})
+    submitted = rig.submit("--out", tmp_path / "run", "--sites", "plain", *set_flags(settings))
+    assert any("round 1/" in line for line in submitted.stdout)
+    with control(rig.deployment / "server") as client:
+        run = next(run.id for run in client.runs() if not run.is_finished)
+        plain = next(node.id for node in client.nodes() if node.name == "plain")
+    head = Metadata(run, "", 1, plain, "", "", time.time(), 600, "query")
+    fleet.send(Message(RecordDict({"config": ConfigRecord({"client": "plain"})}), metadata=head))
+    wait_for(lambda: "does not bear the server's signature" in rig.sites["plain"].log.read_text(), 30)
+    bundles.revoke(rig.deployment, "sender")
+
+    assert str(tmp_path / "run") in rig.operate("stop")
+    assert "To go on: fedshift deploy run --resume" in submitted.communicate(timeout=60)[0]
+    assert (submitted.returncode, Finished(tmp_path / "run").results["status"]) == (130, "stopped")
+    assert rig.operate("runs").splitlines()[-1].split("\t")[1:] == ["stopped", "finetune", str(tmp_path / "run")]
+
+
 def site_command(rig, bundle, state, *words, **more):
     return fedshift("deploy", *words, bundle, "--data", rig.data["plain"], "--state", state, **more)
 
 
 def test_added_sites_get_in_and_unregistered_and_revoked_ones_are_told_why_not(rig, tmp_path):
     stranger = Path(shutil.copytree(rig.deployment / "sites" / "plain", tmp_path / "stranger"))
-    (stranger / "site.key").unlink()
-    new_site_key(stranger / "site.key")
-    refused = site_command(rig, stranger, tmp_path / "state", "site")
-    assert refused.returncode == 1 and "does not know this site's key" in refused.stderr
+    refused = site_command(rig, stranger, tmp_path / "stranger's state", "site")
+    assert refused.returncode == 1 and "invitation was used" in refused.stderr
 
     bundle = bundles.add(rig.deployment, "late")
     words = command("deploy", "site", bundle, "--data", rig.data["plain"], "--state", tmp_path / "state")
@@ -151,6 +188,7 @@ def test_added_sites_get_in_and_unregistered_and_revoked_ones_are_told_why_not(r
         bundles.revoke(rig.deployment, "late")  # It is cut off while connected.
         assert "the key was revoked" in late.communicate(timeout=100)[1] and late.returncode == 1
     assert "late" not in rig.status()
+    wait_for(lambda: "The site late was revoked" in rig.sites["slanted"].log.read_text(), 30)
 
 
 def test_a_site_whose_clock_is_ahead_says_so(rig, tmp_path):
@@ -179,6 +217,7 @@ def test_the_check_passes_a_good_site_and_names_each_fault(rig, own_digits, tmp_
         return verdicts(rig, bundle, own_digits, state)
 
     assert problems() == {} and not (tmp_path / "state").exists()
+    assert problems(state=rig.sites["plain"].mounts["/state"]) == {}
     assert "Cannot reach" in problems(f":{rig.port}", f":{free_port()}")["server"]
     assert "does not know" in problems('"plain"', '"slanted"')["key"]
     assert "--host" in problems("localhost:", "127.0.0.2:")["certificate"]
@@ -250,8 +289,9 @@ def test_the_operator_sees_a_hung_site_and_a_run_outlives_its_worker_and_its_res
 def test_a_site_behind_a_proxy_takes_part_and_a_stalled_upload_does_not_hold_up_the_round(rig, tmp_path):
     bundle = bundles.add(rig.deployment, "proxied")
     settings = bundle / "site.toml"
-    # This site is not strict, so it loads the run's bundle as Flower does.
-    settings.write_text(settings.read_text().replace("localhost:", f"{HOST}:").replace("strict = true", ""))
+    settings.write_text(
+        settings.read_text().replace("localhost:", f"{HOST}:").replace("strict = true", "strict = false")
+    )
     with Proxy(("127.0.0.1", rig.port)) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()
         site = rig.start_site("proxied", bundle, rig.data["plain"], {"https_proxy": proxy.url, "http_proxy": proxy.url})
@@ -271,4 +311,4 @@ def test_a_site_behind_a_proxy_takes_part_and_a_stalled_upload_does_not_hold_up_
     assert "runs whatever code the operator sends" in site.log.read_text()
     assert proxy.stalled.is_set() and set(proxy.requests) == {f"CONNECT {HOST}:{rig.port}"}
     (stage,) = Finished(tmp_path / "run").metrics[0]["stages"]
-    assert (stage["clients"], stage["dropped"]) == (["plain"], {"proxied": "no reply within round-timeout=15 s"})
+    assert (stage["clients"], stage["dropped"]) == (["plain"], {"proxied": "no progress within round-timeout=15 s"})

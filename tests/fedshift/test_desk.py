@@ -1,4 +1,4 @@
-"""A site waits at the desk until a run has a message for it."""
+"""A site enrols at the desk, learns the others' keys there, and waits until a run has a message for it."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -7,28 +7,46 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedshift.common import bell
-from fedshift.common.privacy.keys import read_private_key
-from fedshift.common.sites import NOTES_VARIABLE, Note
+from fedshift.common.sites import NOTES_VARIABLE, Note, Welcome
 from fedshift.deploy import bundles, desk
+from fedshift.deploy.registry import Registry
+from fedshift.deploy.site_bundle import SiteBundle
 from fedshift.launch.inline import InlineGrid
 from fedshift.server_app.exchange import Pace, exchange, no_fault
 
 
+class Visitor:
+    def __init__(self, folder, port):
+        self.folder, self.port = folder, port
+
+    def bundle(self, site, state="state"):
+        bundle = SiteBundle.read(self.folder / "deployment/sites" / site, self.folder, self.folder / state / site)
+        bundle.node.keyring.make_key()
+        return bundle
+
+    def tell(self, note, owner):
+        content = note.model_dump_json().encode()
+        headers = {desk.SIGNATURE: desk.sign(content, owner.node.keyring.key())}
+        return httpx.post(f"http://127.0.0.1:{self.port}", content=content, headers=headers, timeout=60)
+
+    def enrol(self, site, state="state", **changes):
+        bundle = self.bundle(site, state)
+        return self.tell(bundle.note().model_copy(update=changes), bundle)
+
+    def wait(self, site, owner):
+        return self.tell(Note.of(site).model_copy(update={"waits": True}), self.bundle(owner)).status_code
+
+
 @pytest.fixture
-def visit(tmp_path, monkeypatch):
-    """Wait at the desk as `site`, with the key of `owner`, and return the status."""
-    deployment = tmp_path / "deployment"
-    bundles.create(deployment, "localhost", 8443, ["a", "b"], strict=False)
+def visitor(tmp_path, monkeypatch):
+    """`a` and `b` have enrolled, and `c` has not."""
+    bundles.create(tmp_path / "deployment", "localhost", 8443, ["a", "b", "c"])
     monkeypatch.setenv(NOTES_VARIABLE, str(tmp_path / "notes"))
     monkeypatch.setattr(bell, "_LONGEST_WAIT", 120)
-
-    def visit(site, owner):
-        note = Note.of(site).model_copy(update={"waits": True}).model_dump_json().encode()
-        headers = {desk.SIGNATURE: desk.sign(note, read_private_key(deployment / "sites" / owner / "site.key"))}
-        return httpx.post(f"http://127.0.0.1:{port}", content=note, headers=headers, timeout=60).status_code
-
-    with desk.open_desk(deployment / "server", tmp_path / "notes") as port:
-        yield visit
+    with desk.open_desk(Registry(tmp_path / "deployment/server", tmp_path), tmp_path / "notes", lambda: None) as port:
+        visitor = Visitor(tmp_path, port)
+        assert [visitor.enrol(site).status_code for site in "ab"] == [desk.WELCOME] * 2
+        yield visitor
 
 
 def send_to(site):
@@ -37,22 +55,65 @@ def send_to(site):
     exchange(grid, [message], no_fault, Pace(timeout=0, poll=0, in_flight=1), None)
 
 
-def test_each_message_wakes_its_own_site_once(visit):
+def test_an_invitation_takes_one_key(visitor):
+    assert visitor.enrol("a").status_code == desk.WELCOME
+    assert visitor.enrol("a", state="another").status_code == desk.INVITATION_USED
+
+
+def test_an_invitation_is_for_one_site(visitor):
+    assert visitor.enrol("c", invitation=visitor.bundle("a").note().invitation).status_code == desk.UNKNOWN
+
+
+def test_nobody_enrols_a_key_that_is_not_theirs(visitor):
+    assert visitor.enrol("c", key=visitor.bundle("a").note().key).status_code == desk.UNKNOWN
+
+
+def test_asking_about_an_invitation_neither_uses_it_nor_shows_the_keys(visitor):
+    answer = visitor.enrol("c", key="")
+    assert (answer.status_code, Welcome.model_validate_json(answer.content).peers) == (desk.INVITED, None)
+    assert visitor.enrol("c").status_code == desk.WELCOME
+
+
+def test_the_sites_learn_of_additions_and_revocations(visitor):
+    def peers():
+        return list(Welcome.model_validate_json(visitor.enrol("a").content).peers)
+
+    assert peers() == ["a", "b"]
+    visitor.enrol("c")
+    bundles.revoke(visitor.folder / "deployment", "b")
+    assert peers() == ["a", "c"]
+    assert visitor.enrol("b").status_code == desk.UNKNOWN
+
+
+def test_a_site_with_a_budget_cannot_come_back_with_an_empty_state(visitor):
+    bundle = visitor.bundle("a")
+    statuses = [visitor.tell(bundle.note().model_copy(update={"state": state}), bundle).status_code for state in "121"]
+    assert statuses == [desk.WELCOME, desk.OTHER_STATE, desk.WELCOME]
+
+
+def test_a_site_is_told_what_was_given_up(visitor):
+    bell.give_up("a", "first")
+    bell.give_up("b", "second")
+    assert Welcome.model_validate_json(visitor.enrol("a").content).given_up == ("first",)
+
+
+def test_each_message_wakes_its_own_site_once(visitor):
     send_to("a")
-    assert visit("a", "a") == 200
+    assert visitor.wait("a", "a") == 200
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(visit, "a", "a")
+        waiting = pool.submit(visitor.wait, "a", "a")
         send_to("b")
         woke_early = wait([waiting], timeout=0.5).done
         send_to("a")
-        assert waiting.result() == 200 and not woke_early
+        assert waiting.result() == 200
+    assert not woke_early
 
 
-def test_a_site_cannot_take_the_ring_of_another(visit):
+def test_a_site_cannot_take_the_ring_of_another(visitor):
     send_to("a")
-    assert (visit("a", "b"), visit("a", "a")) == (401, 200)
+    assert (visitor.wait("a", "b"), visitor.wait("a", "a")) == (401, 200)
 
 
-def test_without_a_ring_the_wait_ends_anyway(visit, monkeypatch):
+def test_without_a_ring_the_wait_ends_anyway(visitor, monkeypatch):
     monkeypatch.setattr(bell, "_LONGEST_WAIT", 0)
-    assert visit("a", "a") == 200
+    assert visitor.wait("a", "a") == 200

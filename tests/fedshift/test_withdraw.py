@@ -77,11 +77,46 @@ def test_under_a_budget_only_what_was_released_is_used(run):
     assert after["state/noise"]["deviation"] == pytest.approx(before["state/noise"]["deviation"] * (2 / 3) ** 0.5)
 
 
-def test_masked_sums_are_not_opened(sites, run):
-    masked = sites(ONE_EACH).with_keys().run("fedridge", TOGETHER | {"secure-aggregation": True})
-    with pytest.raises(UserError, match=r"would reveal them(.|\n)*deploy run .* --sites plain,tinted"):
-        without(masked, "slanted")
-    assert not (masked.folder / "contributions").exists() and not masked.folder.with_name("run-slanted").exists()
+def test_sites_leave_a_masked_run_with_their_own_sums_while_two_stay(sites):
+    federation = sites(ONE_EACH)
+    federation.configs["east"] = federation.configs["plain"] | {
+        "site": "east",
+        "state": str(federation.folder / "east"),
+    }
+    federation.with_defaults(min_shard=0)
+    model = federation.run("fedridge", TOGETHER)
+    with pytest.raises(UserError, match=r"Ask its administrator for the folder runs/run-\w+/contributions"):
+        without(model, "slanted")
+
+    def sums_of(site):
+        return next(federation.folder.glob(f"{site}/runs/run-*/contributions"))
+
+    with pytest.raises(UserError, match="does not hold the sums of slanted"):
+        withdraw(model.folder, "slanted", federation.folder / "wrong", sums_of("plain"))
+    for site in ("slanted", "east"):
+        assert (
+            cli(
+                "withdraw",
+                model.folder,
+                "--domain",
+                site,
+                "--sums",
+                sums_of(site),
+                "--out",
+                federation.folder / f"no-{site}",
+            ).exit_code
+            == 0
+        )
+        model = Finished(federation.folder / f"no-{site}")
+    assert same(federation.run("fedridge", TOGETHER | {"sites": "plain,tinted"}, out="two").weights, model.weights)
+    assert model.results["domains"] == ["plain", "tinted"]
+    with pytest.raises(UserError, match="would be the own sums of tinted"):
+        withdraw(model.folder, "plain", federation.folder / "last", sums_of("plain"))
+
+
+def test_a_simulations_masked_sum_is_opened_only_by_task(run):
+    with pytest.raises(UserError, match="would reveal them"):
+        without(run("fedridge", TOGETHER | {"secure-aggregation": True}), "slanted")
     by_task = run("fedridge", RIDGE | {"secure-aggregation": True})
     assert same(without(by_task, "plain").weights, run("fedridge", RIDGE | {"domains": "slanted,tinted"}).weights)
 

@@ -5,8 +5,10 @@ import json
 import pytest
 
 from fedshift.common.errors import UserError
+from fedshift.common.privacy.keys import read_public_key
 from fedshift.common.record.enrolment import Enrolment
 from fedshift.deploy import bundles
+from fedshift.deploy.registry import members
 from tests.support.defaults import change_every_default
 from tests.support.helpers import Finished, assert_close
 
@@ -15,11 +17,12 @@ PRIVATE = {"engine": "deployment", "sites": "north,south,west", "method": "fedri
 PRIVATE |= {"backbone-width": 4, "image-size": 16, "secure-aggregation": True}
 
 
-def test_the_bundles_open_and_take_another_site(study):
-    assert bundles.read_bundle(study / "federation/server/server.toml")["strict"] is False
-    assert study.site("north").server == "localhost:8443"
+def test_the_bundles_open_as_strict_ones_with_their_keys_and_take_another_site(study):
+    north = study.site("north")
+    assert (north.server, north.node.strict, north.node.min_shard) == ("localhost:8443", True, 10)
+    assert north.node.keyring.key().public_key() == read_public_key(study / "federation/server/sites/north.pub")
     bundles.add(study / "federation", "east")
-    assert [line.split()[-1] for line in study.site("east").describe_keys()] == ["east", "north", "south", "west"]
+    assert list(members(study / "federation/server")) == ["east", "north", "south", "west"]
 
 
 def test_sites_json_says_which_release_each_site_ran(study):

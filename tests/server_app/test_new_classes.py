@@ -112,7 +112,7 @@ def test_a_new_class_that_looks_like_a_typing_error_stops_the_run(run, own_digit
 
 @pytest.mark.parametrize("method", ["fedridge", "reffil"])
 def test_sites_that_trained_together_learn_a_third_with_a_new_class(sites, method):
-    federation = sites(ONE_EACH)
+    federation = sites(ONE_EACH).with_keys()
     for name in ("plain", "slanted"):
         shutil.rmtree(federation.data[name] / name / "1")
     first = federation.run(method, {"scenario": "cross-silo", "sites": "plain,slanted"})

@@ -1,7 +1,6 @@
 """Masked sums: what they give, what the server sees, and what a server that cheats is refused."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -14,13 +13,13 @@ from fedshift.common.errors import RunError, UserError
 from fedshift.common.privacy import codec, primitives
 from fedshift.common.privacy.protocol import KEY, MASKED, STEPS, Answer, Call
 from fedshift.common.wire import pack, unpack, unpack_all
-from fedshift.server_app import run as server_run
-from fedshift.server_app import secure_sum
+from fedshift.server_app import masking_plan, secure_sum
 from tests.support.helpers import ROOT, Traffic, same
 from tests.support.sites import ONE_EACH
 
 MASKS = {"secure-aggregation": True}
 RIDGE = {"backbone": "random-conv", "min-shard": 0}
+SOME = {"quorum": 0.5}  # Chosen by the user, it lets a closed-form run do without a site.
 SILOS = RIDGE | {"scenario": "cross-silo"}
 
 
@@ -128,7 +127,7 @@ def test_a_site_that_drops_out_costs_neither_the_run_nor_its_secrecy(sites, step
             revealed.append(Answer.model_validate_json(reply.content["config"][KEY]).shares)
         return losing(at(step, "slanted"))(message, reply)
 
-    finished = federation.run("fedridge", SILOS | MASKS, intercept=intercept)
+    finished = federation.run("fedridge", SILOS | MASKS | SOME, intercept=intercept)
     counted = "plain,slanted,tinted" if step in ("confirm", "unmask") else "plain,tinted"
     assert same(federation.run("fedridge", SILOS | {"sites": counted}, out="plain-run").weights, finished.weights)
     assert len(revealed) == 1 and all(len(share) == primitives.SEED_BYTES for share in revealed[0].values())
@@ -146,7 +145,7 @@ def test_a_late_input_stays_under_its_own_mask(sites, monkeypatch):
             monkeypatch.setattr(primitives, "add_pair_mask", lambda *more: pair_masks.append(more[1:]) or add(*more))
         return reply
 
-    federation.run("fedridge", SILOS | MASKS, intercept=intercept)
+    federation.run("fedridge", SILOS | MASKS | SOME, intercept=intercept)
     for seed, key, model, sign in pair_masks[:2]:
         add(late[-1], seed, key, model, -sign)
     assert not codec.is_intact(late[-1]) and np.unpackbits(late[-1].view(np.uint8)).mean() == pytest.approx(
@@ -156,13 +155,14 @@ def test_a_late_input_stays_under_its_own_mask(sites, monkeypatch):
 
 def test_a_sum_over_one_site_is_refused_by_the_server_and_by_the_site(sites, monkeypatch):
     federation = sites(ONE_EACH).with_keys()
+    in_turn = RIDGE | MASKS | {"scenario": "incremental"}
     with pytest.raises(UserError, match="use --scenario cross-silo"):
-        federation.run("fedridge", RIDGE | MASKS)
-    monkeypatch.setattr(server_run, "check_groups", lambda *_: None)
+        federation.run("fedridge", in_turn)
+    monkeypatch.setattr(masking_plan, "_is_masked", lambda *_: True)
     monkeypatch.setattr(secure_sum._Attempt, "_require", lambda *_: None)
     monkeypatch.setattr(secure_sum._Attempt, "_step", _pressing_on(secure_sum._Attempt._step))
     with pytest.raises(RunError, match="no majority of 1 sites"):
-        federation.run("fedridge", RIDGE | MASKS)
+        federation.run("fedridge", in_turn)
     assert not any(entry.get("records") for entry in federation.sent("plain"))
 
 
@@ -213,10 +213,10 @@ def test_a_site_that_missed_a_sum_stays_out_of_its_repeat(sites):
     with pytest.raises(PowerCut):
         federation.run(
             "fedridge",
-            SILOS | MASKS,
+            SILOS | MASKS | SOME,
             intercept=lambda m, r: losing(at("input", "slanted"))(m, cut_after_unmasking(m, r)),
         )
-    assert federation.run("fedridge", SILOS | MASKS, resume=True).metrics[0]["stages"][0]["clients"] == [
+    assert federation.run("fedridge", SILOS | MASKS | SOME, resume=True).metrics[0]["stages"][0]["clients"] == [
         "plain",
         "tinted",
     ]
@@ -246,7 +246,7 @@ def test_the_server_cannot_swap_in_a_key_of_its_own(sites, monkeypatch):
         patch.setattr(secure_sum._Attempt, "_collect_keys", swapped)
         federation.run("fedridge", SILOS | MASKS)
     for name in ("plain", "tinted"):
-        shutil.rmtree(federation.folder / f"federation/sites/{name}/peers")
+        federation.keyring(name).learn({})
     with pytest.raises(RunError, match="does not know the key of"):
         federation.run("fedridge", SILOS | MASKS, out="other")
 
@@ -276,7 +276,7 @@ def test_sites_that_were_sent_different_models_cannot_be_summed(sites):
 
 
 def test_a_site_does_not_answer_in_the_clear_when_the_server_skips_the_protocol(sites, monkeypatch):
-    monkeypatch.setattr("fedshift.server_app.rounds.is_masked", lambda *_: False)
+    monkeypatch.setattr(masking_plan, "_is_masked", lambda *_: False)
     federation = sites(ONE_EACH).with_keys(secure_aggregation=True)
     with pytest.raises(RunError, match="does not follow the run's setting"):
         federation.run("fedavg", MASKS)
@@ -326,7 +326,7 @@ def with_another_rate(config):
 
 
 def with_another_audience(config):
-    if json.loads(config[KEY])["step"] != "input":
+    if KEY in config and json.loads(config[KEY])["step"] != "input":
         config["audience"] = ""
 
 
@@ -341,8 +341,13 @@ def with_another_audience(config):
 )
 def test_sites_mask_nothing_unless_all_were_told_the_same(sites, trick, reason):
     federation = sites(ONE_EACH).with_keys(secure_aggregation=True)
-    with pytest.raises(RunError, match=reason):
-        federation.run("fedavg", MASKS, alter=lambda message: call_in(message) and trick(message.content["config"]))
+
+    def alter(message):
+        if "charter" in message.content["config"]:
+            trick(message.content["config"])
+
+    with pytest.raises((RunError, UserError), match=reason):
+        federation.run("fedavg", MASKS, alter=alter)
     assert not any(entry.get("records") for name in ONE_EACH for entry in federation.sent(name))
 
 
@@ -360,14 +365,14 @@ def test_scores_cannot_stand_in_for_a_sites_update(sites):
 
 
 def test_masks_do_not_cancel_between_sites_that_send_different_records(sites, monkeypatch):
-    masked = Disclosure._masked
+    masked = Disclosure.masked
 
-    def with_another_name(disclosure, sums, shares, rows):
+    def with_another_name(disclosure, sums, *more):
         if disclosure.order.client == "tinted":
             sums = {f"{name}-too": record for name, record in sums.items()}
-        return masked(disclosure, sums, shares, rows)
+        return masked(disclosure, sums, *more)
 
-    monkeypatch.setattr(Disclosure, "_masked", with_another_name)
+    monkeypatch.setattr(Disclosure, "masked", with_another_name)
     with pytest.raises(RunError, match="does not add up"):
         sites(ONE_EACH).with_keys().run("fedridge", SILOS | MASKS)
 

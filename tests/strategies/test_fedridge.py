@@ -142,7 +142,7 @@ def test_a_withheld_shard_sends_nothing_but_its_size(run):
     finished = run("fedridge", RANDOM | {"min-shard": 6}, intercept=(traffic := Traffic()))
     withheld = {(row["task"] - 1, name) for row in finished.metrics for name in row["stages"][0]["withheld"]}
     assert withheld == {(config["task"], config["client"]) for config, _, up in traffic if not up} != set()
-    with pytest.raises(RunError, match="fewer images than min-shard"):
+    with pytest.raises(RunError, match="than min-shard allows"):
         run("fedridge", RANDOM | {"min-shard": 100})
 
 

@@ -131,11 +131,8 @@ def _kill(processes: list[psutil.Process]) -> None:
 class Rig(ExitStack):
     """A server, and a site for each folder in `data`. All their processes get the variables in `env`."""
 
-    def __init__(
-        self, folder: Path, data: Mapping[str, Path], env: Mapping[str, str] | None = None, strict: bool = False
-    ) -> None:
+    def __init__(self, folder: Path, data: Mapping[str, Path], env: Mapping[str, str] | None = None) -> None:
         super().__init__()
-        self.strict = strict
         self.folder, self.data, self.env = folder, data, env
         self.deployment, self.port = folder / "deployment", free_port()
         self.sites: dict[str, Service] = {}
@@ -149,7 +146,7 @@ class Rig(ExitStack):
         return self
 
     def _start(self) -> None:
-        bundles.create(self.deployment, HOST, self.port, list(self.data), self.strict)
+        bundles.create(self.deployment, HOST, self.port, list(self.data))
         for file in self.deployment.rglob("*.toml"):
             file.write_text(file.read_text().replace(HOST, "localhost"))
         settings = self.deployment / "server" / bundles.SERVER_FILE
@@ -177,10 +174,16 @@ class Rig(ExitStack):
             "fedshift", "deploy", "run", *arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
 
+    def operate(self, *words: object) -> str:
+        return self.server.exec("fedshift", "deploy", *words, stdout=subprocess.PIPE).communicate()[0]
+
+    def approve(self, code: str) -> None:
+        for site in self.sites.values():
+            assert site.exec("fedshift", "deploy", "approve", "/bundle", code, stdout=subprocess.DEVNULL).wait() == 0
+
     def status(self) -> dict[str, str]:
         """By the first field of each line that `deploy status` prints."""
-        printed = self.server.exec("fedshift", "deploy", "status", stdout=subprocess.PIPE).communicate()[0]
-        return dict(line.split("\t") for line in printed.splitlines())
+        return dict(line.split("\t") for line in self.operate("status").splitlines())
 
 
 def copy_domains(source: Path, folder: Path, sites: Mapping[str, Sequence[str]]) -> dict[str, Path]:

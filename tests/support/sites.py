@@ -2,7 +2,9 @@
 
 import json
 
+from fedshift.client_app.node import Node
 from fedshift.common.config.resolve import Job, plan
+from fedshift.common.privacy.keys import public_key_text
 from fedshift.deploy import bundles
 from fedshift.launch.inline import InlineGrid
 from fedshift.server_app.observer import Observer
@@ -23,25 +25,43 @@ class AlteringGrid(InlineGrid):
 
 
 class Sites:
+    """The tests' sites are tiny. So unless `with_defaults` is called, neither they nor their runs have any limit."""
+
     def __init__(self, digits, folder, holdings):
         self.folder, self.data = folder, copy_domains(digits, folder / "data", holdings)
         self.configs = {
             name: {"site": name, "data": str(data), "state": str(folder / name), "threads": 1, "device": "cpu"}
+            | {"min-shard": 0, "min-group": 2}
             for name, data in self.data.items()
         }
+        self.settings = {"secure-aggregation": False, "min-group": 2}
         self.grid = None
 
     def with_keys(self, **policy):
-        """Give each site a bundle, and this policy."""
+        """Give each site a bundle, a key that the others know, and this policy."""
         bundles.create(self.folder / "federation", "localhost", 8443, list(self.configs))
         for name, config in self.configs.items():
             config |= {key.replace("_", "-"): value for key, value in policy.items()}
             config["bundle"] = str(self.folder / "federation/sites" / name)
+            self.keyring(name).make_key()
+        keys = {name: public_key_text(self.keyring(name).key().public_key()) for name in self.configs}
+        for name in self.configs:
+            self.keyring(name).learn(keys)
         return self
+
+    def with_defaults(self, **policy):
+        self.settings = {}
+        for config in self.configs.values():
+            del config["min-shard"], config["min-group"]
+        return self.with_keys(**policy)
+
+    def keyring(self, name):
+        return Node.model_validate(self.configs[name]).keyring
 
     def run(self, method, settings=None, out="run", resume=False, alter=lambda message: None, **grid):
         """`alter` may change each message before a site gets it."""
-        given = {"engine": "deployment", "sites": list(self.configs), "round-timeout": 0.01, **(settings or {})}
+        given = {"engine": "deployment", "sites": list(self.configs), "round-timeout": 0.01}
+        given |= self.settings | (settings or {})
         self.grid = AlteringGrid(dict(enumerate(self.configs.values(), 2)), **grid)
         self.grid.alter = alter
         serve(self.grid, Job(configure(**short_settings(method, given)), self.folder / out, resume), Observer())

@@ -1,6 +1,8 @@
 # The server. In this folder:
 #   FEDSHIFT_USER=$(id -u):$(id -g) docker compose up -d
 #   docker compose exec server fedshift deploy run --out runs/first
+name: fedshift-project # Keep it: it names the volume with the runs and the sites' public keys.
+
 services:
   server:
     image: ${FEDSHIFT_IMAGE:-fedshift:local}

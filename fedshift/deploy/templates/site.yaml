@@ -1,6 +1,8 @@
 # One site. In this folder:
 #   FEDSHIFT_DATA=/path/to/images FEDSHIFT_USER=$(id -u):$(id -g) docker compose up -d
 # For a GPU, add: -f compose.yaml -f compose.gpu.yaml
+name: fedshift-project # Keep it: it names the volume with the site's key and its privacy budget.
+
 services:
   site:
     image: ${FEDSHIFT_IMAGE:-fedshift:local}
