@@ -22,6 +22,7 @@ nav:
       - guides/lifecycle.md
       - guides/backbones.md
       - guides/deployment.md
+      - guides/site.md
       - guides/image.md
       - guides/privacy.md
       - guides/experiments.md

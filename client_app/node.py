@@ -22,7 +22,7 @@ from fedshift.strategies import is_built_in
 
 
 class Node(Policy, FileSettings):
-    """The keys of a SuperNode's node config, as docs/guides/deployment.md describes them."""
+    """The keys of a SuperNode's node config, as docs/guides/site.md describes them."""
 
     site: Name
     data: Path

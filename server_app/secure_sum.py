@@ -77,9 +77,13 @@ class _Attempt:
         self._require(inputs, keys)
 
         survivors = sorted(inputs)
-        confirmed = self._step(survivors, self._call("confirm", survivors=survivors), lambda *_: True)
-        signatures = {name: answer.signature for name, answer in confirmed.items()}
-        revealed = self._step(signatures, self._call("unmask", signatures=signatures), self._reveals(sealed))
+        signatures = {}
+        if len(survivors) < len(keys):
+            confirmed = self._step(survivors, self._call("confirm", survivors=survivors), lambda *_: True)
+            signatures = {name: answer.signature for name, answer in confirmed.items()}
+        revealed = self._step(
+            signatures or survivors, self._call("unmask", signatures=signatures), self._reveals(sealed)
+        )
         self._unmask(total, keys, list(sealed), survivors, revealed)
         if not codec.is_intact(total):
             raise RunError(

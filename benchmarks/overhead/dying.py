@@ -1,4 +1,7 @@
-"""FedAvg, in which the site `west` is killed at each step of a masked sum in turn: one step in each round."""
+"""FedAvg, in which the site `west` is killed at each step of a masked sum in turn: one step in each round.
+
+The step "confirm" is taken only after a site has dropped out, so it is not among them.
+"""
 
 import json
 import os

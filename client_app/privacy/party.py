@@ -122,12 +122,17 @@ class Party:
         return Answer(signature=self.identity.sign(_about_survivors(attempt)))
 
     def _unmask(self, call: Call) -> Answer:
-        attempt = self._resume(call)
-        if len(call.signatures) < call.threshold or not call.signatures.keys() <= set(attempt.survivors):
-            raise RefusalError("too few sites have confirmed who is in the sum")
-        statement = _about_survivors(attempt)
-        for name, signature in call.signatures.items():
-            self.identity.verify(name, statement, signature)
+        if call.signatures:
+            attempt = self._resume(call)
+            if len(call.signatures) < call.threshold or not call.signatures.keys() <= set(attempt.survivors):
+                raise RefusalError("too few sites have confirmed who is in the sum")
+            for name, signature in call.signatures.items():
+                self.identity.verify(name, _about_survivors(attempt), signature)
+        else:
+            attempt = self._resume(call, "confirm")
+            attempt.survivors = sorted(attempt.keys)
+            if attempt.shares.keys() != attempt.keys.keys():
+                raise RefusalError("a site has dropped out, and none has confirmed who is in the sum")
 
         group = self._group(attempt, attempt.survivors, call.threshold)
         sums = Sums.read(self.folder)

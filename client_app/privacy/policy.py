@@ -11,7 +11,7 @@ from fedshift.common.privacy.rules import SCORES
 
 
 class Policy(BaseModel):
-    """docs/guides/privacy.md describes the keys. The defaults are those of a real site."""
+    """docs/guides/site.md describes the keys. The defaults are those of a real site."""
 
     model_config = MethodOptions.model_config
 

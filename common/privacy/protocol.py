@@ -6,7 +6,8 @@ in its form for a server that may cheat. A sum takes five steps:
 1. keys: each client makes two key pairs, and signs their public halves.
 2. shares: it checks the others' signatures, and sends each a sealed share of its two seeds.
 3. input: it sends its vector under a mask of its own, and one for each other client, which cancel in pairs.
-4. confirm: it signs the list of those whose vectors have arrived.
+4. confirm: it signs the list of those whose vectors have arrived. This is left out if all have. A client then gives no
+   share of any pair mask, and signs no other list, which needs a majority.
 5. unmask: once enough have signed that list, it gives its shares of their own masks' seeds, and of the pair masks'
    seeds of those who have dropped out; never both for one client.
 """

@@ -118,7 +118,7 @@ def test_a_method_that_needs_each_clients_own_record_needs_consent(run, sites):
     assert list(finished.results["evaluation"]["per_site"]) == list(ONE_EACH)
 
 
-@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("step", [step for step in STEPS if step != "confirm"])
 def test_a_site_that_drops_out_costs_neither_the_run_nor_its_secrecy(sites, step):
     federation, revealed = sites(ONE_EACH).with_keys(), []
 
@@ -128,7 +128,7 @@ def test_a_site_that_drops_out_costs_neither_the_run_nor_its_secrecy(sites, step
         return losing(at(step, "slanted"))(message, reply)
 
     finished = federation.run("fedridge", SILOS | MASKS | SOME, intercept=intercept)
-    counted = "plain,slanted,tinted" if step in ("confirm", "unmask") else "plain,tinted"
+    counted = "plain,slanted,tinted" if step == "unmask" else "plain,tinted"
     assert same(federation.run("fedridge", SILOS | {"sites": counted}, out="plain-run").weights, finished.weights)
     assert len(revealed) == 1 and all(len(share) == primitives.SEED_BYTES for share in revealed[0].values())
 
@@ -259,11 +259,27 @@ def test_a_site_takes_no_step_twice_and_needs_a_majority_behind_the_list(sites, 
 
     def two_lists(message):
         if at("confirm", "tinted")(message):
-            call = call_in(message).model_copy(update={"survivors": ["plain", "tinted"]})
+            call = call_in(message).model_copy(update={"survivors": list(ONE_EACH)})
             message.content["config"][KEY] = call.model_dump_json()
 
     with pytest.raises(RunError, match="does not bear that site's signature"):
-        federation.run("fedridge", SILOS | MASKS, out="other", alter=two_lists)
+        federation.run(
+            "fedridge", SILOS | MASKS | SOME, out="other", alter=two_lists, intercept=losing(at("input", "slanted"))
+        )
+
+
+@pytest.mark.parametrize(("step", "reason"), [("shares", "none has confirmed"), ("input", "out of turn")])
+def test_after_a_drop_out_no_site_unmasks_without_signatures(sites, monkeypatch, step, reason):
+    take_step = secure_sum._Attempt._step
+
+    def without_signatures(attempt, clients, call, is_whole):
+        if (call.step, step) == ("confirm", "shares"):
+            return dict.fromkeys(clients, Answer())
+        return take_step(attempt, clients, call.model_copy(update={"signatures": {}}), is_whole)
+
+    monkeypatch.setattr(secure_sum._Attempt, "_step", without_signatures)
+    with pytest.raises(RunError, match=reason):
+        sites(ONE_EACH).with_keys().run("fedridge", SILOS | MASKS | SOME, intercept=losing(at(step, "slanted")))
 
 
 def test_sites_that_were_sent_different_models_cannot_be_summed(sites):
