@@ -14,10 +14,10 @@ from sklearn.metrics import accuracy_score, recall_score, roc_auc_score
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedshift.common.scores.evidence import evidence_of, observe
-from fedshift.common.wire import Tensors
-from fedshift.strategies.adaptation.fedridge_adapt import Options, self_train, self_train_cautiously
-from fedshift.strategies.ridge_solver import solve
+from fedshift.common.evaluation.unlabelled import evidence_of, observe
+from fedshift.common.protocol.wire import Tensors
+from fedshift.strategies.closed_form.fedridge_adapt import Options, self_train, self_train_cautiously
+from fedshift.strategies.closed_form.solver import solve
 
 RECORD = Path(__file__).resolve().parent.parent / "records/adaptation-suite.json"
 DRAWS = 2

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from fedshift.datasets.archives import unpacked
+from fedshift.datasets.reading.archives import unpacked
 from tests.support.containers import IMAGE, Federation, Project, call, fedshift_in_image
 from tests.support.rig import FEDSHIFT, copy_domains, wait_for
 

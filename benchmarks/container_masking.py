@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from fedshift.common.privacy.protocol import STEPS
-from fedshift.datasets.demo import demo_folder
+from fedshift.datasets.catalogue.demo import demo_folder
 from tests.support.containers import Federation, call, fedshift_in_image
 from tests.support.rig import copy_domains, wait_for
 

@@ -37,7 +37,7 @@ def measure(data: str) -> dict[str, float]:
     """In a process of its own. Private memory leaves out the mapped cache, which the kernel can drop."""
     from fedshift.common.config.request import Request
     from fedshift.common.config.resolve import resolve
-    from fedshift.datasets.simulation import SimulatedData
+    from fedshift.datasets.partition.simulated_data import SimulatedData
     from fedshift.strategies import find_method
 
     settings = resolve(Request([{"data": data, "image-size": SIDE}]), find_method).settings

@@ -21,8 +21,8 @@ from typing import Any
 from data_scale import write_images
 
 from fedshift.common.privacy.keys import new_private_key, public_key_text, read_private_key
-from fedshift.deploy import bundles
-from fedshift.deploy.control import control
+from fedshift.deploy.operator import bundles
+from fedshift.deploy.operator.submissions import control
 from fedshift.launch.environment import PRIVACY_SWITCHES
 from tests.support.rig import Rig, free_port, wait_for
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.tensor_files import load_groups
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.common.storage.tensor_files import load_groups
 from tests.support.rig import FEDSHIFT, wait_for
 
 SEED = 0

@@ -23,14 +23,14 @@ from safetensors.torch import save_file
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
 
-from fedshift.client_app.site import Site
+from fedshift.client_app.runtime.base import Site
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, resolve
 from fedshift.common.machine import cores
 from fedshift.common.method import Batch, Images, Server
 from fedshift.common.training.devices import describe_device, pick_device
-from fedshift.launch.inline import InlineGrid
-from fedshift.server_app.observer import Observer
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 

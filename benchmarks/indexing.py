@@ -13,7 +13,7 @@ from pathlib import Path
 from fedshift.common.classes import agree_on_classes
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
-from fedshift.datasets.sources import read_dataset
+from fedshift.datasets.reading.dataset import read_dataset
 from fedshift.strategies import find_method
 
 IMAGES, SITES, CLASSES = 100_000, 30, 345

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import plan
-from fedshift.launch.inline import InlineGrid
+from fedshift.launch.engines.inline import InlineGrid
 from fedshift.launch.quiet import Silent
 from fedshift.report.figures import STYLE
 from fedshift.server_app.run import serve

@@ -22,15 +22,15 @@ import tomli_w
 from PIL import Image
 from turns import Contender, ratio, time_a_round
 
-from fedshift.client_app.site import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedSite
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.machine import cores
 from fedshift.common.method import Stage, Turn
 from fedshift.common.text import aligned
-from fedshift.datasets.sources import list_domains
+from fedshift.datasets.reading.dataset import list_domains
 from fedshift.launch.environment import FOR_WORKERS, HUGE_PAGES, PRIVACY_SWITCHES
-from fedshift.server_app.folding import dispatch_order
+from fedshift.server_app.aggregation.name_order import dispatch_order
 from fedshift.server_app.scenarios.incremental import IncrementalSchedule
 from fedshift.strategies import find_method
 from tests.support.rig import free_port

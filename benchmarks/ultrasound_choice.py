@@ -15,16 +15,16 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from fedshift.client_app.site import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedSite
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
-from fedshift.common.scores.calibration import Calibration
-from fedshift.common.scores.counts import Counts, count
-from fedshift.common.scores.metrics import estimates
-from fedshift.datasets.partition import Splitter
+from fedshift.common.evaluation.calibration import Calibration
+from fedshift.common.evaluation.counts import Counts, count
+from fedshift.common.evaluation.metrics import estimates
+from fedshift.datasets.partition.splitter import Splitter
 from fedshift.strategies import find_method
-from fedshift.strategies.ridge import LOGIT_SCALE
-from fedshift.strategies.ridge_solver import Statistics, solve
+from fedshift.strategies.closed_form.network import LOGIT_SCALE
+from fedshift.strategies.closed_form.solver import Statistics, solve
 
 FOLDS, INNER_CUTS = 5, 4
 FIXED = {"method": "fedridge", "scenario": "cross-silo", "backbone": "dinov2-small", "folds": FOLDS}

@@ -12,16 +12,16 @@ import torch
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedshift.client_app.delivery import keep_model
+from fedshift.client_app.evaluate import count_scores, tally
 from fedshift.client_app.evidence import examine, summarise
-from fedshift.client_app.node import Node
-from fedshift.client_app.order import Order
-from fedshift.client_app.privacy.disclosure import take_step
-from fedshift.client_app.real_site import RealSite
-from fedshift.client_app.scoring import count_scores, tally
-from fedshift.client_app.sent_log import discreet, log_reply
-from fedshift.client_app.site import SimulatedSite, Site
-from fedshift.client_app.stage import run_stage
+from fedshift.client_app.message_config import Order
+from fedshift.client_app.privacy.outgoing_filter import take_step
+from fedshift.client_app.privacy.sent_log import discreet, log_reply
+from fedshift.client_app.runtime.base import SimulatedSite, Site
+from fedshift.client_app.runtime.delivery import keep_model
+from fedshift.client_app.runtime.real import RealSite
+from fedshift.client_app.runtime.site_config import Node
+from fedshift.client_app.train import run_stage
 from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config
 from fedshift.common.config.stored import load_config
@@ -29,8 +29,8 @@ from fedshift.common.config.validation import validate
 from fedshift.common.errors import DiskFullError, RefusalError, UserError
 from fedshift.common.flower import codes
 from fedshift.common.method import Tensors
-from fedshift.common.sites import Charter, Software
-from fedshift.common.wire import EVIDENCE, REFUSAL, SUMMARY, WEIGHTS, unpack_all
+from fedshift.common.protocol.site_messages import Charter, Software
+from fedshift.common.protocol.wire import EVIDENCE, REFUSAL, SUMMARY, WEIGHTS, unpack_all
 from fedshift.strategies import find_method
 
 app = ClientApp()

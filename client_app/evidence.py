@@ -6,18 +6,18 @@ import torch
 from flwr.app import RecordDict
 from torch import Tensor, nn
 
-from fedshift.client_app.order import Order
-from fedshift.client_app.privacy.disclosure import Disclosure
-from fedshift.client_app.site import Site
-from fedshift.common.activity import activity
+from fedshift.client_app.message_config import Order
+from fedshift.client_app.privacy.outgoing_filter import Disclosure
+from fedshift.client_app.runtime.base import Site
 from fedshift.common.errors import RefusalError
+from fedshift.common.evaluation.calibration import Calibration
+from fedshift.common.evaluation.unlabelled import observe
 from fedshift.common.method import Images, Method
 from fedshift.common.privacy.rules import SCORES
-from fedshift.common.scores.calibration import Calibration
-from fedshift.common.scores.evidence import observe
+from fedshift.common.protocol.activity import activity
+from fedshift.common.protocol.wire import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors, pack
 from fedshift.common.training.seeds import seeded
 from fedshift.common.training.statistics import Statistics, on_grid
-from fedshift.common.wire import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors, pack
 
 _MOST_IMAGES = 2000  # in a client's summary
 

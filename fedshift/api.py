@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from fedshift.common.config.request import gather, read_run_config
 from fedshift.common.errors import RunError, UserError
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.predictions import Prediction
-from fedshift.common.record.results import read_results
+from fedshift.common.results.predictions import Prediction
+from fedshift.common.results.results_file import read_results
+from fedshift.common.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from fedshift.common.config.reading import FileSettings
-    from fedshift.predict import Predictor
-    from fedshift.whole_model import WholeModel
+    from fedshift.model.predict import Predictor
+    from fedshift.model.whole_model import WholeModel
 
 Data = str | PathLike[str] | Mapping[str, Any]
 
@@ -67,15 +67,15 @@ class Run:
 
     def model(self) -> "WholeModel":
         """A `torch.nn.Module` on the CPU, from images to logits. It has `classes`, and `preprocess(image)`."""
-        from fedshift.whole_model import WholeModel
+        from fedshift.model.whole_model import WholeModel
 
         return WholeModel(self._predictor)
 
     def evaluate(self, data: Data, split: str | None = None, **settings: Any) -> dict[str, Any]:
         """The scores on labelled images, as `fedshift evaluate --json` prints them."""
         from fedshift.common.config.validation import validate
-        from fedshift.common.scores.verdict import warnings_about
-        from fedshift.evaluate import EvaluationSettings, evaluate
+        from fedshift.common.evaluation.verdict import warnings_about
+        from fedshift.model.evaluate import EvaluationSettings, evaluate
 
         given = validate(EvaluationSettings, settings)
         evaluation, (_, *remarks) = evaluate(
@@ -86,7 +86,7 @@ class Run:
 
     def adapt(self, data: Any, *, out: str | PathLike[str], **settings: Any) -> "Run":
         """Do what `fedshift adapt` does. `data` is a path, or one site's images in memory."""
-        from fedshift.adapt import adapt
+        from fedshift.model.adapt import adapt
 
         values = {"device": self._device} | _values(settings)
         if not isinstance(data, str | PathLike):
@@ -98,7 +98,7 @@ class Run:
 
     @cached_property
     def _predictor(self) -> "Predictor":
-        from fedshift.predict import Predictor
+        from fedshift.model.predict import Predictor
 
         return Predictor(self.folder, self._device, self._site)
 
@@ -131,7 +131,7 @@ def compare(
     *, data: Data, out: str | PathLike[str], folds: int = 5, quiet: bool = False, **settings: Any
 ) -> dict[str, Any]:
     """Do what `fedshift compare` does, and return what comparison.json holds."""
-    from fedshift.comparing import COMPARISON_FILE, Comparison, default_settings
+    from fedshift.experiments.compare import COMPARISON_FILE, Comparison, default_settings
     from fedshift.launch.in_process import keeping_the_threads
     from fedshift.launch.quiet import QuietRuns
 
@@ -182,7 +182,7 @@ def _path_of(data: object, settings: Mapping[str, Any] | None = None) -> Path:
         return Path(data).expanduser().absolute()
     if not isinstance(data, Mapping):
         raise UserError(f"Give a path, or a dict of each site's images, and not a {type(data).__name__}.")
-    from fedshift.datasets.objects import manifest_of
+    from fedshift.datasets.reading.objects import manifest_of
 
     named = {key: value for key, value in (settings or {}).items() if key.endswith("_column") or key == "group_by"}
     return manifest_of(data, _file_settings(named))
@@ -200,7 +200,7 @@ def _one_by_one(given: Iterable[Any]) -> Iterator[Any]:
 
 
 def _as_file(image: Any, spare: Path) -> Path:
-    from fedshift.datasets.objects import as_png
+    from fedshift.datasets.reading.objects import as_png
 
     if isinstance(image, str | PathLike):
         return Path(image).expanduser()

@@ -3,8 +3,8 @@
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 
-from fedshift.common.record.scores import Evaluation
-from fedshift.common.scores.verdict import CAPTION, scores_table, warnings_about
+from fedshift.common.evaluation.verdict import CAPTION, scores_table, warnings_about
+from fedshift.common.results.scores import Evaluation
 from fedshift.common.text import escape_what_cannot_be_shown, shown
 
 _GAP = 2

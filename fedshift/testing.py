@@ -19,16 +19,16 @@ from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, resolve
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Method, Tensors
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.results import load_results
-from fedshift.common.record.tensor_files import load_tensors
-from fedshift.common.wire import unpack_all
-from fedshift.datasets.demo import demo_folder
-from fedshift.datasets.folders import image_files
+from fedshift.common.protocol.wire import unpack_all
+from fedshift.common.results.results_file import load_results
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.common.storage.tensor_files import load_tensors
+from fedshift.datasets.catalogue.demo import demo_folder
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.launch.engines.inline import InlineGrid
 from fedshift.launch.in_process import keeping_the_threads
-from fedshift.launch.inline import InlineGrid
 from fedshift.launch.quiet import Silent
-from fedshift.predict import Predictor
+from fedshift.model.predict import Predictor
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 

@@ -19,8 +19,8 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import fedshift
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.results import RESULTS_FILE, write_results
+from fedshift.common.results.results_file import RESULTS_FILE, write_results
+from fedshift.common.storage.run_folder import RunFolder
 from fedshift.report.comparison import comparison_table
 from fedshift.report.figures import STYLE
 from fedshift.report.groups import Benchmark, Group, collect

@@ -9,13 +9,13 @@ from flwr.serverapp import Grid, ServerApp
 from fedshift.common.config.request import Request, from_run_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import DiskFullError, RunError, UserError
+from fedshift.common.evaluation.verdict import scores_table, warnings_about
 from fedshift.common.flower.busy import make_patient
-from fedshift.common.record.results import flaws, load_results
-from fedshift.common.scores.verdict import scores_table, warnings_about
+from fedshift.common.results.results_file import flaws, load_results
 from fedshift.common.text import aligned
-from fedshift.server_app.observer import Observer
+from fedshift.server_app.reporting.observer import Observer
+from fedshift.server_app.reporting.submitted import SubmittedObserver
 from fedshift.server_app.run import serve
-from fedshift.server_app.submission import SubmittedObserver
 from fedshift.strategies import find_method
 
 app = ServerApp()

@@ -6,15 +6,15 @@ from pydantic import BaseModel
 
 from fedshift.common.errors import UserError
 from fedshift.common.method import Server
-from fedshift.common.record.history import Event
-from fedshift.common.record.results import Accuracy, history_of, load_results
-from fedshift.common.record.tensor_files import load_groups, save_groups
-from fedshift.common.roster import CHANGED_IMAGES
+from fedshift.common.protocol.roster import CHANGED_IMAGES
+from fedshift.common.protocol.wire import WEIGHTS, Tensors, mismatch
+from fedshift.common.results.history import Event
+from fedshift.common.results.results_file import Accuracy, history_of, load_results
 from fedshift.common.scenarios import find_scenario
+from fedshift.common.storage.tensor_files import load_groups, save_groups
 from fedshift.common.text import listed
-from fedshift.common.wire import WEIGHTS, Tensors, mismatch
-from fedshift.server_app.contributions import Contribution
-from fedshift.server_app.exchange import Exchange
+from fedshift.server_app.aggregation.contributions import Contribution
+from fedshift.server_app.messaging.exchange import Exchange
 
 _STATE = "state/"
 

@@ -12,17 +12,17 @@ from fedshift.common.method import Server, Stage
 from fedshift.common.method.server import is_closed_form
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.privacy.rules import is_protected
-from fedshift.common.record.folder import RunFolder
+from fedshift.common.protocol.wire import LEFT_OUT, pack
+from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.training.seeds import seeded
-from fedshift.common.wire import LEFT_OUT, pack
-from fedshift.server_app.asking import Asker, Question
-from fedshift.server_app.contributions import Keeper
-from fedshift.server_app.exchange import Exchange
-from fedshift.server_app.intake import Intake
-from fedshift.server_app.masked_intake import MaskedIntake
+from fedshift.server_app.aggregation.aggregator import Intake
+from fedshift.server_app.aggregation.contributions import Keeper
+from fedshift.server_app.aggregation.masked_aggregator import MaskedIntake
+from fedshift.server_app.evaluation.accuracy import score
+from fedshift.server_app.messaging.exchange import Exchange
+from fedshift.server_app.messaging.requests import Asker, Question
 from fedshift.server_app.saving import Saver
 from fedshift.server_app.schedule import Schedule
-from fedshift.server_app.scoring import score
 
 
 @dataclass

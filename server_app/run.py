@@ -14,32 +14,32 @@ from flwr.serverapp import Grid
 from fedshift.common.config.resolve import Job
 from fedshift.common.config.settings import is_pretrained
 from fedshift.common.errors import UserError
+from fedshift.common.evaluation.calibration import Calibration
+from fedshift.common.evaluation.count_records import save_counts
+from fedshift.common.evaluation.verdict import warnings_about
 from fedshift.common.method import Turn
 from fedshift.common.models.trial import try_backbone
 from fedshift.common.privacy.rules import as_results, meanings_of
-from fedshift.common.record.evidence import Evidence
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.history import Event
-from fedshift.common.record.model_file import ModelHeader, save_model
-from fedshift.common.record.results import mark_ended, read_results, write_results
-from fedshift.common.record.scores import Evaluation
-from fedshift.common.record.tensor_files import save_tensors
-from fedshift.common.scores.calibration import Calibration
-from fedshift.common.scores.records import save_counts
-from fedshift.common.scores.verdict import warnings_about
+from fedshift.common.results.evidence import Evidence
+from fedshift.common.results.history import Event
+from fedshift.common.results.results_file import mark_ended, read_results, write_results
+from fedshift.common.results.scores import Evaluation
+from fedshift.common.storage.model_file import ModelHeader, save_model
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.common.storage.tensor_files import save_tensors
 from fedshift.common.version import VERSION
-from fedshift.server_app.asking import Asker
-from fedshift.server_app.board import Board, require_tensorboard
+from fedshift.server_app.aggregation.masking_plan import plan_masks
 from fedshift.server_app.checkpoint import Progress, Snapshot, inherit_checkpoint, restore_checkpoint, save_checkpoint
-from fedshift.server_app.deployment import Deployment
-from fedshift.server_app.federation import Simulation
-from fedshift.server_app.inquiry import Inquiry
-from fedshift.server_app.judging import Judge, check_threshold
-from fedshift.server_app.masking_plan import plan_masks
-from fedshift.server_app.observer import Observer
+from fedshift.server_app.evaluation.final_scores import Judge, check_threshold
+from fedshift.server_app.evaluation.gather_evidence import Inquiry
+from fedshift.server_app.messaging.federation import Simulation
+from fedshift.server_app.messaging.requests import Asker
+from fedshift.server_app.reporting.observer import Observer
+from fedshift.server_app.reporting.tensorboard_log import Board, require_tensorboard
 from fedshift.server_app.rounds import Round
 from fedshift.server_app.saving import Saver
 from fedshift.server_app.scenarios import SCHEDULES
+from fedshift.server_app.sites.deployment import Deployment
 
 
 def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:

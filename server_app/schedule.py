@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
+from fedshift.common.evaluation.tally import Tally
 from fedshift.common.method import Stage, Turn
-from fedshift.common.record.results import Accuracy
-from fedshift.common.roster import Roster
-from fedshift.common.scores.tally import Tally
-from fedshift.common.sites import SiteReport
+from fedshift.common.protocol.roster import Roster
+from fedshift.common.protocol.site_messages import SiteReport
+from fedshift.common.results.results_file import Accuracy
 from fedshift.common.training.seeds import generator
-from fedshift.server_app.agreement import Casting
+from fedshift.server_app.sites.agreement import Casting
 
 
 class Schedule(ABC):

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, MethodOptions
 from fedshift.common.method.server import is_closed_form
-from fedshift.common.outside import load_file
+from fedshift.common.plugins.references import load_file
 
 ENTRY_POINT_GROUP = "fedshift.methods"
 
@@ -20,7 +20,7 @@ _BUILT_IN = {
     "fedewc": "incremental.fedewc:FedEWC",
     "fedl2p": "incremental.fedl2p:FedL2P",
     "feddualprompt": "incremental.feddualprompt:FedDualPrompt",
-    "fedridge": "incremental.fedridge:FedRidge",
+    "fedridge": "closed_form.fedridge:FedRidge",
     "fedavg": "cross_silo.fedavg:FedAvg",
     "fedbn": "cross_silo.fedbn:FedBN",
     "fdac": "adaptation.fdac:FDAC",
@@ -33,7 +33,7 @@ _BUILT_IN = {
     "cpga": "adaptation.cpga:CPGA",
     "fade": "adaptation.fade:FADE",
     "fada": "adaptation.fada:FADA",
-    "fedridge-adapt": "adaptation.fedridge_adapt:FedRidgeAdapt",
+    "fedridge-adapt": "closed_form.fedridge_adapt:FedRidgeAdapt",
 }
 _GIVEN: dict[str, type[Method]] = {}  # the classes that Python code has passed in
 

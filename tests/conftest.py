@@ -68,8 +68,8 @@ def seed_torch():
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory, private_environment):
     """Three of the demo's domains, with six images in each of four classes. Do not change it."""
-    from fedshift.datasets.demo import demo_folder
-    from fedshift.datasets.folders import image_files
+    from fedshift.datasets.catalogue.demo import demo_folder
+    from fedshift.datasets.folders.class_folders import image_files
 
     root = tmp_path_factory.mktemp("digits")
     for domain in ("plain", "slanted", "tinted"):

@@ -11,9 +11,9 @@ from fedshift.common.config.options import Role
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import plan
 from fedshift.common.config.settings import keys_with
+from fedshift.experiments.sweep import read_sweep
 from fedshift.report.groups import Record
 from fedshift.strategies import find_method
-from fedshift.sweep import read_sweep
 from tests.support.helpers import ROOT
 
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/records.py")))

@@ -9,7 +9,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from fedshift.client_app.privacy.party import Party
+from fedshift.client_app.privacy.secagg_client import Party
 from fedshift.common.privacy.protocol import STEPS, Call
 from fedshift.strategies.cross_silo.fedavg import FedAvg
 

@@ -8,7 +8,7 @@ import hashlib
 from pathlib import Path
 
 from fedshift.common.errors import UserError
-from fedshift.common.files import state_home
+from fedshift.common.storage.files import state_home
 
 
 class Approvals:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from fedshift.common.files import make_private, write_atomically
 from fedshift.common.privacy.keys import (
     INVITATION,
     PEERS,
@@ -18,6 +17,7 @@ from fedshift.common.privacy.keys import (
     read_private_key,
     read_public_key,
 )
+from fedshift.common.storage.files import make_private, write_atomically
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import RefusalError, UserError
-from fedshift.common.files import read_json, write_json
+from fedshift.common.storage.files import read_json, write_json
 from fedshift.common.storage.formats import LEDGER
 
 

@@ -6,12 +6,12 @@ from operator import add
 
 from torch import Tensor
 
-from fedshift.client_app.site import Site
-from fedshift.common.record.scores import OwnFigures, Scores
-from fedshift.common.scores.coarse import PATIENTS_PER_BIN, coarsened
-from fedshift.common.scores.counts import UNIT, Counts
-from fedshift.common.scores.metrics import AnyCounts, scores_of
-from fedshift.common.scores.records import kind_of_counts
+from fedshift.client_app.runtime.base import Site
+from fedshift.common.evaluation.coarse import PATIENTS_PER_BIN, coarsened
+from fedshift.common.evaluation.count_records import kind_of_counts
+from fedshift.common.evaluation.counts import UNIT, Counts
+from fedshift.common.evaluation.metrics import AnyCounts, scores_of
+from fedshift.common.results.scores import OwnFigures, Scores
 
 _LOSS_STEP = UNIT // 16
 _FINER_FOR_A_THRESHOLD = 4

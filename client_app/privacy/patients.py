@@ -6,8 +6,8 @@ from collections.abc import Collection, Hashable
 import numpy as np
 from torch import Tensor
 
-from fedshift.datasets.corpus import Corpus
-from fedshift.datasets.population import Rows
+from fedshift.datasets.partition.clients import Rows
+from fedshift.datasets.partition.corpus import Corpus
 
 
 def patients_of(corpus: Corpus, rows: Rows) -> np.ndarray:

@@ -16,10 +16,10 @@ from fedshift.common.method import Method, Server, Setup
 from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.backbone import Backbone, build_backbone
 from fedshift.common.models.trunk import MissingPartError
-from fedshift.common.outside import file_of, load_file
-from fedshift.common.roster import Roster
+from fedshift.common.plugins.references import file_of, load_file
+from fedshift.common.plugins.source_hash import source_hash
+from fedshift.common.protocol.roster import Roster
 from fedshift.common.scenarios import Scenario, find_scenario
-from fedshift.common.source_hash import source_hash
 from fedshift.common.training.seeds import seeded
 from fedshift.common.version import VERSION
 

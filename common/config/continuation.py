@@ -8,10 +8,10 @@ from fedshift.common.config.reading import FileSettings
 from fedshift.common.config.request import Request, read_run_config
 from fedshift.common.config.settings import keys_with
 from fedshift.common.errors import UserError
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.results import load_results
+from fedshift.common.results.results_file import load_results
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.scenarios.incremental import Incremental
+from fedshift.common.storage.run_folder import RunFolder
 
 _ONE_CLIENT = {"clients": 1, "clients-per-round": 1, "new-clients": 1, "transition": 0}  # for each domain, as before
 _OFF = {"epsilon": "none", "folds": "none"}  # A stored config leaves these out when they are not in use.

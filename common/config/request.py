@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from fedshift.common.errors import UserError
-from fedshift.common.files import partial_of, read_toml
-from fedshift.common.outside import file_of
+from fedshift.common.plugins.references import file_of
 from fedshift.common.storage import formats
+from fedshift.common.storage.files import partial_of, read_toml
 from fedshift.common.text import shown
 
 CONFIG_FILE = "config.toml"

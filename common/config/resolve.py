@@ -22,9 +22,9 @@ from fedshift.common.config.stored import resumed_config
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import fitting_size
+from fedshift.common.plugins.trusted_code import check_code
 from fedshift.common.scenarios import Scenario
 from fedshift.common.training.devices import fastest_precision, has_fast_bfloat16, uses_a_card
-from fedshift.common.trusted_code import check_code
 
 _ADAMW_RATE = 1e-3
 _CALIBRATION = 0.2

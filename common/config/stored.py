@@ -12,7 +12,7 @@ from fedshift.common.config.request import CONFIG_FILE, WRITTEN_BY, Request, rea
 from fedshift.common.config.settings import Settings, keys_with
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
-from fedshift.common.trusted_code import check_code
+from fedshift.common.plugins.trusted_code import check_code
 
 _SETTLED_AT_THE_START = ("precision", "cache-precision")  # On resume, their `auto` means what it became then.
 

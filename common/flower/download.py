@@ -7,7 +7,7 @@ from flwr.proto.message_pb2 import ObjectTree, PullObjectResponse
 from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 
-from fedshift.common.activity import activity
+from fedshift.common.protocol.activity import activity
 
 
 class LostMessageError(Exception):

@@ -34,10 +34,10 @@ from flwr.supercore.run import Run
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedshift.common.activity import activity
 from fedshift.common.flower.busy import RepeatWhileBusy
 from fedshift.common.flower.download import Download
 from fedshift.common.flower.slow_link import WaitForASlowLink
+from fedshift.common.protocol.activity import activity
 
 # The SuperLink takes a request whose signed time is at most this many seconds ahead of its own clock, or behind it.
 CLOCK_AHEAD, CLOCK_BEHIND = 5, 300

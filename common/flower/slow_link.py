@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import httpx
 from flwr.supercore.protobuf.client import ProtobufCall, ProtobufRequestContext
 
-from fedshift.common.activity import activity
+from fedshift.common.protocol.activity import activity
 
 _SLICE = 2**16  # bytes
 _SLOWEST = 30_000  # bytes a second. The SuperLink gives an upload up if no piece arrives for three minutes.

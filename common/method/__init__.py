@@ -12,9 +12,9 @@ from fedshift.common.method.weights import average, frozen_copy, select
 from fedshift.common.models.cosine_net import CosineNet
 from fedshift.common.models.token_net import TokenNet
 from fedshift.common.models.trunk import Trunk
+from fedshift.common.protocol.wire import Tensors
 from fedshift.common.training.devices import to_device
 from fedshift.common.training.images import Batch, Images
-from fedshift.common.wire import Tensors
 
 __all__ = [
     "MEAN_WEIGHTS",

@@ -13,9 +13,9 @@ from fedshift.common.method.context import Model, Options, Setup, Turn
 from fedshift.common.method.traffic import Update
 from fedshift.common.method.weights import frozen_copy
 from fedshift.common.models.trunk import Trunk
+from fedshift.common.protocol.wire import WEIGHTS, Tensors
 from fedshift.common.training.devices import mixed_precision
 from fedshift.common.training.images import Batch, Images
-from fedshift.common.wire import WEIGHTS, Tensors
 
 # What the target's optimiser keeps between rounds: PyTorch's names, and those of the records in the client's state.
 _LASTING = {"momentum_buffer": "momentum", "exp_avg": "adamw/mean", "exp_avg_sq": "adamw/square", "step": "adamw/step"}

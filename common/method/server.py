@@ -16,7 +16,7 @@ from fedshift.common.method.reduction import Reducer
 from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average
 from fedshift.common.models.axes import declared_axes, extended
-from fedshift.common.wire import WEIGHTS, Tensors, addressed, pack, unpack_all
+from fedshift.common.protocol.wire import WEIGHTS, Tensors, addressed, pack, unpack_all
 
 
 class Server(Strategy, Generic[Options, Model]):

@@ -13,7 +13,7 @@ from fedshift.common.method.context import Setup
 from fedshift.common.method.server import Server
 from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Stage
 from fedshift.common.method.weights import average
-from fedshift.common.wire import Tensors
+from fedshift.common.protocol.wire import Tensors
 
 _ROBUST = (FedMedian, FedTrimmedAvg, MultiKrum, Bulyan)  # Krum is a MultiKrum.
 _MEMORY = "flower/"

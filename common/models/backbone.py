@@ -17,7 +17,7 @@ from fedshift.common.models.dividing import divide
 from fedshift.common.models.random_conv import RandomConv
 from fedshift.common.models.resnet10 import resnet10
 from fedshift.common.models.trunk import Trunk
-from fedshift.common.outside import file_of, load_file
+from fedshift.common.plugins.references import file_of, load_file
 from fedshift.common.text import counted
 from fedshift.common.training.pixels import normalise
 

@@ -15,7 +15,7 @@ from fedshift.common.config.settings import RANDOM_BACKBONE, SCRATCH_BACKBONE, i
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.transformers_layout import MODEL_TYPES, architecture_of, with_timm_names
-from fedshift.common.outside import file_of
+from fedshift.common.plugins.references import file_of
 
 ALIASES = {
     "vit-s16": "timm/deit_small_patch16_224.fb_in1k",

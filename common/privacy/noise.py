@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from fedshift.common.config.settings import Settings
+from fedshift.common.protocol.wire import Tensors
 from fedshift.common.scenarios import find_scenario
-from fedshift.common.wire import Tensors
 
 GRID = 2**32  # Values and noise are whole multiples of one over this, so no pattern of rounding can leak.
 _SLACK = 1.001  # It covers the rounding of the sums, and of each value to the grid.

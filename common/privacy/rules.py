@@ -7,9 +7,9 @@ from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, Server, Stage
 from fedshift.common.method.server import makes_up_its_stages, takes_whole_replies
 from fedshift.common.privacy.plan import MaskingPlan
+from fedshift.common.protocol.wire import SUMMARY, WEIGHTS
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.text import some
-from fedshift.common.wire import SUMMARY, WEIGHTS
 
 SCORES = "scores"  # their name in `clear`
 LARGEST_GROUP = 100  # The work of sharing secrets grows with the cube of the group.

@@ -8,7 +8,7 @@ from typing import Any
 from fedshift.common.config.groups import Target
 from fedshift.common.config.settings import Settings
 from fedshift.common.machine import cores
-from fedshift.common.record.results import Accuracy, Results
+from fedshift.common.results.results_file import Accuracy, Results
 from fedshift.common.scenarios.base import Closing, Columns, Scenario
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"

@@ -12,7 +12,7 @@ from fedshift.common.config.catalogue import entry
 from fedshift.common.config.options import Group, dashed, keys_of, unset_values
 from fedshift.common.config.settings import IN_EVERY_SCENARIO, Settings, is_pretrained
 from fedshift.common.errors import UserError, suggest
-from fedshift.common.record.results import Accuracy, Results
+from fedshift.common.results.results_file import Accuracy, Results
 
 Values = Mapping[str, Any]
 Columns = dict[str, list[float]]  # a report's figures for one row, each with a value per seed

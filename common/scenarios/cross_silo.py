@@ -8,7 +8,7 @@ from fedshift.common.config.groups import Silos, Supervised
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.names import match_domain
-from fedshift.common.record.results import Accuracy, Results
+from fedshift.common.results.results_file import Accuracy, Results
 from fedshift.common.scenarios.base import Closing, Columns, apart
 from fedshift.common.scenarios.supervised import SupervisedScenario
 

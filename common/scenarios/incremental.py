@@ -9,7 +9,7 @@ from fedshift.common.config.catalogue import entry
 from fedshift.common.config.groups import Arrivals, Supervised
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
-from fedshift.common.record.results import Accuracy, Results, Step
+from fedshift.common.results.results_file import Accuracy, Results, Step
 from fedshift.common.scenarios.base import Closing, Columns
 from fedshift.common.scenarios.supervised import SupervisedScenario
 from fedshift.common.text import some

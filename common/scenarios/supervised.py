@@ -5,7 +5,7 @@ from typing import Any
 
 from fedshift.common.config.settings import SCRATCH_BACKBONE, Settings
 from fedshift.common.errors import UserError
-from fedshift.common.record.results import Accuracy, Step
+from fedshift.common.results.results_file import Accuracy, Step
 from fedshift.common.scenarios.base import Scenario
 
 

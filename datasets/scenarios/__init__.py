@@ -1,7 +1,7 @@
 """Each scenario's side of the data."""
 
 from fedshift.common.config.settings import Settings
-from fedshift.datasets.population import Dealer
+from fedshift.datasets.partition.clients import Dealer
 from fedshift.datasets.scenarios.adaptation import AdaptationDealer
 from fedshift.datasets.scenarios.cross_silo import CrossSiloDealer
 from fedshift.datasets.scenarios.incremental import IncrementalDealer

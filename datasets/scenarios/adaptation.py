@@ -6,10 +6,10 @@ import numpy as np
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import match_domain
-from fedshift.datasets.corpus import Corpus
-from fedshift.datasets.domain import UNLABELLED, Domain
-from fedshift.datasets.partition import Splitter
-from fedshift.datasets.population import Dealer, Holdings, Split, one_task, require_enough
+from fedshift.datasets.partition.clients import Dealer, Holdings, Split, one_task, require_enough
+from fedshift.datasets.partition.corpus import Corpus
+from fedshift.datasets.partition.domain import UNLABELLED, Domain
+from fedshift.datasets.partition.splitter import Splitter
 
 
 class AdaptationDealer(Dealer):

@@ -6,10 +6,10 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import match_domain
 from fedshift.common.scenarios.cross_silo import is_held_out
-from fedshift.datasets.corpus import Corpus
-from fedshift.datasets.domain import Domain
-from fedshift.datasets.partition import Splitter
-from fedshift.datasets.population import Dealer, Holdings, Rows, Split, one_task, require_enough
+from fedshift.datasets.partition.clients import Dealer, Holdings, Rows, Split, one_task, require_enough
+from fedshift.datasets.partition.corpus import Corpus
+from fedshift.datasets.partition.domain import Domain
+from fedshift.datasets.partition.splitter import Splitter
 
 POOL = "all sites pooled"
 

@@ -7,13 +7,21 @@ import numpy as np
 from fedshift.common.classes import arrival_tasks
 from fedshift.common.config.settings import Settings
 from fedshift.common.names import match_domain
-from fedshift.common.sites import retained, trained_on
+from fedshift.common.protocol.site_messages import retained, trained_on
 from fedshift.common.training.seeds import generator
-from fedshift.datasets.corpus import Corpus
-from fedshift.datasets.domain import Domain
-from fedshift.datasets.partition import Splitter
-from fedshift.datasets.population import Dealer, Holdings, Rows, Split, TooManyClientsError, require_enough, rows_for
-from fedshift.datasets.splits import MINIMUM_SHARD, apportion, deal_groups, shard
+from fedshift.datasets.partition.clients import (
+    Dealer,
+    Holdings,
+    Rows,
+    Split,
+    TooManyClientsError,
+    require_enough,
+    rows_for,
+)
+from fedshift.datasets.partition.corpus import Corpus
+from fedshift.datasets.partition.domain import Domain
+from fedshift.datasets.partition.splits import MINIMUM_SHARD, apportion, deal_groups, shard
+from fedshift.datasets.partition.splitter import Splitter
 
 
 class IncrementalDealer(Dealer):

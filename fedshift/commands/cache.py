@@ -22,7 +22,7 @@ _HOLDS = {
 @app.callback(invoke_without_command=True)
 def show(context: typer.Context) -> None:
     """Show the size of the cache, or prune it."""
-    from fedshift.common.cache import cache_root, entries
+    from fedshift.common.storage.cache import cache_root, entries
 
     if context.invoked_subcommand:
         return
@@ -40,6 +40,6 @@ def prune(
     unused_for: Annotated[float, typer.Option(metavar="DAYS", min=0, help="Keep what was used since then.")] = 0,
 ) -> None:
     """Remove entries from the cache. A run makes those that it needs anew."""
-    from fedshift.common import cache
+    from fedshift.common.storage import cache
 
     print(f"Freed {cache.prune(unused_for * 86_400) / 1e6:,.1f} MB in {cache.cache_root()}")

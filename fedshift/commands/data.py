@@ -10,9 +10,9 @@ import typer
 
 from fedshift.commands import options
 from fedshift.common.errors import UserError, suggest
-from fedshift.common.files import Output
+from fedshift.common.storage.files import Output
 from fedshift.common.text import listed, shown_lines, some
-from fedshift.datasets import formats
+from fedshift.datasets.reading import file_types
 from fedshift.launch.exits import reports_errors
 
 app = typer.Typer(no_args_is_help=True, help="Check or download images.", rich_markup_mode=None)
@@ -24,7 +24,7 @@ _TOTALS = {
     "test": "(of these, test)",
     "groups": "(groups)",
 }
-_WORTH_LISTING = set(formats.LOSSES) - {formats.UNREADABLE}
+_WORTH_LISTING = set(file_types.LOSSES) - {file_types.UNREADABLE}
 
 
 @app.command()
@@ -41,8 +41,8 @@ def check(
 ) -> int:
     """Show how the data is read, and find faults in it. The status is 2 if a run would refuse it."""
     from fedshift.common.config.resolve import resolve
-    from fedshift.datasets.check import Check
-    from fedshift.datasets.contact_sheet import is_sheet
+    from fedshift.datasets.audit.contact_sheet import is_sheet
+    from fedshift.datasets.audit.data_check import Check
     from fedshift.strategies import find_method
 
     sheet = Output(contact_sheet, "--contact-sheet", is_sheet) if contact_sheet else None
@@ -127,7 +127,7 @@ def _findings(report: dict[str, Any]) -> dict[str, list[str]]:
 @reports_errors
 def demo(out: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")]) -> None:
     """Write the demo's images as <domain>/<class>/<image> folders, to try the other commands on."""
-    from fedshift.datasets.demo import demo_folder
+    from fedshift.datasets.catalogue.demo import demo_folder
 
     if out.exists():
         raise UserError(f"{out} exists. Name a new folder.")
@@ -142,8 +142,8 @@ def download(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to put it; by default data/NAME.")] = None,
 ) -> None:
     """Fetch a dataset from its publisher or the hub, or say how to. Run it again to go on after a break."""
-    from fedshift.datasets.download import fetch
-    from fedshift.datasets.publishers import PUBLICATIONS
+    from fedshift.datasets.catalogue.download import fetch
+    from fedshift.datasets.catalogue.publishers import PUBLICATIONS
 
     if name not in PUBLICATIONS:
         raise UserError(f"There is nothing to download under the name '{name}'. {suggest(name, PUBLICATIONS)}")

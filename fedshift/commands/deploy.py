@@ -46,8 +46,8 @@ def init(
     from fedshift.common.config.options import split_names
     from fedshift.common.errors import UserError
     from fedshift.common.scenarios.adaptation import DEFAULT_BACKBONE
-    from fedshift.deploy.backbones import pack_backbone
-    from fedshift.deploy.bundles import create
+    from fedshift.deploy.operator.backbones import pack_backbone
+    from fedshift.deploy.operator.bundles import create
 
     create(folder, host, port, split_names(sites))
     try:
@@ -69,7 +69,7 @@ def add(
     public_key: Annotated[Path | None, text("FILE", "Register a key that the site made itself.")] = None,
 ) -> None:
     """Invite another site, and write its bundle."""
-    from fedshift.deploy import bundles
+    from fedshift.deploy.operator import bundles
 
     print(f"Give {bundles.add(folder, site, public_key)} to {site}. {_COPY}")
     if public_key:
@@ -80,7 +80,7 @@ def add(
 @reports_errors
 def revoke(folder: Folder, site: Site) -> None:
     """Shut a site's key out for good."""
-    from fedshift.deploy import bundles
+    from fedshift.deploy.operator import bundles
 
     bundles.revoke(folder, site)
     print(f"Revoked {site}. {_COPY}")
@@ -94,8 +94,8 @@ def approve(
 ) -> None:
     """At a site, as the user who runs it: allow a method to run, exactly as its file is now. Read it first."""
     from fedshift.client_app.privacy.approvals import Approvals
-    from fedshift.common.outside import file_of
-    from fedshift.deploy.bundles import SITE_FILE, read_bundle
+    from fedshift.common.plugins.references import file_of
+    from fedshift.deploy.operator.bundles import SITE_FILE, read_bundle
 
     read_bundle(bundle / SITE_FILE)
     file = file_of(code) or code
@@ -110,7 +110,7 @@ def backbone(
     folder: Folder, name: Annotated[str, typer.Argument(metavar="BACKBONE", help="As in --set backbone=.")]
 ) -> None:
     """Copy a pretrained backbone into every bundle, for machines without internet."""
-    from fedshift.deploy.backbones import pack_backbone
+    from fedshift.deploy.operator.backbones import pack_backbone
 
     for copy in pack_backbone(folder, name):
         print(f"Wrote {copy}")
@@ -120,7 +120,7 @@ def backbone(
 @reports_errors
 def server(bundle: Bundle, state: State) -> None:
     """Run the server: Flower's SuperLink behind an nginx gateway."""
-    from fedshift.deploy.server import run_server
+    from fedshift.deploy.server.server_service import run_server
 
     run_server(bundle.resolve(), state.resolve())
 
@@ -129,7 +129,7 @@ def server(bundle: Bundle, state: State) -> None:
 @reports_errors
 def site(bundle: Bundle, data: SiteData, state: State) -> None:
     """Run a site: a Flower node, on the site's own images."""
-    from fedshift.deploy.site import run_site
+    from fedshift.deploy.site.site_service import run_site
 
     run_site(bundle.resolve(), data.resolve(), state.resolve())
 
@@ -142,7 +142,7 @@ def check(
     state: Annotated[Path, text("DIR", "Where the site will keep its state; by default this folder.")] = Path(),
 ) -> int:
     """At a site: check the server, certificate, clock, device, disk and data. A problem gives status 2."""
-    from fedshift.deploy.check import check_site
+    from fedshift.deploy.site.site_check import check_site
     from fedshift.terminal import plain_console
 
     console = plain_console()
@@ -159,7 +159,7 @@ def check(
 @reports_errors
 def status(bundle: ServerBundle, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """On the server: show which sites are online, where each run stands, and what its sites are doing."""
-    from fedshift.deploy.status import as_lines, read_status
+    from fedshift.deploy.operator.status import as_lines, read_status
 
     found = read_status(bundle)
     lines = [json.dumps(found, indent=2)] if as_json else as_lines(found)
@@ -171,7 +171,7 @@ def status(bundle: ServerBundle, as_json: Annotated[bool, typer.Option("--json",
 @reports_errors
 def runs(bundle: ServerBundle, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
     """On the server: list every run that was submitted, and how it ended."""
-    from fedshift.deploy.history import read_history
+    from fedshift.deploy.operator.run_history import read_history
 
     history = read_history(bundle)
     rows = [[entry[key] for key in ("submitted", "status", "method", "folder")] for entry in history]
@@ -185,7 +185,7 @@ def stop(
     run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="Its folder, if several are under way.")] = None,
 ) -> None:
     """On the server: stop a run. It can be resumed."""
-    from fedshift.deploy import history
+    from fedshift.deploy.operator import run_history as history
 
     print(f"Stopped the run in {history.stop(bundle, run)}.")
 
@@ -214,7 +214,7 @@ def run(
 
     os.environ.update(PRIVACY_SWITCHES)
     interrupt_on_signals()
-    from fedshift.deploy.submit import submit
+    from fedshift.deploy.operator.submit import submit
 
     flags = {"method": method, "dataset": dataset, "preset": preset, "sites": sites, "domains": domains, "seed": seed}
     flags |= {"scenario": scenario, "target": target, "hold-out": hold_out, "init-from": init_from}
@@ -236,8 +236,8 @@ def compare(
     from fedshift.launch.environment import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)
-    from fedshift.deploy.registry import members
-    from fedshift.deploy.submit import submit
+    from fedshift.deploy.operator.submit import submit
+    from fedshift.deploy.server.registry import members
 
     given = options.request_of(None, assignments, None, False, method=method, sites=sites).layers[-1]
     settings = {"sites": list(members(bundle))} | given | {"engine": "deployment"}
@@ -256,6 +256,6 @@ def health(state: Path) -> None:
 @reports_errors
 def demo(folder: Path, host: Annotated[str, typer.Option()]) -> None:
     """Write the bundles and images of docker-compose.yml."""
-    from fedshift.deploy.demo import prepare_demo
+    from fedshift.deploy.operator.demo_federation import prepare_demo
 
     prepare_demo(folder, host)

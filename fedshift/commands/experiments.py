@@ -9,7 +9,7 @@ import typer
 
 from fedshift.commands import options
 from fedshift.commands.options import text
-from fedshift.common.files import Output, first_bytes
+from fedshift.common.storage.files import Output, first_bytes
 from fedshift.launch.exits import interrupt_on_signals, reports_errors
 
 
@@ -30,7 +30,7 @@ def sweep(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the file, and list its runs.")] = False,
 ) -> int:
     """Make many runs. Run it again to skip the finished ones and resume the rest."""
-    from fedshift.sweep import read_sweep, run_sweep, state_of
+    from fedshift.experiments.sweep import read_sweep, run_sweep, state_of
 
     overrides = options.request_of(None, assignments, None, False, data=data).layers[-1]
     cells = read_sweep(file.expanduser().absolute(), overrides)
@@ -97,8 +97,8 @@ def export(
 ) -> None:
     """Write a run's final model as ONNX, or as a folder for others."""
     from fedshift.common.errors import UserError
-    from fedshift.export import export_onnx
-    from fedshift.export_folder import export_folder
+    from fedshift.model.export_folder import export_folder
+    from fedshift.model.export_onnx import export_onnx
 
     if not (onnx or folder):
         raise UserError("Say what to write, with --onnx FILE or --folder DIR.")

@@ -12,7 +12,7 @@ import typer
 from fedshift.commands import options
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
-from fedshift.common.files import Output
+from fedshift.common.storage.files import Output
 from fedshift.common.text import shown, shown_lines
 from fedshift.launch.exits import reports_errors
 
@@ -33,9 +33,9 @@ def predict(
     assignments: options.FileAssignments = None,
 ) -> None:
     """Label images with a run's final model."""
-    from fedshift.common.record.predictions import as_csv, holds_predictions
-    from fedshift.common.scores.familiarity import UNFAMILIAR
-    from fedshift.predict import Predictor
+    from fedshift.common.evaluation.familiarity import UNFAMILIAR
+    from fedshift.common.results.predictions import as_csv, holds_predictions
+    from fedshift.model.predict import Predictor
     from fedshift.terminal import plain_console
 
     files = options.file_settings(assignments, **({"skip-unreadable": True} if skip_unreadable else {}))
@@ -84,7 +84,7 @@ def adapt(
     assignments: options.Assignments = None,
 ) -> None:
     """Adapt a finished model to a new site's unlabelled images, on this machine alone."""
-    from fedshift.adapt import adapt
+    from fedshift.model.adapt import adapt
     from fedshift.terminal import plain_console
 
     options.prepare_device(device)
@@ -105,7 +105,7 @@ def withdraw(
     sums: Annotated[Path | None, text("DIR", "After a masked run: the contributions that the site has kept.")] = None,
 ) -> None:
     """Make the model that a closed-form run would have given without one site. No image is read."""
-    from fedshift.withdraw import withdraw
+    from fedshift.model.withdraw import withdraw
 
     print(shown_lines("\n".join(withdraw(run, domain, out, sums))))
 
@@ -113,8 +113,8 @@ def withdraw(
 @reports_errors
 def trust(code: Annotated[str, typer.Argument(metavar="FILE.py:NAME", help="As the refusal gives it.")]) -> None:
     """Let stored runs use a method's or a backbone's code that you have read. It runs with your rights."""
-    from fedshift.common import trusted_code
     from fedshift.common.config.request import normalise
+    from fedshift.common.plugins import trusted_code
 
     if ":" not in code:
         raise UserError(f"Name the code as a run does, as in {shown(code)}:MyMethod.")

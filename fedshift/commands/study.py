@@ -37,7 +37,7 @@ def compare(
     from fedshift.launch.environment import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)
-    from fedshift.comparing import default_settings
+    from fedshift.experiments.compare import default_settings
     from fedshift.launch.quiet import QuietRuns
 
     given = options.request_of(None, assignments, None, False, data=data, method=method, domains=domains).layers[-1]
@@ -48,7 +48,7 @@ def compare(
 def show_comparison(
     settings: dict[str, Any], out: Path, folds: int, stop_after: int | None, carry_out: Callable[["Request"], object]
 ) -> int:
-    from fedshift.comparing import COMPARISON_FILE, Comparison
+    from fedshift.experiments.compare import COMPARISON_FILE, Comparison
     from fedshift.report.comparison import CAPTION, FIGURES, comparison_table, findings
     from fedshift.terminal import plain_console, print_table
 
@@ -85,8 +85,8 @@ def evaluate(
     """Score a run's final model on labelled images that it was not trained on."""
     from fedshift.common.config.request import parse_assignments
     from fedshift.common.config.validation import validate
-    from fedshift.common.scores.verdict import warnings_about
-    from fedshift.evaluate import EvaluationSettings, evaluate
+    from fedshift.common.evaluation.verdict import warnings_about
+    from fedshift.model.evaluate import EvaluationSettings, evaluate
     from fedshift.terminal import plain_console, print_scores
 
     options.prepare_device(device)

@@ -10,9 +10,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from fedshift.common.errors import UserError
-from fedshift.common.files import make_private
 from fedshift.common.machine import cores
-from fedshift.deploy.bundles import BACKBONES
+from fedshift.common.storage.files import make_private
+from fedshift.deploy.operator.bundles import BACKBONES
 from fedshift.launch.environment import ALLOCATOR, PRIVACY_SWITCHES
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -8,10 +8,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fedshift.common.config.config import Config
 from fedshift.common.method import Server
-from fedshift.common.record.results import load_results
+from fedshift.common.results.results_file import load_results
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.text import shown_lines
-from fedshift.server_app.observer import Observer
+from fedshift.server_app.reporting.observer import Observer
 from fedshift.terminal import plain_console, print_scores, print_table
 
 

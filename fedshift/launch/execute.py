@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedshift.client_app.site import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedSite
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, plan
 from fedshift.common.config.settings import is_pretrained
 from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import locate
-from fedshift.common.outside import file_of
-from fedshift.common.record.folder import RunFolder
+from fedshift.common.plugins.references import file_of
+from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.training.devices import device_warning, precision_warning
 from fedshift.launch.console import ConsoleObserver
-from fedshift.launch.inline import InlineGrid
-from fedshift.server_app.observer import Observer
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 

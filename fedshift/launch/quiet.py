@@ -6,11 +6,11 @@ from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError
 from fedshift.common.method import Server
-from fedshift.common.roster import Roster
+from fedshift.common.protocol.roster import Roster
 from fedshift.common.text import shown_lines
-from fedshift.launch.inline import InlineGrid
+from fedshift.launch.engines.inline import InlineGrid
 from fedshift.launch.supervisor import Supervisor
-from fedshift.server_app.observer import Observer
+from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from fedshift.common.config.request import Request
+from fedshift.launch.engines.forking import import_for_good, prepare_forks, write_output_to
 from fedshift.launch.exits import exit_status
-from fedshift.launch.forking import import_for_good, prepare_forks, write_output_to
 from fedshift.launch.supervisor import OWNED_FILE
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ def _make_run(request: Request, scratch: Path, log: Path | None) -> None:
     write_output_to(log)
     if request.get("engine") in (None, "processes") and not request.get("ray-address"):
         prepare_forks(scratch)  # The workers' imports then run beside ours, and beside the reading of the data.
-    import_for_good("fedshift.launch.engines")
-    from fedshift.launch.engines import simulate
+    import_for_good("fedshift.launch.engines.choice")
+    from fedshift.launch.engines.choice import simulate
     from fedshift.launch.execute import execute
 
     job = execute(

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from fedshift.common.config.request import Request
 from fedshift.common.errors import RunError, UserError
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.results import mark_ended
+from fedshift.common.results.results_file import mark_ended
+from fedshift.common.storage.run_folder import RunFolder
 from fedshift.launch import sessions
 from fedshift.launch.environment import environment_for
 

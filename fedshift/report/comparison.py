@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fedshift.common.record.results import BY_IMAGE
-from fedshift.common.record.scores import Evaluation, Scores
-from fedshift.common.scores.verdict import unknown_patients, warnings_about, with_interval
+from fedshift.common.evaluation.verdict import unknown_patients, warnings_about, with_interval
+from fedshift.common.results.results_file import BY_IMAGE
+from fedshift.common.results.scores import Evaluation, Scores
 
 FIGURES = {"auc": ("AUC", 3), "balanced_accuracy": ("balanced accuracy (%)", 1)}
 ARMS = ("alone", "federated", "pooled", "unseen")

@@ -12,7 +12,7 @@ from fedshift.api import Run
 from fedshift.common.config.options import Role
 from fedshift.common.config.settings import RANDOM_BACKBONE, is_pretrained, keys_with
 from fedshift.common.errors import UserError
-from fedshift.common.record.results import RESULTS_FILE, flaws, load_results
+from fedshift.common.results.results_file import RESULTS_FILE, flaws, load_results
 from fedshift.common.scenarios import Scenario, find_scenario
 
 _IGNORED = keys_with(Role.SAME_ROW)

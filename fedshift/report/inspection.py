@@ -8,15 +8,15 @@ from sklearn.manifold import TSNE
 from sklearn.metrics import confusion_matrix
 from torch import Tensor, nn
 
-from fedshift.client_app.site import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedSite
 from fedshift.common.config.stored import load_config
 from fedshift.common.errors import UserError
+from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.method import Images, Trunk
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.model_file import load_model
-from fedshift.common.record.tensor_files import load_groups, load_tensors
-from fedshift.common.scores.calibration import Calibration
-from fedshift.datasets.population import Rows
+from fedshift.common.storage.model_file import load_model
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.common.storage.tensor_files import load_groups, load_tensors
+from fedshift.datasets.partition.clients import Rows
 from fedshift.report.groups import Record
 from fedshift.strategies import find_method
 

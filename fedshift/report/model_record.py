@@ -5,10 +5,10 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from fedshift.common.record.evidence import Evidence
-from fedshift.common.record.history import Event
-from fedshift.common.record.results import history_of, load_results
-from fedshift.common.record.scores import Evaluation
+from fedshift.common.results.evidence import Evidence
+from fedshift.common.results.history import Event
+from fedshift.common.results.results_file import history_of, load_results
+from fedshift.common.results.scores import Evaluation
 
 _VERBS = {"trained": "trained on", "adapted": "adapted to", "withdrew": "withdrew"}
 

@@ -12,7 +12,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from fedshift.common.errors import UserError
-from fedshift.common.scores.verdict import CAPTION, scores_table, warnings_about
+from fedshift.common.evaluation.verdict import CAPTION, scores_table, warnings_about
 from fedshift.report import figures
 from fedshift.report.groups import Benchmark, Group, Record
 from fedshift.report.model_record import ModelRecord

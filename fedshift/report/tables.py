@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 
 from rich.cells import cell_len, set_cell_size
 
-from fedshift.common.record.predictions import inert
+from fedshift.common.results.predictions import inert
 from fedshift.report.groups import Benchmark, Group
 
 _DESCRIBING = ("Method", "Backbone", "Preset", "Seeds", "Departures")

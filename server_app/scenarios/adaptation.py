@@ -4,10 +4,10 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Turn
 from fedshift.common.names import match_domain
-from fedshift.common.roster import Member
-from fedshift.common.sites import DomainReport, SiteReport
-from fedshift.server_app.agreement import Casting
+from fedshift.common.protocol.roster import Member
+from fedshift.common.protocol.site_messages import DomainReport, SiteReport
 from fedshift.server_app.schedule import Schedule
+from fedshift.server_app.sites.agreement import Casting
 
 
 class AdaptationSchedule(Schedule):

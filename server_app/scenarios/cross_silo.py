@@ -2,15 +2,15 @@
 
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError, suggest
+from fedshift.common.evaluation.tally import Tally
 from fedshift.common.method import Turn
 from fedshift.common.names import match_domain
-from fedshift.common.record.results import Accuracy
-from fedshift.common.roster import Member
+from fedshift.common.protocol.roster import Member
+from fedshift.common.protocol.site_messages import DomainReport, SiteReport
+from fedshift.common.results.results_file import Accuracy
 from fedshift.common.scenarios.cross_silo import TASK, is_held_out
-from fedshift.common.scores.tally import Tally
-from fedshift.common.sites import DomainReport, SiteReport
-from fedshift.server_app.agreement import Casting, labelled_domains, sitting_out
 from fedshift.server_app.schedule import Schedule
+from fedshift.server_app.sites.agreement import Casting, labelled_domains, sitting_out
 
 
 class CrossSiloSchedule(Schedule):

@@ -3,10 +3,10 @@
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.method import Turn
-from fedshift.common.roster import Member
-from fedshift.common.sites import DomainReport, SiteReport, trained_on
-from fedshift.server_app.agreement import Casting, labelled_domains, sitting_out
+from fedshift.common.protocol.roster import Member
+from fedshift.common.protocol.site_messages import DomainReport, SiteReport, trained_on
 from fedshift.server_app.schedule import Schedule
+from fedshift.server_app.sites.agreement import Casting, labelled_domains, sitting_out
 
 
 class IncrementalSchedule(Schedule):

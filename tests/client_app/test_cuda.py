@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from fedshift.common.method import Client
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.predict import Predictor
 from fedshift.strategies import method_references
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fedshift.client_app.loader import Loader
+from fedshift.client_app.loading.loader import Loader
 from fedshift.client_app.privacy.ledgers import Budget, Release
 from fedshift.common.config.request import Request
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Client
 from fedshift.common.privacy.protocol import MASKED
-from fedshift.common.wire import pack, unpack
-from fedshift.datasets.site_data import SiteData
+from fedshift.common.protocol.wire import pack, unpack
+from fedshift.datasets.partition.site_data import SiteData
 from fedshift.strategies import method_references
 from tests.support.helpers import QUICK_OPTIONS, Finished, Traffic, same
 from tests.support.inputs import cli, put

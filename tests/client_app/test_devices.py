@@ -12,11 +12,11 @@ import torch
 from typer.testing import CliRunner
 
 from fedshift.cli import app
-from fedshift.client_app.feeds import Feeds, Prefetching, Resident
+from fedshift.client_app.loading.feeds import Feeds, Prefetching, Resident
 from fedshift.common import machine
 from fedshift.common.errors import UserError
 from fedshift.common.training.devices import device_warning, pick_device
-from fedshift.launch import cluster
+from fedshift.launch.engines import cluster
 from tests.support.helpers import ROOT, Finished, configure, fedshift, same, set_flags, short_settings
 
 CPU, GIB = torch.device("cpu"), 2**30

@@ -12,17 +12,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta
 
-from fedshift.client_app.site import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedSite
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Images
 from fedshift.common.privacy import noise
-from fedshift.common.record.tensor_files import load_groups
-from fedshift.common.wire import pack
-from fedshift.datasets.folders import image_files
-from fedshift.strategies.ridge import RidgeNet
-from fedshift.strategies.ridge_halves import UploadingClient
-from fedshift.strategies.ridge_noise import SENSITIVITY, for_release, from_release
-from fedshift.strategies.ridge_solver import Statistics
+from fedshift.common.protocol.wire import pack
+from fedshift.common.storage.tensor_files import load_groups
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.strategies.closed_form.halves import UploadingClient
+from fedshift.strategies.closed_form.network import RidgeNet
+from fedshift.strategies.closed_form.noisy_sums import SENSITIVITY, for_release, from_release
+from fedshift.strategies.closed_form.solver import Statistics
 from tests.support.helpers import Traffic, configure, same, short_settings
 from tests.support.inputs import lesions
 from tests.support.sites import ONE_EACH

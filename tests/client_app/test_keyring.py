@@ -12,9 +12,9 @@ from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_conte
 from fedshift.client_app.privacy.keyring import Keyring
 from fedshift.common.flower.signing import is_signed, sign
 from fedshift.common.privacy.keys import fingerprint, public_key_text
-from fedshift.common.wire import addressed, pack
-from fedshift.deploy import bundles
-from fedshift.launch.inline import InlineGrid
+from fedshift.common.protocol.wire import addressed, pack
+from fedshift.deploy.operator import bundles
+from fedshift.launch.engines.inline import InlineGrid
 
 FIRST, SECOND = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
 

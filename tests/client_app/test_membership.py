@@ -10,18 +10,18 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
-from fedshift.client_app.real_site import RealSite
-from fedshift.common.record.scores import OwnFigures
-from fedshift.common.scores import records
-from fedshift.common.scores.coarse import coarsened
-from fedshift.common.scores.counts import RESAMPLES, Counts, bin_of, count, log_odds
-from fedshift.common.scores.metrics import scores_of
-from fedshift.common.wire import FIGURES, unpack_all
-from fedshift.datasets.cache import cached_pixels
-from fedshift.datasets.demo import demo_folder
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
-from fedshift.server_app.judging import Judge
+from fedshift.client_app.runtime.real import RealSite
+from fedshift.common.evaluation import count_records
+from fedshift.common.evaluation.coarse import coarsened
+from fedshift.common.evaluation.counts import RESAMPLES, Counts, bin_of, count, log_odds
+from fedshift.common.evaluation.metrics import scores_of
+from fedshift.common.protocol.wire import FIGURES, unpack_all
+from fedshift.common.results.scores import OwnFigures
+from fedshift.datasets.catalogue.demo import demo_folder
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.datasets.images.pixel_cache import cached_pixels
+from fedshift.model.predict import Predictor
+from fedshift.server_app.evaluation.final_scores import Judge
 from tests.support.sites import ONE_EACH, Sites
 
 SETTINGS = {"backbone": "random-conv", "backbone-width": 8, "scenario": "cross-silo", "test-fraction": 0.4}
@@ -41,7 +41,7 @@ class Operator:
         add_sums = Judge._add_sums
 
         def keeping(judge, totals, sums, *more):
-            self.counts += [(list(ONE_EACH), records.from_record(record)) for record in sums.values()]
+            self.counts += [(list(ONE_EACH), count_records.from_record(record)) for record in sums.values()]
             add_sums(judge, totals, sums, *more)
 
         monkeypatch.setattr(Judge, "_add_sums", keeping)
@@ -53,7 +53,9 @@ class Operator:
         site = message.content["config"]["client"]
         if message.metadata.message_type == "evaluate.counts":
             received = unpack_all(reply.content)
-            self.counts += [([site], records.from_record(each)) for name, each in received.items() if "counts/" in name]
+            self.counts += [
+                ([site], count_records.from_record(each)) for name, each in received.items() if "counts/" in name
+            ]
             if figures := reply.content.config_records.get("config", {}).get(FIGURES):
                 self.figures[site] = OwnFigures.model_validate_json(figures).site
         return reply
@@ -124,7 +126,7 @@ def test_the_scores_of_a_real_site_do_not_show_whether_it_has_an_image(tmp_path,
 @pytest.mark.parametrize("leak", ["fine counts", "resamples without a key"])
 def test_the_same_attack_finds_a_leak(tmp_path, monkeypatch, leak):
     if leak == "fine counts":
-        for module in ("client_app.privacy.outgoing_scores", "server_app.judging"):
+        for module in ("client_app.privacy.outgoing_scores", "server_app.evaluation.final_scores"):
             monkeypatch.setattr(f"fedshift.{module}.kind_of_counts", lambda settings: Counts)
     else:
         monkeypatch.setattr(RealSite, "keyed", lambda site, units: units)

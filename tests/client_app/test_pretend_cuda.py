@@ -5,10 +5,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from fedshift.common.cache import cache_root
 from fedshift.common.errors import RunError
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
+from fedshift.common.storage.cache import cache_root
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.predict import Predictor
 from fedshift.strategies import method_references
 from tests.support import pretend_cuda
 from tests.support.helpers import QUICK_OPTIONS, same

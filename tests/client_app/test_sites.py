@@ -21,16 +21,16 @@ from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.models.pretrained import locate
 from fedshift.common.privacy.keys import new_private_key, public_key_text, read_private_key
-from fedshift.common.sites import trained_on
+from fedshift.common.protocol.site_messages import trained_on
+from fedshift.common.protocol.wire import pack, unpack
 from fedshift.common.version import VERSION
-from fedshift.common.wire import pack, unpack
-from fedshift.datasets import site_data
-from fedshift.datasets.folders import image_files
-from fedshift.deploy import bundles
-from fedshift.deploy.registry import members
-from fedshift.launch.inline import InlineGrid
-from fedshift.predict import Predictor
-from fedshift.server_app.observer import Observer
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.datasets.partition import site_data
+from fedshift.deploy.operator import bundles
+from fedshift.deploy.server.registry import members
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.model.predict import Predictor
+from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.server_app.scenarios import adaptation
 from fedshift.strategies import find_method

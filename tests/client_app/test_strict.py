@@ -8,12 +8,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from fedshift.client_app.node import Node
 from fedshift.client_app.privacy.approvals import Approvals
+from fedshift.client_app.runtime.site_config import Node
 from fedshift.common.errors import RunError, UserError
-from fedshift.deploy import bundles
-from fedshift.deploy.approval import SHIMS, vet
-from fedshift.deploy.site_bundle import SiteBundle
+from fedshift.deploy.operator import bundles
+from fedshift.deploy.site.run_code import SHIMS, vet
+from fedshift.deploy.site.site_bundle import SiteBundle
 from tests.support.helpers import ROOT, configure
 from tests.support.inputs import cli
 from tests.support.sites import ONE_EACH, TWO_AND_ONE
@@ -116,7 +116,7 @@ def test_being_named_the_target_does_not_unmask_a_site(sites):
 
 @pytest.mark.parametrize("flags", [[], ["--strict"]])
 def test_every_site_is_strict(tmp_path, flags, monkeypatch):
-    monkeypatch.setattr("fedshift.deploy.backbones.pack_backbone", Mock(side_effect=UserError("no network")))
+    monkeypatch.setattr("fedshift.deploy.operator.backbones.pack_backbone", Mock(side_effect=UserError("no network")))
     made = cli("deploy", "init", tmp_path, "--host", "h", "--sites", "a", *flags)
     assert "cannot be downloaded here" in made.output
     assert cli("deploy", "add", tmp_path, "b").exit_code == 0

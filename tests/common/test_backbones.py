@@ -5,15 +5,15 @@ import pytest
 import timm
 import torch
 
-from fedshift.client_app.frozen_cache import FrozenCache
-from fedshift.client_app.site import SimulatedSite
+from fedshift.client_app.loading.frozen_cache import FrozenCache
+from fedshift.client_app.runtime.base import SimulatedSite
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
 from fedshift.common.models.backbone import build_backbone
 from fedshift.common.models.fast_frozen import FastFrozen
 from fedshift.common.training.pixels import normalise
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.predict import Predictor
 from tests.support.helpers import Traffic, configure, hub_backbone, same
 
 
@@ -259,7 +259,7 @@ def test_predicting_needs_no_backbone_source(run, tiny_vit, digits, tmp_path):
 def test_the_paper_preset_completes_a_round_with_real_weights(own_digits, tmp_path, name):
     from fedshift.common.config.resolve import Job
     from fedshift.launch.execute import run_inline
-    from fedshift.server_app.observer import Observer
+    from fedshift.server_app.reporting.observer import Observer
 
     hub_backbone(name)
     for number, path in enumerate(image_files(own_digits)):

@@ -10,10 +10,10 @@ from scipy.stats import norm
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
-from fedshift.common.scores.calibration import Calibration, fit_temperature, fit_two_classes, losses_by_scale
-from fedshift.common.scores.counts import count
-from fedshift.common.scores.metrics import differences, evaluation_of, scores_of
-from fedshift.common.scores.verdict import warnings_about
+from fedshift.common.evaluation.calibration import Calibration, fit_temperature, fit_two_classes, losses_by_scale
+from fedshift.common.evaluation.counts import count
+from fedshift.common.evaluation.metrics import differences, evaluation_of, scores_of
+from fedshift.common.evaluation.verdict import warnings_about
 from tests.support.scores import assert_agrees
 
 

@@ -10,7 +10,7 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.method import IncrementalMethod, Sent
 from fedshift.common.models.pretrained import locate
-from fedshift.common.record.folder import RunFolder
+from fedshift.common.storage.run_folder import RunFolder
 from fedshift.strategies import find_method, method_references
 from tests.support.helpers import ROOT, configure
 from tests.support.inputs import cli, tree

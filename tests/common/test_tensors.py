@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedshift.common.method.weights import copy_of
-from fedshift.common.wire import all_finite
+from fedshift.common.protocol.wire import all_finite
 from tests.support.helpers import same
 
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fedshift.datasets.archives import unpacked
-from fedshift.datasets.folders import image_files
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.datasets.reading.archives import unpacked
 from tests.support.containers import IMAGE, Federation, call, fedshift_in_image
 from tests.support.helpers import ROOT, Finished, fedshift, hub_backbone, same, set_flags
 from tests.support.rig import wait_for

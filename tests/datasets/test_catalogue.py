@@ -10,9 +10,9 @@ from scipy.io import savemat
 
 from fedshift.common.config.catalogue import CATALOGUE
 from fedshift.common.errors import UserError
-from fedshift.datasets.publishers import PUBLICATIONS
-from fedshift.datasets.simulation import SimulatedData
-from fedshift.datasets.sources import list_domains
+from fedshift.datasets.catalogue.publishers import PUBLICATIONS
+from fedshift.datasets.partition.simulated_data import SimulatedData
+from fedshift.datasets.reading.dataset import list_domains
 from tests.support.helpers import configure, short_run
 from tests.support.published import parquet, png, shade
 

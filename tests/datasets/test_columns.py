@@ -9,8 +9,8 @@ import pytest
 
 from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError
-from fedshift.datasets.columns import Column, choose_columns
-from fedshift.datasets.sources import read_dataset
+from fedshift.datasets.reading.dataset import read_dataset
+from fedshift.datasets.tables.columns import Column, choose_columns
 from tests.support.inputs import put, tree
 
 ROWS = range(72)

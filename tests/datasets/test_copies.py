@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
-from fedshift.datasets.copies import near_copies
-from fedshift.datasets.simulation import SimulatedData, deal
+from fedshift.datasets.partition.simulated_data import SimulatedData, deal
+from fedshift.datasets.patients.copies import near_copies
 from tests.support.helpers import configure, short_settings
 from tests.support.inputs import CLASSES
 

@@ -10,11 +10,11 @@ from PIL import Image
 
 from fedshift.common.errors import UserError
 from fedshift.common.training.pixels import random_crop
-from fedshift.datasets import cache
-from fedshift.datasets.decode import decode
-from fedshift.datasets.demo import demo_folder
-from fedshift.datasets.folders import image_files
-from fedshift.datasets.sources import list_domains
+from fedshift.datasets.catalogue.demo import demo_folder
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.datasets.images import pixel_cache
+from fedshift.datasets.images.decode import decode
+from fedshift.datasets.reading.dataset import list_domains
 from tests.support.helpers import configure
 from tests.support.inputs import corpus
 
@@ -93,7 +93,7 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path):
 def test_images_are_decoded_once_and_again_when_they_change(own_digits, monkeypatch):
     before = corpus(own_digits).fingerprint()
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "decode_each", None)
+        patch.setattr(pixel_cache, "decode_each", None)
         assert corpus(own_digits).fingerprint() == before
     Image.new("RGB", (9, 9), "red").save(image_files(own_digits)[0])
     assert corpus(own_digits).domains["plain"].pixels.images[0, 0, 0].tolist() == [255, 0, 0]

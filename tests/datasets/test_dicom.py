@@ -9,8 +9,8 @@ from PIL import Image
 from pydicom.dataset import Dataset
 
 from fedshift.common.config.reading import Reading
-from fedshift.datasets.decode import decode, decode_each
-from fedshift.datasets.dicom import read_dicom
+from fedshift.datasets.images.decode import decode, decode_each
+from fedshift.datasets.images.dicom import read_dicom
 from tests.support.dicom_files import SAMPLES
 from tests.support.inputs import corpus, tree
 from tests.support.programs import need_dcmtk

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from fedshift.cli import app
 from fedshift.common.errors import RunError, UserError
-from fedshift.datasets.download import Remote, fetch
-from fedshift.datasets.sources import list_domains
+from fedshift.datasets.catalogue.download import Remote, fetch
+from fedshift.datasets.reading.dataset import list_domains
 from tests.support.helpers import fedshift
 from tests.support.published import parquet
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fedshift.common.config.reading import Reading
-from fedshift.datasets.objects import manifest_of
-from fedshift.datasets.simulation import SimulatedData, deal
+from fedshift.datasets.partition.simulated_data import SimulatedData, deal
+from fedshift.datasets.reading.objects import manifest_of
 from tests.support.dicom_files import save_scan
 from tests.support.helpers import configure, short_settings
 from tests.support.inputs import CLASSES, SITES, picture

@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 from pydicom import Dataset
 
-from fedshift.adapt import adapt
 from fedshift.common.errors import UserError
-from fedshift.datasets.decode import decode
-from fedshift.datasets.frames import frames_of
-from fedshift.datasets.simulation import SimulatedData, deal
-from fedshift.predict import Predictor
+from fedshift.datasets.images.decode import decode
+from fedshift.datasets.images.frames import frames_of
+from fedshift.datasets.partition.simulated_data import SimulatedData, deal
+from fedshift.model.adapt import adapt
+from fedshift.model.predict import Predictor
 from tests.support.dicom_files import SAMPLES, save_scan
 from tests.support.helpers import configure, short_settings
 from tests.support.inputs import CLASSES, cli, corpus, picture

@@ -10,9 +10,9 @@ from PIL import Image
 
 from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError
-from fedshift.datasets.simulation import SimulatedData, deal
-from fedshift.datasets.sources import read_dataset
-from fedshift.datasets.splits import deal_groups
+from fedshift.datasets.partition.simulated_data import SimulatedData, deal
+from fedshift.datasets.partition.splits import deal_groups
+from fedshift.datasets.reading.dataset import read_dataset
 from tests.support.helpers import configure, short_settings
 from tests.support.inputs import cli, lesions, put, tree
 

@@ -14,9 +14,9 @@ from PIL import Image
 
 from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError
-from fedshift.datasets.simulation import deal
-from fedshift.datasets.site_data import SiteData, describe_site
-from fedshift.datasets.sources import read_dataset
+from fedshift.datasets.partition.simulated_data import deal
+from fedshift.datasets.partition.site_data import SiteData, describe_site
+from fedshift.datasets.reading.dataset import read_dataset
 from tests.support.helpers import configure, same, set_flags, short_run, short_settings
 from tests.support.inputs import CLASSES, SITES, cli, corpus, put, tree
 

@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 from scipy.io import savemat
 
-from fedshift.common import cache
 from fedshift.common.errors import UserError
-from fedshift.datasets import simulation
-from fedshift.datasets.folders import image_files
-from fedshift.datasets.simulation import SimulatedData, deal
+from fedshift.common.storage import cache
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.datasets.partition import simulated_data
+from fedshift.datasets.partition.simulated_data import SimulatedData, deal
 from tests.support.helpers import configure, go_on, raising_in_round, same, short_settings
 from tests.support.inputs import lesions, put, tree
 
@@ -78,7 +78,7 @@ def test_data_that_has_moved_is_opened_from_an_empty_cache_without_the_reader(tm
     first = store(data, tmp_path / "listing")
     (tmp_path / "here").rename(tmp_path / "there")
     cache.prune(0)
-    monkeypatch.setattr(simulation, "read_dataset", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(simulated_data, "read_dataset", Mock(side_effect=AssertionError))
     again = SimulatedData(settings_for(tmp_path / "there" / data.relative_to(tmp_path / "here")), tmp_path / "listing")
     assert (again.corpus.fingerprint(), again.corpus.account) == (first.fingerprint(), first.account)
 

@@ -9,8 +9,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fedshift.common.errors import UserError
-from fedshift.datasets.survey import Survey
-from fedshift.datasets.tables import read_table
+from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.tables.table_files import read_table
 from tests.support.inputs import CLASSES, SITES, cli, corpus, tree
 
 CELLS = [(site, kind, n) for site in SITES for kind in range(2) for n in range(6)]

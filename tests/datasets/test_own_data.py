@@ -17,9 +17,9 @@ from typer.testing import CliRunner
 from fedshift.cli import app
 from fedshift.common.errors import UserError
 from fedshift.common.names import agree
-from fedshift.datasets.decode import decode, decode_each
-from fedshift.datasets.folders import image_files
-from fedshift.datasets.sources import list_domains
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.datasets.images.decode import decode, decode_each
+from fedshift.datasets.reading.dataset import list_domains
 from tests.support.helpers import fedshift
 from tests.support.inputs import corpus
 

@@ -10,7 +10,7 @@ import pytest
 
 from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError
-from fedshift.datasets.sources import read_dataset
+from fedshift.datasets.reading.dataset import read_dataset
 from tests.support.dicom_files import save_scan
 from tests.support.helpers import configure, set_flags
 from tests.support.inputs import CLASSES, cli, corpus, picture, put

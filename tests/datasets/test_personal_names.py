@@ -1,7 +1,7 @@
 import pytest
 
 from fedshift.common.errors import UserError
-from fedshift.datasets.personal_names import refuse_personal_names
+from fedshift.datasets.patients.personal_names import refuse_personal_names
 
 
 @pytest.mark.parametrize(

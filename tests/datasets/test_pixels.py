@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from fedshift.common.config.reading import Reading
-from fedshift.datasets.decode import decode, decode_each
-from fedshift.datasets.objects import as_png
-from fedshift.predict import Predictor
+from fedshift.datasets.images.decode import decode, decode_each
+from fedshift.datasets.reading.objects import as_png
+from fedshift.model.predict import Predictor
 from tests.support.inputs import picture
 
 SAMPLES = Path(pydicom.__file__).parent / "data/test_files"

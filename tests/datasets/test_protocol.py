@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedshift.common.errors import UserError
-from fedshift.common.record.results import Step
+from fedshift.common.results.results_file import Step
 from fedshift.common.scenarios.incremental import incremental_figures
-from fedshift.datasets.corpus import Corpus
-from fedshift.datasets.domain import Domain
+from fedshift.datasets.partition.corpus import Corpus
+from fedshift.datasets.partition.domain import Domain
+from fedshift.datasets.partition.splits import hold_out, shard
 from fedshift.datasets.scenarios import dealer_for
-from fedshift.datasets.splits import hold_out, shard
 from tests.support.helpers import configure
 
 class_sizes = st.lists(st.integers(1, 40), min_size=1, max_size=6)
@@ -114,7 +114,7 @@ def test_sampling_draws_from_the_clients_present(run):
 def test_paper_preset_completes_a_round_on_office_caltech10(real_data, tmp_path):
     from fedshift.common.config.resolve import Job
     from fedshift.launch.execute import run_inline
-    from fedshift.server_app.observer import Observer
+    from fedshift.server_app.reporting.observer import Observer
 
     shorter = {"rounds": 1, "local_epochs": 1, "steps_per_epoch": 1, "domains": "dslr,webcam"}
     config = configure(

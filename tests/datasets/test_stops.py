@@ -3,7 +3,7 @@
 import pytest
 
 from fedshift.common.errors import UserError
-from fedshift.datasets.simulation import SimulatedData, deal
+from fedshift.datasets.partition.simulated_data import SimulatedData, deal
 from tests.support.helpers import configure, short_settings
 from tests.support.inputs import CLASSES, corpus, put, tree
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from fedshift.adapt import adapt
 from fedshift.common.errors import UserError
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.adapt import adapt
+from fedshift.model.predict import Predictor
 from tests.support.helpers import Finished, same
 from tests.support.inputs import cli
 

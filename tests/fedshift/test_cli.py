@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fedshift.cli import app
-from fedshift.datasets.folders import image_files
+from fedshift.datasets.folders.class_folders import image_files
 from tests.support.helpers import Finished, fedshift, same
 
 

@@ -6,9 +6,9 @@ import tarfile
 
 import pytest
 
-from fedshift.common import cache
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
+from fedshift.common.storage import cache
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.predict import Predictor
 from tests.support.helpers import ROOT
 from tests.support.inputs import cli, corpus
 
@@ -129,6 +129,6 @@ def test_onnxruntime_is_told_to_keep_quiet_before_it_is_imported(tmp_path):
         patch.syspath_prepend(tmp_path)
         patch.delitem(sys.modules, "onnxruntime", raising=False)
         patch.setenv("ORT_DISABLE_TELEMETRY", "0")
-        from fedshift.export import export_onnx
+        from fedshift.model.export_onnx import export_onnx
 
         export_onnx(tmp_path, tmp_path / "model.onnx")

@@ -19,15 +19,16 @@ from flwr.app import ConfigRecord, Message, Metadata, RecordDict
 from typer.testing import CliRunner
 
 from fedshift.cli import app
-from fedshift.common import sites
 from fedshift.common.flower.fleet import Fleet
 from fedshift.common.privacy.keys import new_private_key, public_key_text, read_private_key
+from fedshift.common.protocol import site_messages
 from fedshift.common.version import VERSION
-from fedshift.deploy import bundles, contact
-from fedshift.deploy.control import control
-from fedshift.deploy.site_bundle import SiteBundle
+from fedshift.deploy.operator import bundles
+from fedshift.deploy.operator.submissions import control
+from fedshift.deploy.site import status_client
+from fedshift.deploy.site.site_bundle import SiteBundle
 from fedshift.launch.environment import PRIVACY_SWITCHES
-from fedshift.predict import Predictor
+from fedshift.model.predict import Predictor
 from tests.support.helpers import ROOT, Finished, command, fedshift, same, set_flags, short_run, short_settings
 from tests.support.programs import need_compose, need_nginx
 from tests.support.proxy import Proxy
@@ -152,7 +153,7 @@ def test_a_site_does_not_obey_another_site(rig, tmp_path):
     """The sender is a site that this test has enrolled."""
     sender = SiteBundle.read(bundles.add(rig.deployment, "sender"), rig.data["plain"], tmp_path)
     sender.node.keyring.make_key()
-    contact.Contact(sender).require_welcome()
+    status_client.Contact(sender).require_welcome()
     fleet = Fleet(sender.server, sender.authority, sender.node.keyring.key(), on_trouble=pytest.fail)
     assert fleet.join()
     settings = short_settings("finetune", {"rounds": 10**5})
@@ -223,8 +224,8 @@ def test_the_check_passes_a_good_site_and_names_each_fault(rig, own_digits, tmp_
     assert "--host" in problems("localhost:", "127.0.0.2:")["certificate"]
     assert "Cannot write" in problems(state=bundle / "ca.crt")["disk"]
     with monkeypatch.context() as patch:
-        patch.setattr(contact.time, "time", lambda now=time.time: now() - 400)
-        patch.setattr(sites, "PROTOCOL", 99)
+        patch.setattr(status_client.time, "time", lambda now=time.time: now() - 400)
+        patch.setattr(site_messages, "PROTOCOL", 99)
         found = problems()
     assert "behind" in found["clock"] and "protocol 99" in found["version"]
     (own_digits / "plain/0/empty.png").touch()
@@ -238,9 +239,10 @@ PAUSING = """
 import os, time
 from pathlib import Path
 from fedshift.common.method import Client, IncrementalMethod
-from fedshift.server_app import submission, watch
+from fedshift.server_app.reporting import submitted as submission
+from fedshift.server_app.sites import monitor
 
-watch._STILL_AFTER = submission._SAY_EVERY = 1  # The server loads this file too.
+monitor._STILL_AFTER = submission._SAY_EVERY = 1  # The server loads this file too.
 
 class PausingClient(Client):
     def train(self):

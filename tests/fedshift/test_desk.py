@@ -6,13 +6,14 @@ import httpx
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
-from fedshift.common import bell
-from fedshift.common.sites import NOTES_VARIABLE, Note, Welcome
-from fedshift.deploy import bundles, desk
-from fedshift.deploy.registry import Registry
-from fedshift.deploy.site_bundle import SiteBundle
-from fedshift.launch.inline import InlineGrid
-from fedshift.server_app.exchange import Pace, exchange, no_fault
+from fedshift.common.protocol import wake_up
+from fedshift.common.protocol.site_messages import NOTES_VARIABLE, Note, Welcome
+from fedshift.deploy.operator import bundles
+from fedshift.deploy.server import status_server
+from fedshift.deploy.server.registry import Registry
+from fedshift.deploy.site.site_bundle import SiteBundle
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.server_app.messaging.exchange import Pace, exchange, no_fault
 
 
 class Visitor:
@@ -26,7 +27,7 @@ class Visitor:
 
     def tell(self, note, owner):
         content = note.model_dump_json().encode()
-        headers = {desk.SIGNATURE: desk.sign(content, owner.node.keyring.key())}
+        headers = {status_server.SIGNATURE: status_server.sign(content, owner.node.keyring.key())}
         return httpx.post(f"http://127.0.0.1:{self.port}", content=content, headers=headers, timeout=60)
 
     def enrol(self, site, state="state", **changes):
@@ -42,10 +43,12 @@ def visitor(tmp_path, monkeypatch):
     """`a` and `b` have enrolled, and `c` has not."""
     bundles.create(tmp_path / "deployment", "localhost", 8443, ["a", "b", "c"])
     monkeypatch.setenv(NOTES_VARIABLE, str(tmp_path / "notes"))
-    monkeypatch.setattr(bell, "_LONGEST_WAIT", 120)
-    with desk.open_desk(Registry(tmp_path / "deployment/server", tmp_path), tmp_path / "notes", lambda: None) as port:
+    monkeypatch.setattr(wake_up, "_LONGEST_WAIT", 120)
+    with status_server.open_desk(
+        Registry(tmp_path / "deployment/server", tmp_path), tmp_path / "notes", lambda: None
+    ) as port:
         visitor = Visitor(tmp_path, port)
-        assert [visitor.enrol(site).status_code for site in "ab"] == [desk.WELCOME] * 2
+        assert [visitor.enrol(site).status_code for site in "ab"] == [status_server.WELCOME] * 2
         yield visitor
 
 
@@ -56,22 +59,22 @@ def send_to(site):
 
 
 def test_an_invitation_takes_one_key(visitor):
-    assert visitor.enrol("a").status_code == desk.WELCOME
-    assert visitor.enrol("a", state="another").status_code == desk.INVITATION_USED
+    assert visitor.enrol("a").status_code == status_server.WELCOME
+    assert visitor.enrol("a", state="another").status_code == status_server.INVITATION_USED
 
 
 def test_an_invitation_is_for_one_site(visitor):
-    assert visitor.enrol("c", invitation=visitor.bundle("a").note().invitation).status_code == desk.UNKNOWN
+    assert visitor.enrol("c", invitation=visitor.bundle("a").note().invitation).status_code == status_server.UNKNOWN
 
 
 def test_nobody_enrols_a_key_that_is_not_theirs(visitor):
-    assert visitor.enrol("c", key=visitor.bundle("a").note().key).status_code == desk.UNKNOWN
+    assert visitor.enrol("c", key=visitor.bundle("a").note().key).status_code == status_server.UNKNOWN
 
 
 def test_asking_about_an_invitation_neither_uses_it_nor_shows_the_keys(visitor):
     answer = visitor.enrol("c", key="")
-    assert (answer.status_code, Welcome.model_validate_json(answer.content).peers) == (desk.INVITED, None)
-    assert visitor.enrol("c").status_code == desk.WELCOME
+    assert (answer.status_code, Welcome.model_validate_json(answer.content).peers) == (status_server.INVITED, None)
+    assert visitor.enrol("c").status_code == status_server.WELCOME
 
 
 def test_the_sites_learn_of_additions_and_revocations(visitor):
@@ -82,18 +85,18 @@ def test_the_sites_learn_of_additions_and_revocations(visitor):
     visitor.enrol("c")
     bundles.revoke(visitor.folder / "deployment", "b")
     assert peers() == ["a", "c"]
-    assert visitor.enrol("b").status_code == desk.UNKNOWN
+    assert visitor.enrol("b").status_code == status_server.UNKNOWN
 
 
 def test_a_site_with_a_budget_cannot_come_back_with_an_empty_state(visitor):
     bundle = visitor.bundle("a")
     statuses = [visitor.tell(bundle.note().model_copy(update={"state": state}), bundle).status_code for state in "121"]
-    assert statuses == [desk.WELCOME, desk.OTHER_STATE, desk.WELCOME]
+    assert statuses == [status_server.WELCOME, status_server.OTHER_STATE, status_server.WELCOME]
 
 
 def test_a_site_is_told_what_was_given_up(visitor):
-    bell.give_up("a", "first")
-    bell.give_up("b", "second")
+    wake_up.give_up("a", "first")
+    wake_up.give_up("b", "second")
     assert Welcome.model_validate_json(visitor.enrol("a").content).given_up == ("first",)
 
 
@@ -115,5 +118,5 @@ def test_a_site_cannot_take_the_ring_of_another(visitor):
 
 
 def test_without_a_ring_the_wait_ends_anyway(visitor, monkeypatch):
-    monkeypatch.setattr(bell, "_LONGEST_WAIT", 0)
+    monkeypatch.setattr(wake_up, "_LONGEST_WAIT", 0)
     assert visitor.wait("a", "a") == 200

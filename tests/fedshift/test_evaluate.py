@@ -3,9 +3,9 @@
 import json
 import shutil
 
-from fedshift.adapt import adapt
-from fedshift.datasets.folders import image_files
-from fedshift.withdraw import withdraw
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.adapt import adapt
+from fedshift.model.withdraw import withdraw
 from tests.support.helpers import go_on
 from tests.support.inputs import cli
 from tests.support.sites import ONE_EACH

@@ -16,13 +16,13 @@ from typer.testing import CliRunner
 import fedshift
 from fedshift.cli import app
 from fedshift.common.errors import UserError
-from fedshift.common.record.folder import RunFolder
-from fedshift.datasets.decode import decode
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.datasets.images.decode import decode
+from fedshift.experiments.sweep import Cell, note_keys, read_sweep, run_sweep, state_of
+from fedshift.model.predict import Predictor
 from fedshift.report.groups import collect
 from fedshift.report.inspection import inspect
-from fedshift.sweep import Cell, note_keys, read_sweep, run_sweep, state_of
 from tests.support.defaults import NEEDED_BY_NEW_RUNS, change_every_default
 from tests.support.helpers import ROOT, Finished, raising_in_round, same, short_settings
 

@@ -60,7 +60,7 @@ def test_an_installed_copy_runs_the_demo_beside_hugging_face_datasets(tmp_path, 
     shutil.rmtree(source)
     assert sorted(path.name.split("-")[0] for path in packages.iterdir()) == ["borrowed.pth", "fedshift", "fedshift"]
 
-    code = "import datasets, fedshift.datasets.demo as ours; print(datasets.load_dataset.__name__, ours.__file__)"
+    code = "import datasets, fedshift.datasets.catalogue.demo as d; print(datasets.load_dataset.__name__, d.__file__)"
     name, ours = call(python, "-c", code, cwd=tmp_path).split(maxsplit=1)
     assert name == "load_dataset" and Path(ours).is_relative_to(packages)
     call(

@@ -15,9 +15,9 @@ import datasets as hugging_face
 import fedshift
 from fedshift.common.config.reading import Reading
 from fedshift.common.method import Client, IncrementalMethod
-from fedshift.datasets.folders import image_files
-from fedshift.datasets.objects import manifest_of
-from fedshift.strategies.incremental.fedridge import FedRidge
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.datasets.reading.objects import manifest_of
+from fedshift.strategies.closed_form.fedridge import FedRidge
 from tests.support.helpers import ROOT, SMALL, Finished, same
 
 pytestmark = pytest.mark.runs

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from fedshift.launch import cluster, sharing
-from fedshift.launch.sharing import Sharing, Work
+from fedshift.launch.engines import cluster, sharing
+from fedshift.launch.engines.sharing import Sharing, Work
 from tests.support.helpers import configure
 
 

@@ -10,15 +10,15 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from fedshift.client_app.site import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedSite
 from fedshift.common.errors import UserError
+from fedshift.common.evaluation.positive_class import positive_class
 from fedshift.common.method import Images
-from fedshift.common.scores.positive import positive_class
-from fedshift.common.wire import pack, unpack
-from fedshift.comparing import Comparison
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
-from fedshift.server_app.judging import check_threshold
+from fedshift.common.protocol.wire import pack, unpack
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.experiments.compare import Comparison
+from fedshift.model.predict import Predictor
+from fedshift.server_app.evaluation.final_scores import check_threshold
 from tests.support.helpers import configure, set_flags, short_settings
 from tests.support.inputs import cli, lesions, put
 from tests.support.scores import assert_agrees

@@ -9,8 +9,8 @@ import torch
 
 import fedshift
 from fedshift.common.errors import UserError
-from fedshift.common.record.tensor_files import load_groups
-from fedshift.withdraw import withdraw
+from fedshift.common.storage.tensor_files import load_groups
+from fedshift.model.withdraw import withdraw
 from tests.support.helpers import Finished, go_on, same
 from tests.support.inputs import cli
 from tests.support.sites import ONE_EACH

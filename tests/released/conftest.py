@@ -9,9 +9,9 @@ import pytest
 
 from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan
-from fedshift.deploy.site_bundle import SiteBundle
-from fedshift.launch.inline import InlineGrid
-from fedshift.server_app.observer import Observer
+from fedshift.deploy.site.site_bundle import SiteBundle
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 from tests.support.helpers import Finished

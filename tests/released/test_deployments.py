@@ -6,9 +6,9 @@ import pytest
 
 from fedshift.common.errors import UserError
 from fedshift.common.privacy.keys import read_public_key
-from fedshift.common.record.enrolment import Enrolment
-from fedshift.deploy import bundles
-from fedshift.deploy.registry import members
+from fedshift.common.protocol.enrolment import Enrolment
+from fedshift.deploy.operator import bundles
+from fedshift.deploy.server.registry import members
 from tests.support.defaults import change_every_default
 from tests.support.helpers import Finished, assert_close
 

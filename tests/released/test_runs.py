@@ -13,13 +13,13 @@ from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan
 from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError
-from fedshift.common.record.model_file import load_model
+from fedshift.common.storage.model_file import load_model
 from fedshift.common.version import VERSION
-from fedshift.datasets.demo import demo_folder
-from fedshift.predict import Predictor
+from fedshift.datasets.catalogue.demo import demo_folder
+from fedshift.experiments.sweep import read_sweep, run_sweep, state_of
+from fedshift.model.predict import Predictor
 from fedshift.report.groups import collect
 from fedshift.strategies import find_method
-from fedshift.sweep import read_sweep, run_sweep, state_of
 from tests.support.defaults import NEEDED_BY_NEW_RUNS, change_every_default
 from tests.support.helpers import Finished, assert_close, go_on, set_flags
 from tests.support.inputs import SITES, cli, put, tree

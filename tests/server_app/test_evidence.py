@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 from scipy.spatial.distance import cdist
 
-from fedshift.common.scores.evidence import evidence_of, observe
-from fedshift.common.scores.familiarity import UNFAMILIAR, Familiarity
+from fedshift.common.evaluation.familiarity import UNFAMILIAR, Familiarity
+from fedshift.common.evaluation.unlabelled import evidence_of, observe
 from fedshift.common.training.neighbours import agreement
 from fedshift.common.training.statistics import Statistics
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.predict import Predictor
 from tests.support.helpers import same
 from tests.support.inputs import cli
 from tests.support.sites import ONE_EACH

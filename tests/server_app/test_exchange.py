@@ -2,8 +2,8 @@ from flwr.app import Error, Message, RecordDict
 from flwr.server.superlink.linkstate.utils import check_node_availability_for_in_message
 
 from fedshift.common.flower import codes
-from fedshift.launch.inline import InlineGrid
-from fedshift.server_app.exchange import Exchange, no_fault
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.server_app.messaging.exchange import Exchange, no_fault
 
 
 def test_a_site_that_the_superlink_finds_gone_is_not_blamed_for_a_missed_heartbeat():

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from fedshift.common.errors import UserError
 from fedshift.common.method import Client, IncrementalMethod, Sent, Server, Stage, Update
 from fedshift.common.method.reduction import Reducer
-from fedshift.launch.inline import InlineGrid
-from fedshift.server_app import intake
-from fedshift.server_app.folding import InOrder, dispatch_order
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.server_app.aggregation import aggregator
+from fedshift.server_app.aggregation.name_order import InOrder, dispatch_order
 from tests.support.helpers import same
 
 
@@ -67,7 +67,7 @@ def test_the_largest_of_each_block_starts_first():
 
 def test_a_server_holds_few_of_many_uploads(run, monkeypatch):
     uploads, most_alive, most_pending = [], [], []
-    read, pull = intake.read_update, InlineGrid.pull_messages
+    read, pull = aggregator.read_update, InlineGrid.pull_messages
 
     def watched(content):
         update = read(content)
@@ -81,7 +81,7 @@ def test_a_server_holds_few_of_many_uploads(run, monkeypatch):
 
     settings = {"dataset": "demo", "domains": "plain", "clients": 60, "backbone": "random-conv", "min-shard": 0}
     plain = run("fedridge", settings | {"data": None, "clients": 1, "clients-per-round": 1})
-    monkeypatch.setattr(intake, "read_update", watched)
+    monkeypatch.setattr(aggregator, "read_update", watched)
     monkeypatch.setattr(InlineGrid, "pull_messages", reversed_and_counted)
     assert same(plain.weights, run("fedridge", settings | {"data": None}).weights)
     assert len(uploads) == 60 and max(most_alive) <= 11 and max(most_pending) == 10

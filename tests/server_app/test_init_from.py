@@ -9,11 +9,11 @@ from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import UserError
 from fedshift.common.method import Client, IncrementalMethod
-from fedshift.datasets.demo import demo_folder
-from fedshift.datasets.folders import image_files
-from fedshift.launch.inline import InlineGrid
-from fedshift.predict import Predictor
-from fedshift.server_app.observer import Observer
+from fedshift.datasets.catalogue.demo import demo_folder
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.model.predict import Predictor
+from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method, method_references
 from tests.support.helpers import ROOT, Finished, Traffic, go_on, raising_in_round, same

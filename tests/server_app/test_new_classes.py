@@ -10,9 +10,9 @@ import fedshift
 from fedshift.common.config.request import gather
 from fedshift.common.errors import UserError
 from fedshift.common.method import IncrementalMethod
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.tensor_files import load_groups
-from fedshift.predict import Predictor
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.common.storage.tensor_files import load_groups
+from fedshift.model.predict import Predictor
 from fedshift.strategies import find_method, method_references
 from tests.support.helpers import Finished, Traffic, go_on, raising_in_round, same
 from tests.support.sites import ONE_EACH

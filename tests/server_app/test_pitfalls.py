@@ -9,13 +9,13 @@ from flwr.app import Error, Message
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedshift.client_app.store import StateStore
-from fedshift.common import files
+from fedshift.client_app.state import StateStore
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import average
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.wire import pack, unpack
-from fedshift.datasets.folders import image_files
+from fedshift.common.protocol.wire import pack, unpack
+from fedshift.common.storage import files
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.datasets.folders.class_folders import image_files
 from fedshift.server_app.saving import Saver
 from tests.support.helpers import Traffic, garbage, halves, same, tensor_images
 
@@ -133,7 +133,7 @@ def test_scoring_changes_no_buffer_and_no_result(run):
 
 
 def test_the_seed_alone_decides_the_weights(run):
-    from fedshift.launch.inline import InlineGrid
+    from fedshift.launch.engines.inline import InlineGrid
 
     first = run("reffil", {"augment": "crop"})
     pull = InlineGrid.pull_messages

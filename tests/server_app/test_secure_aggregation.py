@@ -8,12 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedshift.client_app.privacy.disclosure import Disclosure
+from fedshift.client_app.privacy.outgoing_filter import Disclosure
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.privacy import codec, primitives
 from fedshift.common.privacy.protocol import KEY, MASKED, STEPS, Answer, Call
-from fedshift.common.wire import pack, unpack, unpack_all
-from fedshift.server_app import masking_plan, secure_sum
+from fedshift.common.protocol.wire import pack, unpack, unpack_all
+from fedshift.server_app.aggregation import masking_plan
+from fedshift.server_app.messaging import collect as secure_sum
 from tests.support.helpers import ROOT, Traffic, same
 from tests.support.sites import ONE_EACH
 

@@ -13,13 +13,13 @@ import pytest
 from flwr.app import Error, Message
 from PIL import Image
 
-from fedshift.common import cache, files
 from fedshift.common.config.reading import Reading
 from fedshift.common.errors import DiskFullError, RunError, UserError
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.results import write_results
-from fedshift.datasets.folders import image_files
-from fedshift.datasets.objects import manifest_of
+from fedshift.common.results.results_file import write_results
+from fedshift.common.storage import cache, files
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.datasets.reading.objects import manifest_of
 from fedshift.launch import supervisor
 from tests.support.helpers import Finished, command, same, set_flags, short_settings
 from tests.support.inputs import cli, corpus, put

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from fedshift.common.bell import given_up
-from fedshift.common.sites import IDLE, NOTES_VARIABLE, Note
-from fedshift.server_app import watch
-from fedshift.server_app.observer import Observer
+from fedshift.common.protocol.site_messages import IDLE, NOTES_VARIABLE, Note
+from fedshift.common.protocol.wake_up import given_up
+from fedshift.server_app.reporting.observer import Observer
+from fedshift.server_app.sites import monitor
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def look(tmp_path, monkeypatch):
     """At that second, after a note that arrived at `heard`."""
     monkeypatch.setenv(NOTES_VARIABLE, str(tmp_path))
     now = [1000.0]
-    monkeypatch.setattr(watch.time, "time", lambda: now[0])
-    watching = watch.Watch(Observer(), "training", ["a"], timeout=60)
+    monkeypatch.setattr(monitor.time, "time", lambda: now[0])
+    watching = monitor.Watch(Observer(), "training", ["a"], timeout=60)
     watching.look({"message": "a"})
 
     def look(second, heard=None, **said):

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from fedshift.common.errors import RunError
 from fedshift.common.method import Turn, Update, average, select
-from fedshift.datasets.folders import image_files
+from fedshift.datasets.folders.class_folders import image_files
 from fedshift.strategies.adaptation import cpga, fada
 from fedshift.strategies.adaptation.decision import joint_labels
 from fedshift.strategies.adaptation.fade import group_loss

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 import fedshift
-from fedshift.client_app.site import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedSite
 from fedshift.common.errors import UserError
 from fedshift.common.method import IncrementalMethod
-from fedshift.common.record.tensor_files import load_tensors
-from fedshift.datasets.demo import demo_folder
-from fedshift.datasets.folders import image_files
-from fedshift.export import export_onnx
-from fedshift.predict import Predictor
+from fedshift.common.storage.tensor_files import load_tensors
+from fedshift.datasets.catalogue.demo import demo_folder
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.export_onnx import export_onnx
+from fedshift.model.predict import Predictor
 from fedshift.strategies import find_method, method_references
 from tests.support.helpers import ROOT, Traffic, configure, same, short_settings
 from tests.support.inputs import cli

@@ -9,7 +9,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 from fedshift.common.method.server import is_closed_form
-from fedshift.datasets.folders import image_files
+from fedshift.datasets.folders.class_folders import image_files
 from fedshift.strategies import find_method, method_references
 from fedshift.testing import checks_of
 from tests.support.helpers import QUICK_OPTIONS, ROOT, Finished, Traffic, same, short_run

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 
 from fedshift.common.errors import UserError
 from fedshift.common.method import average, select
-from fedshift.common.record.tensor_files import load_groups
-from fedshift.datasets.folders import image_files
+from fedshift.common.storage.tensor_files import load_groups
+from fedshift.datasets.folders.class_folders import image_files
 from fedshift.strategies.adaptation import fdac_losses as losses
 from fedshift.strategies.adaptation.fdac import candidate_blocks
 from fedshift.strategies.adaptation.vote import Mix, Vote, knowledge_vote, vote_loss

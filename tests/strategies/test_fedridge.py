@@ -12,23 +12,23 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import kneighbors_graph
 
-from fedshift.client_app.site import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedSite
 from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError
 from fedshift.common.method import Replies, Update
-from fedshift.common.record.tensor_files import load_groups
+from fedshift.common.storage.tensor_files import load_groups
 from fedshift.strategies import find_method
-from fedshift.strategies.adaptation.fedridge_adapt import (
+from fedshift.strategies.closed_form.fedridge_adapt import (
     Options,
     confident_weights,
     self_train,
     self_train_cautiously,
 )
-from fedshift.strategies.ridge_graph import NeighbourGraph
-from fedshift.strategies.ridge_halves import measure
-from fedshift.strategies.ridge_shift import separation, site_offset, with_equal_classes
-from fedshift.strategies.ridge_solver import Statistics, solve
+from fedshift.strategies.closed_form.graph import NeighbourGraph
+from fedshift.strategies.closed_form.halves import measure
+from fedshift.strategies.closed_form.shift import separation, site_offset, with_equal_classes
+from fedshift.strategies.closed_form.solver import Statistics, solve
 from tests.support.helpers import Traffic, configure, halves, same, short_settings, tensor_images
 
 RANDOM = {"backbone": "random-conv", "min-shard": 0}

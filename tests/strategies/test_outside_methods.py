@@ -6,7 +6,7 @@ import pytest
 from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import resolve
 from fedshift.common.errors import UserError
-from fedshift.common.record.folder import RunFolder
+from fedshift.common.storage.run_folder import RunFolder
 from fedshift.strategies import find_method, method_references
 from tests.support.helpers import ROOT, configure, same
 

@@ -18,8 +18,8 @@ from flwr.serverapp.strategy import (
 
 from fedshift.common.errors import UserError
 from fedshift.common.method import IncrementalMethod, average, flower_server
-from fedshift.common.wire import pack, unpack
-from fedshift.launch.inline import InlineGrid
+from fedshift.common.protocol.wire import pack, unpack
+from fedshift.launch.engines.inline import InlineGrid
 from tests.support.helpers import Traffic, halves, raising_in_round, same
 
 OPTIMISERS = {

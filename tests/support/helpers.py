@@ -16,10 +16,10 @@ from fedshift.common.config.resolve import Job, plan, resolve
 from fedshift.common.errors import UserError
 from fedshift.common.method import Images, Turn
 from fedshift.common.models.pretrained import locate
-from fedshift.common.record.tensor_files import load_tensors
-from fedshift.common.wire import unpack_all
-from fedshift.launch.inline import InlineGrid
-from fedshift.server_app.observer import Observer
+from fedshift.common.protocol.wire import unpack_all
+from fedshift.common.storage.tensor_files import load_tensors
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 from tests.support.programs import missing

@@ -8,7 +8,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from fedshift.cli import app
-from fedshift.datasets.simulation import SimulatedData
+from fedshift.datasets.partition.simulated_data import SimulatedData
 from tests.support.helpers import configure, short_settings
 
 SITES, CLASSES = ("north", "south"), ("benign", "malignant")

@@ -18,7 +18,7 @@ from typing import Any, Self
 
 import psutil
 
-from fedshift.deploy import bundles
+from fedshift.deploy.operator import bundles
 from tests.support.programs import compose_command
 
 FEDSHIFT = [sys.executable, "-m", "fedshift"]

@@ -2,12 +2,12 @@
 
 import json
 
-from fedshift.client_app.node import Node
+from fedshift.client_app.runtime.site_config import Node
 from fedshift.common.config.resolve import Job, plan
 from fedshift.common.privacy.keys import public_key_text
-from fedshift.deploy import bundles
-from fedshift.launch.inline import InlineGrid
-from fedshift.server_app.observer import Observer
+from fedshift.deploy.operator import bundles
+from fedshift.launch.engines.inline import InlineGrid
+from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 from tests.support.helpers import Finished, configure, short_settings

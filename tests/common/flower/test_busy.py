@@ -15,9 +15,9 @@ from flwr.superlink.grid import HttpGrid
 from fedshift.common.flower import busy
 from fedshift.common.flower.control import Control
 from fedshift.common.flower.fleet import Fleet
-from fedshift.common.wire import pack
-from fedshift.deploy import bundles
-from fedshift.launch.inline import InlineGrid
+from fedshift.common.protocol.wire import pack
+from fedshift.deploy.operator import bundles
+from fedshift.launch.engines.inline import InlineGrid
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from fedshift.common.flower import codes, control, fleet
 from fedshift.common.flower.download import Download, LostMessageError
 from fedshift.common.flower.stock import aggregate_with, memory_of
-from fedshift.common.wire import pack, unpack
-from fedshift.launch.inline import InlineGrid
+from fedshift.common.protocol.wire import pack, unpack
+from fedshift.launch.engines.inline import InlineGrid
 
 
 def test_the_codes_on_the_wire_have_not_moved():

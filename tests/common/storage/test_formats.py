@@ -14,9 +14,9 @@ from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan, resolve
 from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError
-from fedshift.common.record.folder import RunFolder
-from fedshift.common.record.tensor_files import load_tensors
 from fedshift.common.storage.formats import Format
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.common.storage.tensor_files import load_tensors
 from fedshift.common.version import VERSION
 from fedshift.strategies import find_method, method_references
 from tests.support.defaults import NEEDED_BY_NEW_RUNS, change_every_default

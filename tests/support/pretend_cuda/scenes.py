@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 
 from fedshift.cli import app
 from fedshift.common.method import Client
-from fedshift.datasets.folders import image_files
-from fedshift.predict import Predictor
+from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.predict import Predictor
 from tests.support.helpers import short_run
 from tests.support.pretend_cuda import waits
 

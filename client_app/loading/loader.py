@@ -1,0 +1,95 @@
+"""From rows of a corpus to the images that a method sees: cropped, on the device, and through the frozen blocks."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedshift.client_app.loading.feeds import Feeds
+from fedshift.client_app.loading.frozen_cache import FrozenCache
+from fedshift.common.config.config import Config
+from fedshift.common.method import Images
+from fedshift.common.models.backbone import Backbone
+from fedshift.common.models.fast_frozen import FastFrozen
+from fedshift.common.protocol.activity import activity
+from fedshift.common.training.devices import pick_device
+from fedshift.common.training.pixels import centre_crop, random_crop
+from fedshift.datasets.partition.clients import Rows, count
+from fedshift.datasets.partition.corpus import Corpus
+
+
+class Loader:
+    corpus: Corpus
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.device = pick_device(config.settings.device)
+        self.feeds = Feeds.on(self.device)
+        self._frozen: dict[str, FrozenCache] = {}
+
+    @cached_property
+    def backbone(self) -> Backbone:
+        activity.begin("building the network")
+        backbone = self.config.build_backbone()
+        if backbone.frozen is not None:
+            backbone.frozen.to(self.device)
+        return backbone
+
+    def images(self, rows: Rows, labelled: bool, note: Callable[[Hashable, Tensor], None] = lambda *_: None) -> Images:
+        names = list(rows)
+        flat = np.concatenate(list(rows.values()))
+        owners = np.repeat(np.arange(len(names)), [len(part) for part in rows.values()])
+
+        def read(index: Tensor) -> Tensor:
+            if len(names) == 1:
+                return self._stored(names[0], flat[index.numpy()])
+            chosen = flat[index.numpy()]
+            owner = owners[index.numpy()]
+            stored = torch.cat([self._stored(names[part], chosen[owner == part]) for part in np.unique(owner)])
+            return stored[np.argsort(np.argsort(owner, kind="stable"))]  # back to the order that was asked for
+
+        feed = self.feeds.feed(tuple((name, part.tobytes()) for name, part in rows.items()), read, len(flat))
+
+        def load(index: Tensor, augmented: bool) -> Tensor:
+            activity.advance(len(index))
+            return feed(index).float() if self._caches_frozen else self._prepare(feed(index), augmented)
+
+        labels = np.concatenate([self.corpus.domains[name].labels[part] for name, part in rows.items()])
+        balanced = self.config.settings.class_weight == "balanced"
+        shown = torch.from_numpy(labels) if labelled else None
+        return Images(load, len(flat), shown, feed.ahead, balanced, self._shares(rows), note)
+
+    def _shares(self, rows: Rows) -> Tensor | None:
+        settings = self.config.settings
+        if settings.epsilon is None:
+            return None
+        if settings.privacy_unit != "group":
+            return torch.ones(count(rows), dtype=torch.float64)
+        units = np.concatenate([self.corpus.domains[name].group_of(part) for name, part in rows.items()])
+        _, member, sizes = np.unique(units, return_inverse=True, return_counts=True)
+        return torch.from_numpy(1 / sizes[member])
+
+    @property
+    def _caches_frozen(self) -> bool:
+        settings = self.config.settings
+        return settings.cache_frozen and settings.augment == "none" and self.backbone.frozen is not None
+
+    @cached_property
+    def _fast_frozen(self) -> FastFrozen:
+        return FastFrozen(self.backbone, self.device, self.config.settings.cache_precision)
+
+    def _stored(self, domain: str, rows: np.ndarray) -> Tensor:
+        pixels = self.corpus.domains[domain].pixels
+        if not self._caches_frozen:
+            return torch.from_numpy(pixels.take(rows))
+        if domain not in self._frozen:
+            self._frozen[domain] = FrozenCache(pixels, self._fast_frozen, self.device)
+        return self._frozen[domain][rows]
+
+    def _prepare(self, pixels: Tensor, augmented: bool) -> Tensor:
+        settings = self.config.settings
+        if augmented and settings.augment != "none":
+            pixels = random_crop(pixels, settings.image_size, flip=settings.augment == "crop-flip")
+        return self.backbone.prepare(centre_crop(pixels, settings.image_size))

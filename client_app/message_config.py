@@ -1,0 +1,35 @@
+"""What the server says in a message's config record about the work that it wants."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, Json
+
+from fedshift.client_app.state import Step
+from fedshift.common.config.options import dashed
+from fedshift.common.evaluation.calibration import Calibration
+from fedshift.common.privacy.protocol import Call
+from fedshift.common.results.history import Event
+
+_AFTER_EVERY_STAGE = 10**6
+
+
+class Order(BaseModel):
+    model_config = ConfigDict(frozen=True, alias_generator=dashed)
+
+    client: str
+    task: int
+    round: int
+    server_round: int
+    stage: str = ""
+    stage_number: int = _AFTER_EVERY_STAGE
+    audience: str = ""
+    store: Path = Path()  # for the state of simulated clients
+    stored: Json[dict[str, Step]] = {}  # the last step at which each client is known to have stored state
+    calibration: Json[Calibration] | None = None
+    shared: list[str] = []  # the domains that several sites score, and whose counts are masked apart
+    history: Json[list[Event]] = []  # of the model that is delivered
+    secure: Json[Call] | None = None
+
+    @property
+    def step(self) -> Step:
+        return self.server_round, self.stage_number

@@ -1,0 +1,183 @@
+"""The path on which records leave a client: noise first, then masks, as the settings and the site's policy demand."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
+
+from fedshift.client_app.message_config import Order
+from fedshift.client_app.privacy.releases import Releases
+from fedshift.client_app.privacy.secagg_client import Party
+from fedshift.client_app.runtime.base import Site
+from fedshift.common.errors import RefusalError, UserError
+from fedshift.common.method import Sent, Update
+from fedshift.common.method.server import is_closed_form
+from fedshift.common.privacy import codec, protocol
+from fedshift.common.privacy.primitives import digest_of
+from fedshift.common.privacy.rules import SCORES, is_protected, masks_scores, shares_noise
+from fedshift.common.protocol.wire import CALIBRATE, SUMMARY, WITHHELD, Tensors
+from fedshift.datasets.partition.clients import Rows
+
+# Sums at the end of a run that may be over other clients than its scores. The ledger has the values.
+_APART = {CALIBRATE: True, SUMMARY: SUMMARY}
+
+
+def take_step(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
+    """Any step of a masked sum but the input, which comes with the work itself."""
+    disclosure = Disclosure(site, order, received)
+    if order.audience and site.has_too_few(rows := site.training_rows(order)):
+        return disclosure.withheld(rows)
+    answer = disclosure.party.answer(disclosure.call)
+    return RecordDict({"config": ConfigRecord({protocol.KEY: answer.model_dump_json()})})
+
+
+@dataclass
+class Disclosure:
+    """It serves one message."""
+
+    site: Site
+    order: Order
+    received: dict[str, Tensors]
+
+    def __post_init__(self) -> None:
+        self.settings = self.site.config.settings
+        self.folder = self.site.private_folder(self.order)
+        # Taken now, since a method may change what it has received.
+        self.model = digest_of(self.received) if self.order.secure else b""
+
+    @property
+    def call(self) -> protocol.Call:
+        if self.order.secure is None or not self.settings.secure_aggregation:
+            raise RefusalError("the server does not follow the run's setting for secure aggregation")
+        return self.order.secure
+
+    @property
+    def party(self) -> Party:
+        order, policy = self.order, self.site.policy
+        place = [self.site.run_name, order.server_round, order.stage_number, _APART.get(order.stage, False)]
+        asked = order.model_dump(mode="json", include={"task", "round", "stage", "audience", "calibration", "shared"})
+        returns = self._returns() if order.audience else {}
+        summed = {name for name, sent in returns.items() if sent.reduce != "gather"} or {self._kind}
+        return Party(
+            name=order.client,
+            identity=self.site.identity(),
+            folder=self.folder,
+            run=self.site.run_name,
+            place=json.dumps(place),
+            promises=json.dumps([self.site.terms, asked]),
+            least=max(self.settings.min_group, policy.min_group),
+            consents=not policy.secure_aggregation or summed <= set(policy.clear),
+        )
+
+    @property
+    def sites_in_the_sum(self) -> int:
+        return len(self.call.sealed) + 1
+
+    @property
+    def sends_figures(self) -> bool:
+        return not masks_scores(self.settings, self.order.client)
+
+    @property
+    def is_masked(self) -> bool:
+        """With `auto`, the server says of each stage whether it is, and `check_announced` holds it to its word."""
+        return self.settings.secure_aggregation is True or self.order.secure is not None
+
+    @property
+    def _is_protected(self) -> bool:
+        return self.order.client != self.settings.target and (self.is_masked or bool(self.settings.epsilon))
+
+    @property
+    def _kind(self) -> str:
+        """Of what is summed outside training."""
+        return SUMMARY if self.order.stage == SUMMARY else SCORES
+
+    def withheld(self, rows: Rows) -> RecordDict:
+        return RecordDict({"metrics": MetricRecord({WITHHELD: self.site.count_to_tell(rows)})})
+
+    def check_stage(self) -> None:
+        """Before the method touches an image, since even the way in which it fails could tell of them."""
+        settings = self.settings
+        if not self._is_protected:
+            return
+        self._returns()
+        if not self.order.audience:
+            raise RefusalError("the server does not say whom the stage is for")
+        if settings.epsilon and self.received:  # With weights of the server's choosing, no sensitivity would hold.
+            raise RefusalError("a stage with an epsilon must bring no weights and no other record")
+
+    def of_stage(self, update: Update, loss: float | None, rows: Rows) -> tuple[dict[str, Tensors], MetricRecord]:
+        """The records and the metrics of the reply."""
+        settings = self.settings
+        plain = MetricRecord({"examples": int(update.examples)} | ({} if loss is None else {"loss": loss}))
+        if not self._is_protected:
+            self.site.policy.check_unprotected(set(update.records))
+            self.site.check_announced(update.records, self.order.task)
+            return update.records, plain
+
+        returns = self._returns()
+        records = dict(update.records)
+        summed = [name for name in records if name in returns and returns[name].reduce != "gather"]
+        is_limited = settings.epsilon or settings.secure_aggregation is True
+        if is_limited and (refused := records.keys() - {*summed, *(() if settings.epsilon else settings.clear)}):
+            raise RefusalError(f"'{min(refused)}' is no sum or mean, so it must not leave in this run")
+        self.site.check_announced(records.keys() - (summed if self.is_masked else ()), self.order.task)
+        if settings.epsilon:
+            sharers = self.call.threshold if shares_noise(settings) else 1
+            releases = Releases(self.folder, self.site.policy, self.site.run_name)
+            loss = None
+            place = (self.order.task, self.order.audience)
+            for name in summed:
+                sensitivity = returns[name].sensitivity
+                assert sensitivity  # check_privacy has seen to it.
+                records[name] = releases.release(
+                    records[name], sensitivity, self.site.own_names(rows), settings, sharers, place
+                )
+        told = self.site.count_to_tell(rows)  # The server knows that number already.
+        if self.is_masked and summed:
+            sums = {name: records.pop(name) for name in summed}
+            if is_closed_form(self.site.config.method.server) and settings.keep_contributions:
+                self.site.keep_own_sums(self.order.task, sums)
+            examples = told if settings.epsilon else int(update.examples)
+            numbers = {"examples": examples, "loss": loss or 0.0, "losses": int(loss is not None)}
+            sums[protocol.NUMBERS] = {name: torch.tensor(number) for name, number in numbers.items()}
+            shares = {name: examples for name in summed if returns[name].reduce == "mean"}
+            records |= self.masked(sums, rows, shares)
+        return records, MetricRecord({"examples": told})
+
+    def masks_scores(self) -> bool:
+        """It raises if scores must not leave at all."""
+        if self.site.policy.withholds_scores:
+            raise RefusalError(f"its policy has a budget, and does not list '{SCORES}' under `clear`")
+        if self.order.audience:  # The others might be training, and their sum would then hide nothing.
+            raise RefusalError("the server asks for scores in a stage of training")
+        if masks_scores(self.settings, self.order.client) or self.order.secure:
+            return True
+        self.site.policy.check_unprotected({SCORES})
+        return False
+
+    def masked(self, sums: dict[str, Tensors], rows: Rows, shares: dict[str, int] | None = None) -> dict[str, Tensors]:
+        try:
+            vector = codec.encode(sums, shares or {}, self.sites_in_the_sum)
+        except codec.OutOfRangeError as error:
+            raise UserError(f"{error}; if training diverged, lower lr or set clip-norm") from None
+        masked = self.party.mask(self.call, vector, self.model + codec.layout_of(sums), self._content(rows))
+        return {protocol.MASKED: {"vector": torch.from_numpy(masked.view("int64"))}}
+
+    def _content(self, rows: Rows) -> str:
+        """Two sums with the same content differ only by who is in them. Each new draw of noise is other content."""
+        trains = bool(self.order.audience)
+        kind = self.order.stage if trains or self.order.stage in _APART else SCORES
+        run = self.site.run_name if trains and self.settings.epsilon else ""
+        # A closed-form sum depends on the images alone, so no record that comes with the question makes it new.
+        model = "" if trains and is_closed_form(self.site.config.method.server) else self.model.hex()
+        content = json.dumps([model, kind, sorted(self.site.own_names(rows)), run])
+        return hashlib.sha256(content.encode()).hexdigest()
+
+    def _returns(self) -> Mapping[str, Sent]:
+        for stage in self.site.config.method.server.declared_stages:
+            if stage.name == self.order.stage and is_protected(stage):
+                return stage.returns
+        raise RefusalError(f"the stage {self.order.stage!a} is not declared, so it cannot be protected")

@@ -1,0 +1,187 @@
+"""What a worker process prepares once per run: the images, the backbone and an untrained model."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedshift.client_app.loading.loader import Loader
+from fedshift.client_app.message_config import Order
+from fedshift.client_app.privacy.identity import Identity
+from fedshift.client_app.privacy.patients import count_patients
+from fedshift.client_app.privacy.policy import Policy
+from fedshift.client_app.state import StateStore
+from fedshift.common.config.config import Config
+from fedshift.common.method import Setup, Trunk
+from fedshift.common.method.weights import copy_of
+from fedshift.common.models.axes import hide_classes
+from fedshift.common.protocol.wire import Tensors
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.common.storage.tensor_files import save_tensors
+from fedshift.common.training.devices import can_compile, device_warning
+from fedshift.common.training.normalisation import measure_statistics
+from fedshift.datasets.partition.clients import Dealer, Holdings, Rows, count
+from fedshift.datasets.partition.simulated_data import SimulatedData, deal
+from fedshift.datasets.scenarios import dealer_for
+
+LOCAL = "fedshift/local weights"  # their record in a client's stored state
+
+
+class Site(Loader, ABC):
+    population: dict[str, Holdings]  # the clients that it can play
+    policy: Policy
+    run_name: str
+    terms: str  # a hash of all that the server has said of the run, on which the clients of a masked sum must agree
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What the server learns about the data."""
+
+    @abstractmethod
+    def store(self, asked: Path) -> Path:
+        """The folder for its clients' state, given the one that the server names."""
+
+    @abstractmethod
+    def private_folder(self, order: Order) -> Path:
+        """For the client's ledgers, and its secrets during a masked sum."""
+
+    def keep_summary(self, summary: Tensors) -> None:
+        """Save the summary of the sources' features beside the target's final model."""
+
+    def keep_own_sums(self, task: int, records: dict[str, Tensors]) -> None:
+        """Save what goes into a masked sum of a closed-form method. With that, the site can withdraw later."""
+
+    def identity(self) -> Identity:
+        return Identity()
+
+    def check_announced(self, records: Iterable[str], task: int) -> None:
+        """Refuse to send these records unmasked, unless the server has said so before the run."""
+
+    def check_unfinished(self) -> None:
+        """Refuse to train under the name of a run whose model has been delivered."""
+
+    def keyed(self, units: np.ndarray) -> np.ndarray:
+        """The numbers that seed each group's weights in the resamples."""
+        return units
+
+    def count_to_tell(self, rows: Rows) -> int:
+        """How many images the server takes these to be."""
+        return count(rows)
+
+    def fit_to_train(self, rows: Rows, is_masked: bool) -> Rows:
+        return rows
+
+    def has_too_few(self, rows: Rows) -> bool:
+        return count(rows) < self.config.settings.min_shard or self._lacks_patients(rows)
+
+    def with_enough_patients(self, rows: Rows) -> Rows:
+        """The domains of which scores may be sent."""
+        return {name: part for name, part in rows.items() if not self._lacks_patients({name: part})}
+
+    def _lacks_patients(self, rows: Rows) -> bool:
+        return bool(self.policy.min_shard) and count_patients(self.corpus, rows) < self.policy.min_shard
+
+    def own_names(self, domains: Iterable[str]) -> list[str]:
+        """A ledger must know a domain again, however the next run spells it."""
+        return list(domains)
+
+    def training_rows(self, order: Order) -> Rows:
+        rows = self.population[order.client].train[order.task]
+        return self.dealer.arrived(rows, order.task) if order.audience == "arrivals" else rows
+
+    @property
+    def dealer(self) -> Dealer:
+        return dealer_for(self.config.settings)
+
+    def on_device(self, records: dict[str, Tensors]) -> dict[str, Tensors]:
+        return {name: {key: t.to(self.device) for key, t in record.items()} for name, record in records.items()}
+
+    def state_store(self, order: Order) -> StateStore:
+        return StateStore(self.store(order.store), order.client)
+
+    def load_state(self, order: Order) -> dict[str, Tensors]:
+        return self.on_device(self.state_store(order).load(order.step, at_least=order.stored.get(order.client)))
+
+    @cached_property
+    def setup(self) -> Setup:
+        return self.config.setup(self.corpus.classes)
+
+    @cached_property
+    def _untrained(self) -> nn.Module:
+        model = self.config.build_model(self.backbone, self.setup)
+        return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @cached_property
+    def local(self) -> frozenset[str]:
+        """The names of the weights that never travel."""
+        return self.config.local_weights(self._untrained)
+
+    def local_part(self, weights: Tensors) -> Tensors:
+        return {name: tensor for name, tensor in weights.items() if name in self.local}
+
+    def own_model(self, order: Order, weights: Tensors) -> nn.Module:
+        """The global weights with the client's own. One that has never trained measures statistics on its images."""
+        model = self.fresh_model(order.task)
+        own = self.load_state(order).get(LOCAL) if self.local else {}
+        model.load_state_dict(weights | (self.local_part(model.state_dict()) if own is None else own))
+        holdings = self.population[order.client]
+        is_stale = own is None or (self.local and self.config.settings.remeasure)
+        if is_stale and (rows := holdings.train[order.task] or holdings.scored[order.task]):
+            measure_statistics(model, self.local, self.images(rows, labelled=False))
+        return model
+
+    def fresh_model(self, task: int | None = None) -> nn.Module:
+        """A copy, so that no client's changes reach the next. It knows the classes of `task`, by default the last."""
+        model = copy_of(self._untrained)
+        settings = self.config.settings
+        hide_classes(model, settings.awaited(len(settings.domains) - 1 if task is None else task))
+        if settings.compile and can_compile(self.device):
+            # Block by block, since methods call into the middle of a trunk.
+            for block in (b for trunk in model.modules() if isinstance(trunk, Trunk) for b in trunk.blocks):
+                block.compile()
+        return model
+
+
+class SimulatedSite(Site):
+    """It holds all the data, and can play any client. Given a run's `folder`, it follows the listing there."""
+
+    policy = Policy(strict=False, min_shard=0, min_group=2)
+    run_name = "simulation"
+    terms = ""
+
+    def __init__(self, config: Config, folder: Path | None = None) -> None:
+        super().__init__(config)
+        self._data = SimulatedData(config.settings, RunFolder(folder).listing if folder else None)
+        self.corpus = self._data.corpus
+        dealt = deal(self.corpus, config.settings)
+        self.population, self.roster = dealt.population, dealt.roster
+        self.config = config.completed_by(self.roster)
+
+    def describe(self) -> dict[str, Any]:
+        warning = device_warning(self.config.settings.device)
+        notes = (*self.roster.notes, warning) if warning else self.roster.notes
+        roster = self.roster.model_copy(update={"notes": notes})
+        listing = self._data.listing(self.population)
+        return {
+            "roster": roster.model_dump_json(),
+            "listing": listing.as_bytes(),
+            "trained": json.dumps(listing.trained()),
+        }
+
+    def store(self, asked: Path) -> Path:
+        return asked
+
+    def private_folder(self, order: Order) -> Path:
+        return self.state_store(order).folder / "privacy"
+
+    def keep(self, order: Order, weights: Tensors) -> None:
+        """The run folder has the global weights, so only the client's own are added."""
+        folder = RunFolder(order.store.parent)
+        folder.site_weights.mkdir(exist_ok=True)
+        save_tensors(folder.weights_of(order.client), self.local_part(self.own_model(order, weights).state_dict()))

@@ -1,0 +1,95 @@
+"""Running one stage of a method's client half."""
+
+from dataclasses import replace
+
+import torch
+from flwr.app import ConfigRecord, RecordDict
+
+from fedshift.client_app.message_config import Order
+from fedshift.client_app.privacy.outgoing_filter import Disclosure
+from fedshift.client_app.privacy.patients import PatientsUsed, patients_of
+from fedshift.client_app.runtime.base import LOCAL, Site
+from fedshift.common.errors import RefusalError, UserError
+from fedshift.common.method import Method, Tensors, Turn, Update
+from fedshift.common.method.server import makes_up_its_stages
+from fedshift.common.protocol.activity import activity
+from fedshift.common.protocol.wire import LEFT_OUT, WEIGHTS, all_finite, mismatch, pack
+from fedshift.common.training.devices import describe_device
+from fedshift.common.training.seeds import seeded
+from fedshift.datasets.partition.clients import count
+
+
+def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
+    name = order.client
+    turn = Turn(order.task, order.round, order.stage)
+    settings = site.config.settings
+    held = site.training_rows(order)
+    disclosure = Disclosure(site, order, received)
+    disclosure.check_stage()
+    if site.policy.strict and not _is_a_stage(turn.stage, site.config.method):
+        raise RefusalError(f"{site.config.method.name} has no stage {turn.stage!a}")
+    site.check_unfinished()
+    rows = held if name == settings.target else site.fit_to_train(held, disclosure.is_masked)
+    if not rows or site.has_too_few(rows):
+        return disclosure.withheld(held)
+    used = PatientsUsed(patients_of(site.corpus, rows))
+    activity.begin("training")
+    model = site.fresh_model(order.task)
+    state = site.load_state(order)
+    template = model.state_dict()
+    own = state.pop(LOCAL, None) or {key: template[key].clone() for key in site.local}
+    if WEIGHTS in received:
+        received[WEIGHTS] |= own
+        model.load_state_dict(received[WEIGHTS])
+    else:
+        model.load_state_dict(own, strict=False)
+    with seeded(settings.seed, turn.task, turn.round, turn.stage, name):
+        client = site.config.method.client(
+            setup=site.setup,
+            turn=turn,
+            name=name,
+            device=site.device,
+            model=model,
+            data=site.images(rows, labelled=name != settings.target, note=used.note),
+            held=site.dealer.held(name, rows),
+            received=received,
+            state=state,
+        )
+        update = getattr(client, turn.stage)()
+    _refuse_undeclared(update, site.config.method, template)
+    if used.fewest() < site.policy.min_shard:
+        print(f"Nothing is sent for '{turn.stage}': the run's settings make it from {used.fewest()} patient(s).")
+        return disclosure.withheld(held)
+    state = client.state | ({LOCAL: site.local_part(client.model.state_dict())} if site.local else {})
+    # State from a diverged round would spoil every later one.
+    is_stored = all_finite(state) and site.state_store(order).save(order.step, state)
+
+    records = dict(update.records)
+    if WEIGHTS in records:
+        records[WEIGHTS] = {key: tensor for key, tensor in records[WEIGHTS].items() if key not in site.local}
+    loss = torch.stack(client.losses).mean().item() if client.losses else None
+    records, metrics = disclosure.of_stage(replace(update, records=records), loss, rows)
+    if left_out := count(held) - count(rows):
+        metrics[LEFT_OUT] = left_out
+    config = ConfigRecord({"client": name, "device": describe_device(site.device), "stored": is_stored})
+    return RecordDict(
+        {**{key: pack(tensors) for key, tensors in records.items()}, "metrics": metrics, "config": config}
+    )
+
+
+def _is_a_stage(name: str, method: type[Method]) -> bool:
+    """A method that declares no stages of its own may call any public method of its client half."""
+    server = method.server
+    if makes_up_its_stages(server):
+        return not name.startswith("_")
+    return any(stage.name == name for stage in server.declared_stages)
+
+
+def _refuse_undeclared(update: object, method: type[Method], template: Tensors) -> None:
+    if not isinstance(update, Update):
+        raise UserError(f"A stage of {method.name} returned {type(update).__name__}. It must return self.update().")
+    if undeclared := update.records.keys() - {WEIGHTS, *method.sends}:
+        raise RefusalError(f"{method.name} tried to send '{min(undeclared)}', which it does not declare in `sends`.")
+    weights = update.records.get(WEIGHTS, {})
+    if problem := mismatch(weights, {key: template[key] for key in weights.keys() & template.keys()}):
+        raise UserError(f"{method.name} tried to send undeclared values among its weights: {problem}.")

@@ -1,1 +1,0 @@
-"""Scores: counts that add up across sites, and the figures that follow from them."""

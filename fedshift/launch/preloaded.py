@@ -1,6 +1,0 @@
-"""Imported by the process that workers are copied from, and by no other."""
-
-from fedshift.launch.forking import import_for_good
-
-# Every optimiser imports PyTorch's compiler, which takes seconds.
-import_for_good("fedshift.launch.processes", "torch._dynamo")

@@ -1,0 +1,52 @@
+"""A copy of a finished run with only what may be handed on: no file names, no site's sums, and no counts of scores."""
+
+import shutil
+from pathlib import Path
+
+from fedshift.common.errors import UserError
+from fedshift.common.plugins.references import file_of
+from fedshift.common.results.results_file import RESULTS_FILE, read_results, write_results
+from fedshift.common.storage.model_file import load_model, save_model
+from fedshift.common.storage.run_folder import RunFolder
+from fedshift.common.storage.tensor_files import save_tensors
+from fedshift.model.predict import Predictor
+
+_PRIVATE_SETTINGS = ("data", "init-from", "ray-address", "accept-code")
+_PUBLIC_RESULTS = (
+    *("status", "method", "scenario", "dataset", "preset", "seed", "domains", "classes", "target", "hold_out"),
+    *("history", "privacy", "calibration", "evaluation", "evidence"),
+)
+
+
+def export_folder(run: Path, out: Path, site: str | None = None, with_summary: bool = False) -> list[str]:
+    """Return the names of its files. Noisy sums always go along, since the model tells as much as they do."""
+    predictor = Predictor(run, "cpu", site)
+    source = predictor.folder
+    folder = RunFolder(out.absolute())
+    if with_summary and predictor.summary is None:
+        raise UserError(f"{run} has no summary of its features.")
+    table = {key: value for key, value in predictor.config.as_table().items() if key not in _PRIVATE_SETTINGS}
+    weights, header = load_model(source.model)
+    own = {name: tensor for name, tensor in predictor.model.state_dict().items() if name in header.local}
+    with folder.written_whole():
+        for key in ("method", "backbone"):
+            table[key] = _with_its_code(table[key], folder.path)
+        folder.write_config(table)
+        save_model(folder.model, weights | own, header.model_copy(update={"local": ()}))
+        if source.frozen.exists():
+            shutil.copyfile(source.frozen, folder.frozen)
+        if (with_summary or predictor.settings.epsilon) and predictor.summary:
+            save_tensors(folder.summary, predictor.summary)
+        if (source.path / RESULTS_FILE).exists():
+            results = read_results(source.path)
+            public = {key: results[key] for key in _PUBLIC_RESULTS if key in results}
+            write_results(folder.path, public | {"backbone": table["backbone"]})
+    return sorted(path.name for path in folder.path.glob("[!.]*"))
+
+
+def _with_its_code(reference: str, folder: Path) -> str:
+    """A Python file goes along. Of a backbone's folder only the name stays, since the model holds all of it."""
+    if file := file_of(reference):
+        shutil.copyfile(file, folder / Path(file).name)
+        return f"{Path(file).name}{reference.removeprefix(file)}"
+    return f"./{Path(reference).name}" if Path(reference).is_absolute() else reference

@@ -1,0 +1,120 @@
+"""The accuracy after a round, from each client's counts of right answers."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from flwr.app import ConfigRecord, Message
+
+from fedshift.common.errors import RunError
+from fedshift.common.evaluation.tally import Tally
+from fedshift.common.method import Server
+from fedshift.common.privacy.rules import SCORES, masks_scores
+from fedshift.common.protocol.wire import pack
+from fedshift.common.results.results_file import Accuracy
+from fedshift.server_app.checkpoint import Progress
+from fedshift.server_app.messaging.collect import collect
+from fedshift.server_app.messaging.exchange import TOO_FEW, Exchange, is_withheld, no_fault
+from fedshift.server_app.messaging.requests import Asker, Question
+from fedshift.server_app.schedule import Schedule
+
+
+def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
+    """None if no client has labelled images to score."""
+    if not (images := schedule.scorers(asker.turn.task)):
+        return None
+    roster = schedule.roster
+    number = asker.number
+    arrays = pack(server.weights)
+    server.turn = replace(asker.turn, stage="")
+
+    def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
+        server.recipients = nodes
+        return server.configure_evaluate(number, arrays, config, asker.federation.grid)
+
+    def fault(client: str, reply: Message) -> str | None:
+        is_right = is_withheld(reply) or _is_a_tally_of(images[client], roster.domains, _metrics(reply))
+        return None if is_right else f"its counts are not those of its {images[client]} images"
+
+    def needed(so_far: Exchange) -> int:
+        return asker.scorers_needed(len(images)) - len(so_far.withheld)
+
+    if masks_scores(schedule.settings, min(images)):
+        return _masked_score(asker, schedule, Question(images, {"stage": ""}, write, no_fault, needed))
+    exchange = asker.ask(Question(images, {"stage": ""}, write, fault, needed))
+    asker.progress.count_scoring(exchange)
+    if len(exchange.replies) < needed(exchange):
+        raise RunError(f"Scoring after round {number} is incomplete.\n{exchange.explain()}")
+    if not exchange.replies:
+        asker.federation.observer.warn(f"There is no accuracy after round {number}. {exchange.explain()}")
+        return None
+    tally = Tally.from_metrics(server.aggregate_evaluate(number, list(exchange.replies.values())) or {})
+    domains = [name for name in scorable(schedule, asker.progress) if name in tally.total]
+    if not domains:
+        raise RunError(f"After round {number}, no site that holds test images replied.\n{exchange.explain()}")
+    if exchange.dropped:
+        asker.federation.observer.warn(f"The accuracy after round {number} leaves out {exchange.explain()}")
+    accuracy = Accuracy(
+        pooled_accuracy=100 * sum(tally.correct[n] for n in domains) / sum(tally.total[n] for n in domains),
+        per_domain={name: 100 * tally.correct[name] / tally.total[name] for name in domains},
+        images={name: tally.total[name] for name in domains},
+        unscored_sites=exchange.dropped | dict.fromkeys(exchange.withheld, TOO_FEW),
+        **_old_and_new(tally, domains),
+    )
+    tallies = {client: Tally.from_metrics(_metrics(reply)) for client, reply in exchange.replies.items()}
+    return schedule.detailed(accuracy, tallies)
+
+
+def _old_and_new(tally: Tally, domains: list[str]) -> dict[str, Any]:
+    if not tally.new_total:
+        return {}
+    correct, total, new_correct, new_total = (sum(counts[name] for name in domains) for counts in vars(tally).values())
+    sides = {"new": (new_correct, new_total), "old": (correct - new_correct, total - new_total)}
+    return {f"{side}_classes_accuracy": 100 * right / images for side, (right, images) in sides.items() if images}
+
+
+def _masked_score(asker: Asker, schedule: Schedule, question: Question) -> Accuracy | None:
+    """A domain may be one site's, so only the pooled accuracy is summed."""
+    if not can_mask_scores(asker, schedule, question.images):
+        return None
+    exchange, sums = collect(asker, question, {SCORES: {"correct": torch.tensor(0)}})
+    asker.progress.count_scoring(exchange)
+    if sums is None:
+        raise RunError(f"Scoring after round {asker.number} is incomplete.\n{exchange.explain()}")
+    correct = int(sums[SCORES]["correct"])
+    total = sum(question.images[name] for name in exchange.replies)
+    if not 0 <= correct <= total:
+        raise RunError(f"The masked scores after round {asker.number} are not those of {total} images.")
+    if exchange.dropped:
+        asker.federation.observer.warn(f"The accuracy after round {asker.number} leaves out {exchange.explain()}")
+    return Accuracy(pooled_accuracy=100 * correct / total, per_domain={}, unscored_sites=exchange.dropped)
+
+
+def can_mask_scores(asker: Asker, schedule: Schedule, images: dict[str, int]) -> bool:
+    if len(images) < schedule.settings.min_group:
+        why = "too few clients have images for it"
+    elif len(scorable(schedule, asker.progress)) < len(schedule.roster.domains):
+        why = "an earlier domain's test images have changed"
+    else:
+        return True
+    asker.federation.observer.warn(f"A masked sum of scores is left out, as {why}. See the setting clear=scores.")
+    return False
+
+
+def scorable(schedule: Schedule, progress: Progress) -> list[str]:
+    """If a domain has changed since an earlier run cut its test images, a new cut would hold training images."""
+    roster, earlier = schedule.roster, schedule.settings.earlier_domains
+    changed = [name for name in earlier if roster.cut.get(name) not in (None, progress.cut.get(name))]
+    return [name for name in roster.domains if name not in changed]
+
+
+def _metrics(reply: Message) -> dict[str, Any]:
+    return dict(reply.content.metric_records.get("metrics") or {})
+
+
+def _is_a_tally_of(images: int, domains: Collection[str], metrics: dict[str, Any]) -> bool:
+    tally = Tally.from_metrics(metrics)
+    if tally.as_metrics() != metrics or tally.total.keys() - set(domains):
+        return False
+    return tally.is_possible() and tally.total.total() == images

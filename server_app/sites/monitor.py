@@ -1,0 +1,79 @@
+"""What the real sites are doing while the server waits for them, from the notes that they leave at its desk."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fedshift.common.protocol.site_messages import IDLE, NOTES_VARIABLE, Note
+from fedshift.common.protocol.wake_up import give_up
+from fedshift.server_app.reporting.observer import Observer
+
+_SILENT_AFTER = _STILL_AFTER = 15  # seconds, after which it is worth a mention
+_LOST_AFTER = 10  # seconds for which a site has asked for messages in vain, while we wait for its reply
+_LOOK_EVERY = 1
+
+
+def latest_note(site: str) -> tuple[Note, float] | None:
+    """A site's last note, and when it arrived."""
+    if NOTES_VARIABLE not in os.environ:
+        return None
+    path = Path(os.environ[NOTES_VARIABLE], f"{site}.json")
+    try:
+        arrived = path.stat().st_mtime
+        return Note.model_validate_json(path.read_bytes()), arrived
+    except (OSError, ValidationError):
+        return None
+
+
+class Watch:
+    """It follows one exchange, which is `step` of the run. A site may take any time, while it makes progress."""
+
+    def __init__(self, observer: Observer, step: str, asked: Sequence[str], timeout: float) -> None:
+        self._observer = observer
+        self._step = step
+        self._asked = sorted(asked)
+        self._timeout = timeout
+        self._began = time.time()
+        self._looked = 0.0
+        self._moved: dict[str, float] = {}  # by message, when its site last got further
+
+    def look(self, pending: Mapping[str, str]) -> dict[str, str]:
+        """Given the sites by the ids of their unanswered messages, say which messages are lost, and why."""
+        if time.time() - self._looked < min(_LOOK_EVERY, self._timeout):
+            return {}
+        self._looked = time.time()
+        doing = dict.fromkeys(self._asked, "has replied")
+        lost = {}
+        for key, site in pending.items():
+            doing[site] = "has not replied yet"
+            self._moved.setdefault(key, self._looked)
+            if latest := latest_note(site):
+                note, arrived = latest
+                doing[site] = _describe(note, key, time.time() - arrived)
+                if note.doing != IDLE:
+                    self._moved[key] = max(self._moved[key], arrived - note.still_for)
+                if min(note.idle_for, arrived - self._began) > _LOST_AFTER:
+                    lost[key] = "it was restarted, or its link lost the message"
+            if self._looked - self._moved[key] > self._timeout:
+                lost[key] = f"no progress within round-timeout={self._timeout:g} s"
+        for key in lost:
+            give_up(pending[key], key)
+        self._observer.waiting(self._step, self._began, doing)
+        return lost
+
+
+def _describe(note: Note, message: str, age: float) -> str:
+    if note.doing == IDLE:
+        text = "has not fetched its message yet"
+    elif note.message != message:
+        text = "is busy with an earlier message"
+    else:
+        text = f"is {note.doing}" + (f", {note.images:,} images so far" if note.images else "")
+    if age > _SILENT_AFTER:
+        return f"has not been heard from for {age:.0f} s"
+    if note.doing != IDLE and note.still_for > _STILL_AFTER:
+        return f"{text}; no progress for {note.still_for:.0f} s"
+    return text
