@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.training.statistics import Statistics
@@ -29,7 +29,7 @@ class Target:
 
 def features_by_domain(settings: dict[str, Any], most: int | None = None) -> dict[str, tuple[Tensor, Tensor]]:
     """The features and labels of each domain's images, or of a random sample of `most`."""
-    site = SimulatedSite(resolve(Request([FEATURES | settings]), find_method))
+    site = SimulatedRuntime(resolve(Request([FEATURES | settings]), find_method))
     model: Any = site.fresh_model()
     found = {}
     for name, domain in site.corpus.domains.items():

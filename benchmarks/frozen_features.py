@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.models.fast_frozen import FastFrozen
@@ -25,7 +25,7 @@ PLAIN = "transformers, fp32"
 def contenders() -> dict[str, Callable[[Tensor], object]]:
     network = AutoModel.from_pretrained("facebook/dinov2-small").eval()
     settings = {"method": "fedridge", "backbone": "dinov2-small", "image-size": 224}
-    backbone = SimulatedSite(resolve(Request([settings]), find_method)).backbone
+    backbone = SimulatedRuntime(resolve(Request([settings]), find_method)).backbone
     cpu = torch.device("cpu")
     precisions = ("fp32", "bf16") if has_fast_bfloat16(cpu) else ("fp32",)  # Emulated bfloat16 takes very long.
     ours = {precision: FastFrozen(backbone, cpu, precision) for precision in precisions}

@@ -23,7 +23,7 @@ from safetensors.torch import save_file
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as T
 
-from fedshift.client_app.runtime.base import Site
+from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, resolve
 from fedshift.common.machine import cores
@@ -58,7 +58,7 @@ def write_vit(folder: Path) -> str:
 
 
 class PerImage(Dataset):
-    def __init__(self, site: Site, rows: dict[str, np.ndarray]) -> None:
+    def __init__(self, site: ClientRuntime, rows: dict[str, np.ndarray]) -> None:
         self.rows = [(site.corpus.domains[name], row) for name, part in rows.items() for row in part]
         size, stored, architecture = (
             site.config.settings.image_size,
@@ -77,7 +77,9 @@ class PerImage(Dataset):
         return self.transform(np.array(domain.pixels.images[row])), index, domain.labels[row]
 
 
-def plain_images(site: Site, rows: dict[str, np.ndarray], labelled: bool, ours: Any = Site.images) -> Images:
+def plain_images(
+    site: ClientRuntime, rows: dict[str, np.ndarray], labelled: bool, ours: Any = ClientRuntime.images
+) -> Images:
     def shuffled(batch_size: int, epochs: int, steps_per_epoch: int = 0) -> Iterator[Batch]:
         workers = 0 if TINY else min(cores(), 4)
         loader = DataLoader(
@@ -105,7 +107,7 @@ class Clock(Observer):
         pass
 
     def round_ended(self, row: dict[str, Any]) -> None:
-        self.ends.append(time.perf_counter())  # The weights have come back to the CPU, so the card is done.
+        self.ends.append(time.perf_counter())  # The weights have come back to the CPU, so the GPU is done.
 
 
 def second_round(settings: dict[str, Any], out: Path) -> tuple[float, Any]:
@@ -131,7 +133,7 @@ def main(scratch: Path) -> None:
     small = {"local-epochs": 1, "steps-per-epoch": 1, "batch-size": 2, "image-size": 32, "backbone-width": 8}
     for method, own in {"reffil": incremental, "fdac": adaptation}.items():
         settings = {"method": method, "preset": "paper", "rounds": 3, **own, **(small if TINY else {})}
-        with patch.object(Site, "images", plain_images):
+        with patch.object(ClientRuntime, "images", plain_images):
             timed = {"plain fp32 loop": second_round(settings | {"precision": "fp32"}, scratch / f"{method}-plain")}
         timed["fedshift"] = second_round(settings, scratch / method)
         if not TINY:

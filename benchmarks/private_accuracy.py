@@ -25,7 +25,7 @@ from fedshift.strategies import find_method
 ROOT = Path(__file__).resolve().parent.parent
 RECORD, PICTURE = ROOT / "records/privacy.json", ROOT / "docs/privacy.png"
 EPSILONS = (0.25, 0.5, 1, 2, 4, 8)
-PLAIN = 1000  # The largest ε has next to no noise, and the same split by lot.
+PLAIN = 1000  # The largest ε has next to no noise, and the same split by hash.
 FIXED = {"method": "fedridge", "scenario": "cross-silo", "backbone": "dinov2-small", "secure-aggregation": True}
 
 

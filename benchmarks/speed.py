@@ -22,7 +22,7 @@ import tomli_w
 from PIL import Image
 from turns import Contender, ratio, time_a_round
 
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.machine import cores
@@ -66,7 +66,7 @@ def prepare(folder: Path, data: Path | None, rounds: int) -> list[int]:
     settings = SETTINGS | {"data": str(folder / "images.csv"), "rounds": rounds}
     (folder / "config.toml").write_text(tomli_w.dumps(settings))
 
-    site = SimulatedSite(resolve(Request([settings]), find_method))
+    site = SimulatedRuntime(resolve(Request([settings]), find_method))
     os.environ["SPEED_PRECISION"] = site.config.settings.precision
     names, domain = list(site.population), site.corpus.domains["all"]
     shards = [holdings.train[0]["all"] for holdings in site.population.values()]

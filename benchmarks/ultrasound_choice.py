@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.evaluation.calibration import Calibration
@@ -33,7 +33,7 @@ GRID: dict[str, list[Any]] = {"fit": ["stretch", "pad"], "patches": [False, True
 
 class Candidate:
     def __init__(self, manifest: str, choices: dict[str, Any]) -> None:
-        site = SimulatedSite(resolve(Request([FIXED | choices | {"data": manifest}]), find_method))
+        site = SimulatedRuntime(resolve(Request([FIXED | choices | {"data": manifest}]), find_method))
         self.choices, self.settings, self.domains = choices, site.config.settings, site.corpus.domains
         model: Any = site.fresh_model()
         images = {name: site.images({name: np.arange(len(d.labels))}, False) for name, d in self.domains.items()}

@@ -14,13 +14,13 @@ from flwr.clientapp import ClientApp
 
 from fedshift.client_app.evaluate import count_scores, tally
 from fedshift.client_app.evidence import examine, summarise
-from fedshift.client_app.message_config import Order
+from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.outgoing_filter import take_step
 from fedshift.client_app.privacy.sent_log import discreet, log_reply
-from fedshift.client_app.runtime.base import SimulatedSite, Site
+from fedshift.client_app.runtime.base import ClientRuntime, SimulatedRuntime
 from fedshift.client_app.runtime.delivery import keep_model
-from fedshift.client_app.runtime.real import RealSite
-from fedshift.client_app.runtime.site_config import Node
+from fedshift.client_app.runtime.real import RealRuntime
+from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.client_app.train import run_stage
 from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config
@@ -29,7 +29,7 @@ from fedshift.common.config.validation import validate
 from fedshift.common.errors import DiskFullError, RefusalError, UserError
 from fedshift.common.flower import codes
 from fedshift.common.method import Tensors
-from fedshift.common.protocol.site_messages import Charter, Software
+from fedshift.common.protocol.site_messages import RunPlan, Software
 from fedshift.common.protocol.wire import EVIDENCE, REFUSAL, SUMMARY, WEIGHTS, unpack_all
 from fedshift.strategies import find_method
 
@@ -40,14 +40,14 @@ def load_app() -> ClientApp:
     return app
 
 
-Handler = Callable[[Site, dict[str, Any], dict[str, Tensors]], RecordDict]
+Handler = Callable[[ClientRuntime, dict[str, Any], dict[str, Tensors]], RecordDict]
 
 
-def _ordered(work: Callable[[Site, Order, dict[str, Tensors]], RecordDict]) -> Handler:
-    def handle(site: Site, config: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
-        if isinstance(site, RealSite) and site.charter is None:
+def _ordered(work: Callable[[ClientRuntime, MessageConfig, dict[str, Tensors]], RecordDict]) -> Handler:
+    def handle(site: ClientRuntime, config: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
+        if isinstance(site, RealRuntime) and site.run_plan is None:
             raise RefusalError("the server asks for work before it has said what the run is")
-        return work(site, Order.model_validate(config), received)
+        return work(site, MessageConfig.model_validate(config), received)
 
     return handle
 
@@ -93,54 +93,54 @@ def evidence(message: Message, context: Context) -> Message:
 
 
 @lru_cache(maxsize=1)
-def _prepared(launch: str) -> dict[Node | None, Site]:
+def _prepared(launch: str) -> dict[SiteConfig | None, ClientRuntime]:
     """`launch` differs each time that a server starts, so a long-lived process looks at its files afresh."""
     return {}
 
 
-def _site(order: dict[str, Any], node: Node | None) -> Site:
-    sites = _prepared(order["launch"])
+def _site(request: dict[str, Any], node: SiteConfig | None) -> ClientRuntime:
+    sites = _prepared(request["launch"])
     site = sites.pop(node, None)  # If it cannot be made ready, the next message starts anew.
     if node:
-        site = _real_site(site, order, node)
+        site = _real_site(site, request, node)
     elif site is None:
-        site = _simulated_site(order)
+        site = _simulated_site(request)
     sites[node] = site
     return site
 
 
-def _simulated_site(order: dict[str, Any]) -> Site:
-    asked = json.loads(order["settings"])
+def _simulated_site(request: dict[str, Any]) -> ClientRuntime:
+    asked = json.loads(request["settings"])
     if asked["engine"] == "deployment":
         raise RefusalError("its node config names no site; start it with `fedshift deploy site`")
     config = load_config(asked, find_method)
-    _require_the_servers_code(config, order)
-    return SimulatedSite(config, Path(order["store"]).parent)
+    _require_the_servers_code(config, request)
+    return SimulatedRuntime(config, Path(request["store"]).parent)
 
 
-def _require_the_servers_code(config: Config, order: dict[str, Any]) -> None:
-    if config.code_hash() != order["code"]:
+def _require_the_servers_code(config: Config, request: dict[str, Any]) -> None:
+    if config.code_hash() != request["code"]:
         raise RefusalError(
             "Its code of the method or the backbone is not that with which the server began. Restore it."
         )
 
 
-def _real_site(site: Site | None, order: dict[str, Any], node: Node) -> Site:
-    charter = Charter.model_validate_json(order["charter"]) if "charter" in order else None
-    if not isinstance(site, RealSite):
-        site = RealSite(node, _config_at(node, order), charter.run if charter else None)
-    if charter and site.charter is None:
-        terms = hashlib.sha256(json.dumps([order["settings"], order["charter"]]).encode()).hexdigest()
-        site.join(_config_at(node, order), charter, terms)
+def _real_site(site: ClientRuntime | None, request: dict[str, Any], node: SiteConfig) -> ClientRuntime:
+    run_plan = RunPlan.model_validate_json(request["run-plan"]) if "run-plan" in request else None
+    if not isinstance(site, RealRuntime):
+        site = RealRuntime(node, _config_at(node, request), run_plan.run if run_plan else None)
+    if run_plan and site.run_plan is None:
+        terms = hashlib.sha256(json.dumps([request["settings"], request["run-plan"]]).encode()).hexdigest()
+        site.join(_config_at(node, request), run_plan, terms)
     return site
 
 
-def _config_at(node: Node, order: dict[str, Any]) -> Config:
-    asked = json.loads(order["settings"])
+def _config_at(node: SiteConfig, request: dict[str, Any]) -> Config:
+    asked = json.loads(request["settings"])
     if asked.get("engine") != "deployment":
         raise RefusalError(f"{node.site} is a real site, and takes no part in a simulation. Use `fedshift deploy run`.")
     ours = Software.own()
-    theirs = Software.model_validate_json(order["software"])
+    theirs = Software.model_validate_json(request["software"])
     if conflict := ours.conflict_with_server(theirs):
         raise RefusalError(conflict)
     table = node.overrule(asked)
@@ -150,25 +150,25 @@ def _config_at(node: Node, order: dict[str, Any]) -> Config:
     except UserError as error:
         versions = f" The site runs fedshift {ours.version}, and the server {theirs.version}."
         raise RefusalError(f"{error}{'' if ours == theirs else versions}") from error
-    _require_the_servers_code(config, order)
+    _require_the_servers_code(config, request)
     node.check_run(config.method.name, config.settings, only_a_target=node.role == "target")
     return config
 
 
 def _answer(message: Message, context: Context, handle: Handler) -> Message:
-    order: dict[str, Any] = dict(message.content.config_records.get("config") or {})
+    request: dict[str, Any] = dict(message.content.config_records.get("config") or {})
     node = None
     try:
-        node = validate(Node, dict(context.node_config)) if "site" in context.node_config else None
-        site = _site(order, node)
+        node = validate(SiteConfig, dict(context.node_config)) if "site" in context.node_config else None
+        site = _site(request, node)
         torch.set_num_threads(site.config.settings.threads)
-        reply = Message(handle(site, order, site.on_device(unpack_all(message.content))), reply_to=message)
+        reply = Message(handle(site, request, site.on_device(unpack_all(message.content))), reply_to=message)
     except Exception as error:
         is_a_real_site = "site" in context.node_config
         reason = discreet(error) if is_a_real_site else _in_full(error)
         reply = Message(Error(codes.CLIENT_RAISED, reason), reply_to=message)
     if node is not None:
-        log_reply(node, order, reply)
+        log_reply(node, request, reply)
     return reply
 
 
@@ -176,14 +176,14 @@ def _in_full(error: Exception) -> str:
     return f"{REFUSAL}{error}" if isinstance(error, UserError | DiskFullError) else traceback.format_exc()
 
 
-def _describe(site: Site, config: dict[str, Any], context: Context) -> RecordDict:
+def _describe(site: ClientRuntime, config: dict[str, Any], context: Context) -> RecordDict:
     described = site.describe() if config.get("describe", True) else {}
     return RecordDict({"config": ConfigRecord(described | {"partition": context.node_config.get("partition-id", 0)})})
 
 
-def _keep(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
-    if isinstance(site, RealSite):
-        keep_model(site, order, received[WEIGHTS])
-    elif isinstance(site, SimulatedSite):
-        site.keep(order, received[WEIGHTS])
+def _keep(site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors]) -> RecordDict:
+    if isinstance(site, RealRuntime):
+        keep_model(site, request, received[WEIGHTS])
+    elif isinstance(site, SimulatedRuntime):
+        site.keep(request, received[WEIGHTS])
     return RecordDict()

@@ -6,9 +6,9 @@ import torch
 from flwr.app import RecordDict
 from torch import Tensor, nn
 
-from fedshift.client_app.message_config import Order
-from fedshift.client_app.privacy.outgoing_filter import Disclosure
-from fedshift.client_app.runtime.base import Site
+from fedshift.client_app.message_config import MessageConfig
+from fedshift.client_app.privacy.outgoing_filter import OutgoingFilter
+from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.errors import RefusalError
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.unlabelled import observe
@@ -22,45 +22,45 @@ from fedshift.common.training.statistics import Statistics, on_grid
 _MOST_IMAGES = 2000  # in a client's summary
 
 
-def summarise(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
+def summarise(site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors]) -> RecordDict:
     """The sums of the final model's features over the client's training images, whatever their class."""
     activity.begin("summing up its features")
     settings = site.config.settings
-    if not settings.evidence or settings.epsilon or order.audience:
+    if not settings.evidence or settings.epsilon or request.audience:
         raise RefusalError("this run's settings allow no summary of its features")
-    disclosure = Disclosure(site, order, received)
-    if not disclosure.is_masked:
+    outgoing = OutgoingFilter(site, request, received)
+    if not outgoing.is_masked:
         site.policy.check_unprotected({SUMMARY})
-        site.check_announced({SUMMARY}, order.task)
-    rows = {name: part for task in site.population[order.client].train for name, part in task.items()}
+        site.check_announced({SUMMARY}, request.task)
+    rows = {name: part for task in site.population[request.client].train for name, part in task.items()}
     if site.has_too_few(rows):
-        return disclosure.withheld(rows)
-    with seeded(settings.seed, "summary", order.client):
+        return outgoing.withheld(rows)
+    with seeded(settings.seed, "summary", request.client):
         images = site.images(rows, labelled=False).sample(_MOST_IMAGES)
-        features = features_of(site.config.method, site.own_model(order, received[WEIGHTS]), images)
+        features = features_of(site.config.method, site.own_model(request, received[WEIGHTS]), images)
     statistics = Statistics.empty(features.shape[1], 1)
     statistics.add(on_grid(features), torch.zeros(len(features), dtype=torch.int64))
     sums = {SUMMARY: statistics.as_record()}
-    records = disclosure.masked(sums, rows) if disclosure.is_masked else sums
+    records = outgoing.masked(sums, rows) if outgoing.is_masked else sums
     return RecordDict({name: pack(record) for name, record in records.items()})
 
 
-def examine(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
+def examine(site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors]) -> RecordDict:
     """What the target can tell of the final model from its own images."""
     activity.begin("gathering evidence")
-    if not site.config.settings.evidence or order.client != site.config.settings.target:
+    if not site.config.settings.evidence or request.client != site.config.settings.target:
         raise RefusalError("only the target of a run with evidence=true gives evidence")
     if SUMMARY in received:
         site.keep_summary(received[SUMMARY])
     site.policy.check_unprotected({SCORES})
-    if site.has_too_few(rows := site.training_rows(order)):
-        return Disclosure(site, order, received).withheld(rows)
+    if site.has_too_few(rows := site.training_rows(request)):
+        return OutgoingFilter(site, request, received).withheld(rows)
     images = site.images(rows, labelled=False)
-    model = site.own_model(order, received[WEIGHTS])
-    calibration = order.calibration or Calibration()
+    model = site.own_model(request, received[WEIGHTS])
+    calibration = request.calibration or Calibration()
     with seeded(site.config.settings.seed, "evidence"):
         after = labels_of(model, images, calibration)
-        before = labels_of(site.own_model(order, received[START]), images, calibration) if START in received else None
+        before = labels_of(site.own_model(request, received[START]), images, calibration) if START in received else None
         features = features_of(site.config.method, model, images)
     record = observe(features, before, after, len(site.corpus.classes), received.get(SUMMARY))
     return RecordDict({EVIDENCE: pack(record)})

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Json
 
-from fedshift.client_app.state import Step
+from fedshift.client_app.state import Position
 from fedshift.common.config.options import dashed
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.privacy.protocol import Call
@@ -13,7 +13,7 @@ from fedshift.common.results.history import Event
 _AFTER_EVERY_STAGE = 10**6
 
 
-class Order(BaseModel):
+class MessageConfig(BaseModel):
     model_config = ConfigDict(frozen=True, alias_generator=dashed)
 
     client: str
@@ -24,12 +24,12 @@ class Order(BaseModel):
     stage_number: int = _AFTER_EVERY_STAGE
     audience: str = ""
     store: Path = Path()  # for the state of simulated clients
-    stored: Json[dict[str, Step]] = {}  # the last step at which each client is known to have stored state
+    stored: Json[dict[str, Position]] = {}  # the last step at which each client is known to have stored state
     calibration: Json[Calibration] | None = None
     shared: list[str] = []  # the domains that several sites score, and whose counts are masked apart
     history: Json[list[Event]] = []  # of the model that is delivered
     secure: Json[Call] | None = None
 
     @property
-    def step(self) -> Step:
+    def step(self) -> Position:
         return self.server_round, self.stage_number

@@ -8,7 +8,7 @@ from fedshift.common.protocol.wire import Tensors
 from fedshift.common.storage.files import flush, name_for_a_file, naming_a_full_disk
 from fedshift.common.storage.tensor_files import load_groups, save_groups
 
-Step = tuple[int, int]  # the round of the whole run, and the stage within it
+Position = tuple[int, int]  # the round of the whole run, and the stage within it
 
 
 class StateStore:
@@ -17,7 +17,7 @@ class StateStore:
     def __init__(self, root: Path, client: str) -> None:
         self.folder = root / name_for_a_file(client)
 
-    def load(self, step: Step, at_least: Sequence[int] | None = None) -> dict[str, Tensors]:
+    def load(self, step: Position, at_least: Sequence[int] | None = None) -> dict[str, Tensors]:
         """The state as it was before `step`. Anything later is from an attempt that the server did not keep.
 
         `at_least` is the last step at which the server knows that this client stored its state.
@@ -29,7 +29,7 @@ class StateStore:
             files.pop(stale).unlink()
         return load_groups(files[max(files)])[0] if files else {}
 
-    def save(self, step: Step, state: dict[str, Tensors]) -> bool:
+    def save(self, step: Position, state: dict[str, Tensors]) -> bool:
         """False for a client that has never had any state."""
         files = self._files()
         if not (state or files):
@@ -47,6 +47,6 @@ class StateStore:
     def _file(self, step: Sequence[int]) -> Path:
         return self.folder / f"{step[0]}-{step[1]}.safetensors"
 
-    def _files(self) -> dict[Step, Path]:
+    def _files(self) -> dict[Position, Path]:
         named = {path: path.stem.split("-") for path in self.folder.glob("*-*.safetensors")}
         return {(int(parts[0]), int(parts[1])): path for path, parts in named.items()}

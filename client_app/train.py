@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from flwr.app import ConfigRecord, RecordDict
 
-from fedshift.client_app.message_config import Order
-from fedshift.client_app.privacy.outgoing_filter import Disclosure
+from fedshift.client_app.message_config import MessageConfig
+from fedshift.client_app.privacy.outgoing_filter import OutgoingFilter
 from fedshift.client_app.privacy.patients import PatientsUsed, patients_of
-from fedshift.client_app.runtime.base import LOCAL, Site
+from fedshift.client_app.runtime.base import LOCAL, ClientRuntime
 from fedshift.common.errors import RefusalError, UserError
 from fedshift.common.method import Method, Tensors, Turn, Update
 from fedshift.common.method.server import makes_up_its_stages
@@ -19,23 +19,23 @@ from fedshift.common.training.seeds import seeded
 from fedshift.datasets.partition.clients import count
 
 
-def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
-    name = order.client
-    turn = Turn(order.task, order.round, order.stage)
+def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors]) -> RecordDict:
+    name = request.client
+    turn = Turn(request.task, request.round, request.stage)
     settings = site.config.settings
-    held = site.training_rows(order)
-    disclosure = Disclosure(site, order, received)
-    disclosure.check_stage()
+    held = site.training_rows(request)
+    outgoing = OutgoingFilter(site, request, received)
+    outgoing.check_stage()
     if site.policy.strict and not _is_a_stage(turn.stage, site.config.method):
         raise RefusalError(f"{site.config.method.name} has no stage {turn.stage!a}")
     site.check_unfinished()
-    rows = held if name == settings.target else site.fit_to_train(held, disclosure.is_masked)
+    rows = held if name == settings.target else site.fit_to_train(held, outgoing.is_masked)
     if not rows or site.has_too_few(rows):
-        return disclosure.withheld(held)
+        return outgoing.withheld(held)
     used = PatientsUsed(patients_of(site.corpus, rows))
     activity.begin("training")
-    model = site.fresh_model(order.task)
-    state = site.load_state(order)
+    model = site.fresh_model(request.task)
+    state = site.load_state(request)
     template = model.state_dict()
     own = state.pop(LOCAL, None) or {key: template[key].clone() for key in site.local}
     if WEIGHTS in received:
@@ -51,7 +51,7 @@ def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordD
             device=site.device,
             model=model,
             data=site.images(rows, labelled=name != settings.target, note=used.note),
-            held=site.dealer.held(name, rows),
+            held=site.partitioner.held(name, rows),
             received=received,
             state=state,
         )
@@ -59,16 +59,16 @@ def run_stage(site: Site, order: Order, received: dict[str, Tensors]) -> RecordD
     _refuse_undeclared(update, site.config.method, template)
     if used.fewest() < site.policy.min_shard:
         print(f"Nothing is sent for '{turn.stage}': the run's settings make it from {used.fewest()} patient(s).")
-        return disclosure.withheld(held)
+        return outgoing.withheld(held)
     state = client.state | ({LOCAL: site.local_part(client.model.state_dict())} if site.local else {})
     # State from a diverged round would spoil every later one.
-    is_stored = all_finite(state) and site.state_store(order).save(order.step, state)
+    is_stored = all_finite(state) and site.state_store(request).save(request.step, state)
 
     records = dict(update.records)
     if WEIGHTS in records:
         records[WEIGHTS] = {key: tensor for key, tensor in records[WEIGHTS].items() if key not in site.local}
     loss = torch.stack(client.losses).mean().item() if client.losses else None
-    records, metrics = disclosure.of_stage(replace(update, records=records), loss, rows)
+    records, metrics = outgoing.of_stage(replace(update, records=records), loss, rows)
     if left_out := count(held) - count(rows):
         metrics[LEFT_OUT] = left_out
     config = ConfigRecord({"client": name, "device": describe_device(site.device), "stored": is_stored})

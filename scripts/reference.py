@@ -15,7 +15,7 @@ from pydantic.fields import FieldInfo
 
 import fedshift
 from fedshift.cli import app
-from fedshift.common.config.options import Group, Role, dashed, roles_of
+from fedshift.common.config.options import Role, SettingGroup, dashed, roles_of
 from fedshift.common.config.settings import IN_EVERY_SCENARIO
 from fedshift.common.scenarios import SCENARIOS
 from fedshift.testing import check_method
@@ -46,7 +46,7 @@ def default_of(field: FieldInfo) -> str:
     return f"`{field.default:g}`" if isinstance(field.default, float) else f"`{str(field.default).lower()}`"
 
 
-def group_section(group: type[Group]) -> str:
+def group_section(group: type[SettingGroup]) -> str:
     lines = [f"### {str(group.__doc__).removesuffix('.')}", ""]
     if scenarios := [name for name, scenario in SCENARIOS.items() if group in scenario.groups]:
         lines += [f"Scenario: {', '.join(scenarios)}.", ""]

@@ -30,12 +30,12 @@ from fedshift.common.storage.tensor_files import save_tensors
 from fedshift.common.version import VERSION
 from fedshift.server_app.aggregation.masking_plan import plan_masks
 from fedshift.server_app.checkpoint import Progress, Snapshot, inherit_checkpoint, restore_checkpoint, save_checkpoint
-from fedshift.server_app.evaluation.final_scores import Judge, check_threshold
-from fedshift.server_app.evaluation.gather_evidence import Inquiry
+from fedshift.server_app.evaluation.final_scores import FinalEvaluation, check_threshold
+from fedshift.server_app.evaluation.gather_evidence import EvidenceCollector
 from fedshift.server_app.messaging.federation import Simulation
-from fedshift.server_app.messaging.requests import Asker
+from fedshift.server_app.messaging.requests import Requester
 from fedshift.server_app.reporting.observer import Observer
-from fedshift.server_app.reporting.tensorboard_log import Board, require_tensorboard
+from fedshift.server_app.reporting.tensorboard_log import TensorBoardLog, require_tensorboard
 from fedshift.server_app.rounds import Round
 from fedshift.server_app.saving import Saver
 from fedshift.server_app.scenarios import SCHEDULES
@@ -62,8 +62,8 @@ def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
                     mark_ended(job.out, "stopped", "interrupted")
             raise
         finally:
-            if run.board:
-                run.board.close()
+            if run.tensorboard:
+                run.tensorboard.close()
     return read_results(job.out)
 
 
@@ -86,7 +86,7 @@ class _Run:
         self.server = method.server(setup, model)
         self.local = self.config.local_weights(model)
         self.server.weights = {name: tensor for name, tensor in self.server.weights.items() if name not in self.local}
-        self.plan = plan_masks(self.schedule, method, Inquiry.needs_a_summary(self.server))
+        self.plan = plan_masks(self.schedule, method, EvidenceCollector.needs_a_summary(self.server))
         self.federation.announce(self.plan, self.plan.describe(meanings_of(method)))
         self.progress = Progress(
             method=method.name,
@@ -128,44 +128,46 @@ class _Run:
         for row in folder.read_metrics():
             self._note_who_trained(row)
         write_results(folder.path, self._results("running"))
-        self.board = Board(folder.path / "tensorboard", self.progress.rounds) if self.settings.tensorboard else None
+        self.tensorboard = (
+            TensorBoardLog(folder.path / "tensorboard", self.progress.rounds) if self.settings.tensorboard else None
+        )
         self.observer.summarise(self.server)
         self.observer.started(folder.path, self.progress.rounds, self.total)
 
     def complete(self) -> None:
-        inquiry = Inquiry(self.schedule, self.server, self.folder)
+        collector = EvidenceCollector(self.schedule, self.server, self.folder)
         with closing(Saver()) as saver:
             while self.progress.rounds < self.total:
-                row = self._play_a_round(inquiry, saver)
+                row = self._play_a_round(collector, saver)
                 self._save_the_round(row, saver)
-                if self.board:
-                    self.board.add(row)
+                if self.tensorboard:
+                    self.tensorboard.add(row)
                 self.observer.round_ended(row)
             saver.wait()
-        judge = Judge(self._asker(self.total), self.schedule, self.server.weights)
-        self.calibration = judge.calibrate()
+        final = FinalEvaluation(self._requester(self.total), self.schedule, self.server.weights)
+        self.calibration = final.calibrate()
         self._save_model(None)
-        if judged := judge.evaluate(self.calibration):
+        if judged := final.evaluate(self.calibration):
             self.evaluation, counts = judged
             save_counts(self.folder.counts, counts)
             self.progress.warnings += warnings_about(self.evaluation)  # The closing lines show them.
-        summary = inquiry.summarise(judge.asker, self.plan, self._feature_width)
-        self.evidence = inquiry.examine(judge.asker, summary, self.calibration)
+        summary = collector.summarise(final.requester, self.plan, self._feature_width)
+        self.evidence = collector.examine(final.requester, summary, self.calibration)
         if self.evidence:
             self.progress.warnings += self.evidence.warnings
         self._deliver()
         write_results(self.folder.path, self._results("completed"))
 
-    def _play_a_round(self, inquiry: Inquiry, saver: Saver) -> dict[str, Any]:
+    def _play_a_round(self, collector: EvidenceCollector, saver: Saver) -> dict[str, Any]:
         """Return its line of metrics.jsonl."""
-        asker = self._asker(self.progress.rounds + 1)
-        row = Round(asker, self.schedule, self.server, self.plan, saver).play()
+        requester = self._requester(self.progress.rounds + 1)
+        row = Round(requester, self.schedule, self.server, self.plan, saver).play()
         self._note_who_trained(row)
         saver.wait()
-        if asker.turn.round == self.server.rounds and self.config.scenario.has_tasks:
-            self._save_model(asker.turn.task)
+        if requester.turn.round == self.server.rounds and self.config.scenario.has_tasks:
+            self._save_model(requester.turn.task)
         self.progress.rounds += 1
-        inquiry.note_the_start(self.progress, self.progress.rounds == self.total)
+        collector.note_the_start(self.progress, self.progress.rounds == self.total)
         now = time.monotonic()
         self.progress.seconds += now - self.clock
         self.clock = now
@@ -194,12 +196,12 @@ class _Run:
         blank = self.backbone.prepare(torch.zeros(2, side, side, 3, dtype=torch.uint8))
         return self.config.method().features_of(self.server.model.eval(), blank).shape[1]
 
-    def _asker(self, number: int) -> Asker:
+    def _requester(self, number: int) -> Requester:
         task, done = divmod(number - 1, self.server.rounds)
-        return Asker(self.federation, self.progress, Turn(self.first_task + task, done + 1), number)
+        return Requester(self.federation, self.progress, Turn(self.first_task + task, done + 1), number)
 
     def _deliver(self) -> None:
-        order = self._asker(self.total).standing(member.name for member in self.roster.members)
+        order = self._requester(self.total).position(member.name for member in self.roster.members)
         if self.calibration:
             order["calibration"] = self.calibration.model_dump_json()
         order["history"] = json.dumps(self._results("completed")["history"])

@@ -10,7 +10,7 @@ from fedshift.common.protocol.roster import Roster
 from fedshift.common.protocol.site_messages import SiteReport
 from fedshift.common.results.results_file import Accuracy
 from fedshift.common.training.seeds import generator
-from fedshift.server_app.sites.agreement import Casting
+from fedshift.server_app.sites.agreement import SiteRoles
 
 
 class Schedule(ABC):
@@ -19,7 +19,7 @@ class Schedule(ABC):
 
     @staticmethod
     @abstractmethod
-    def cast(reports: dict[str, SiteReport], settings: Settings) -> Casting:
+    def assign_roles(reports: dict[str, SiteReport], settings: Settings) -> SiteRoles:
         """The part of each real site."""
 
     @property

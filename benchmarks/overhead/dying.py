@@ -9,16 +9,16 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from fedshift.client_app.privacy.secagg_client import Party
+from fedshift.client_app.privacy.secagg_client import SecAggClient
 from fedshift.common.privacy.protocol import STEPS, Call
 from fedshift.strategies.cross_silo.fedavg import FedAvg
 
 
 def _fatal(step: Callable[..., Any]) -> Callable[..., Any]:
-    def work_and_die(party: Party, call: Call, *more: Any) -> Any:
-        answer, number = step(party, call, *more), json.loads(party.place)[1]
-        marker = party.folder / f"died-at-{call.step}"
-        if party.name == "west" and number == 1 + STEPS.index(call.step) and not marker.exists():
+    def work_and_die(secagg: SecAggClient, call: Call, *more: Any) -> Any:
+        answer, number = step(secagg, call, *more), json.loads(secagg.place)[1]
+        marker = secagg.folder / f"died-at-{call.step}"
+        if secagg.name == "west" and number == 1 + STEPS.index(call.step) and not marker.exists():
             marker.touch()
             os.kill(os.getppid(), signal.SIGKILL)  # That is the site's service, so its container ends.
             os._exit(1)
@@ -27,7 +27,7 @@ def _fatal(step: Callable[..., Any]) -> Callable[..., Any]:
     return work_and_die
 
 
-Party.answer, Party.mask = _fatal(Party.answer), _fatal(Party.mask)  # type: ignore[method-assign]
+SecAggClient.answer, SecAggClient.mask = _fatal(SecAggClient.answer), _fatal(SecAggClient.mask)  # type: ignore[method-assign]
 
 
 class Dying(FedAvg):

@@ -11,7 +11,7 @@ from fedshift.common.training.devices import to_device
 
 Read = Callable[[Tensor], Tensor]  # from places in a shard to what is stored for them, on the CPU
 
-_SHARE = 0.1  # of a card's memory, for each of the workers that may share it
+_SHARE = 0.1  # of a GPU's memory, for each of the workers that may share it
 _CHUNK = 256
 
 

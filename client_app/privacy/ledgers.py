@@ -64,7 +64,7 @@ class Budget(_Ledger):
         return by_image + sum(release.cost for release in self.releases.values() if release.by_group)
 
 
-class Group(BaseModel):
+class Membership(BaseModel):
     members: list[str]
     consenting: list[str]
 
@@ -73,11 +73,11 @@ class Sums(_Ledger):
     """Two sums that differ by one site expose it. So a site helps to unmask each sum for one group only."""
 
     file = "sums.json"
-    by_place: dict[str, Group] = {}  # by the run, round and stage
+    by_place: dict[str, Membership] = {}  # by the run, round and stage
     # By a hash of the model, the stage and the site's domains, whatever the server calls the sum.
-    by_content: dict[str, Group] = {}
+    by_content: dict[str, Membership] = {}
 
-    def check(self, place: str, content: str, group: Group, least: int, own: str) -> None:
+    def check(self, place: str, content: str, group: Membership, least: int, own: str) -> None:
         if place in self.by_place and (first := self.by_place[place].members) != group.members:
             raise RefusalError(f"this sum was unmasked over {', '.join(first)}, and another group would expose a site")
         earlier = self.by_content.get(content, group)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
-from fedshift.client_app.message_config import Order
+from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.releases import Releases
-from fedshift.client_app.privacy.secagg_client import Party
-from fedshift.client_app.runtime.base import Site
+from fedshift.client_app.privacy.secagg_client import SecAggClient
+from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.errors import RefusalError, UserError
 from fedshift.common.method import Sent, Update
 from fedshift.common.method.server import is_closed_form
@@ -25,44 +25,44 @@ from fedshift.datasets.partition.clients import Rows
 _APART = {CALIBRATE: True, SUMMARY: SUMMARY}
 
 
-def take_step(site: Site, order: Order, received: dict[str, Tensors]) -> RecordDict:
+def take_step(site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors]) -> RecordDict:
     """Any step of a masked sum but the input, which comes with the work itself."""
-    disclosure = Disclosure(site, order, received)
-    if order.audience and site.has_too_few(rows := site.training_rows(order)):
-        return disclosure.withheld(rows)
-    answer = disclosure.party.answer(disclosure.call)
+    outgoing = OutgoingFilter(site, request, received)
+    if request.audience and site.has_too_few(rows := site.training_rows(request)):
+        return outgoing.withheld(rows)
+    answer = outgoing.secagg.answer(outgoing.call)
     return RecordDict({"config": ConfigRecord({protocol.KEY: answer.model_dump_json()})})
 
 
 @dataclass
-class Disclosure:
+class OutgoingFilter:
     """It serves one message."""
 
-    site: Site
-    order: Order
+    site: ClientRuntime
+    request: MessageConfig
     received: dict[str, Tensors]
 
     def __post_init__(self) -> None:
         self.settings = self.site.config.settings
-        self.folder = self.site.private_folder(self.order)
+        self.folder = self.site.private_folder(self.request)
         # Taken now, since a method may change what it has received.
-        self.model = digest_of(self.received) if self.order.secure else b""
+        self.model = digest_of(self.received) if self.request.secure else b""
 
     @property
     def call(self) -> protocol.Call:
-        if self.order.secure is None or not self.settings.secure_aggregation:
+        if self.request.secure is None or not self.settings.secure_aggregation:
             raise RefusalError("the server does not follow the run's setting for secure aggregation")
-        return self.order.secure
+        return self.request.secure
 
     @property
-    def party(self) -> Party:
-        order, policy = self.order, self.site.policy
-        place = [self.site.run_name, order.server_round, order.stage_number, _APART.get(order.stage, False)]
-        asked = order.model_dump(mode="json", include={"task", "round", "stage", "audience", "calibration", "shared"})
-        returns = self._returns() if order.audience else {}
+    def secagg(self) -> SecAggClient:
+        request, policy = self.request, self.site.policy
+        place = [self.site.run_name, request.server_round, request.stage_number, _APART.get(request.stage, False)]
+        asked = request.model_dump(mode="json", include={"task", "round", "stage", "audience", "calibration", "shared"})
+        returns = self._returns() if request.audience else {}
         summed = {name for name, sent in returns.items() if sent.reduce != "gather"} or {self._kind}
-        return Party(
-            name=order.client,
+        return SecAggClient(
+            name=request.client,
             identity=self.site.identity(),
             folder=self.folder,
             run=self.site.run_name,
@@ -78,21 +78,21 @@ class Disclosure:
 
     @property
     def sends_figures(self) -> bool:
-        return not masks_scores(self.settings, self.order.client)
+        return not masks_scores(self.settings, self.request.client)
 
     @property
     def is_masked(self) -> bool:
         """With `auto`, the server says of each stage whether it is, and `check_announced` holds it to its word."""
-        return self.settings.secure_aggregation is True or self.order.secure is not None
+        return self.settings.secure_aggregation is True or self.request.secure is not None
 
     @property
     def _is_protected(self) -> bool:
-        return self.order.client != self.settings.target and (self.is_masked or bool(self.settings.epsilon))
+        return self.request.client != self.settings.target and (self.is_masked or bool(self.settings.epsilon))
 
     @property
     def _kind(self) -> str:
         """Of what is summed outside training."""
-        return SUMMARY if self.order.stage == SUMMARY else SCORES
+        return SUMMARY if self.request.stage == SUMMARY else SCORES
 
     def withheld(self, rows: Rows) -> RecordDict:
         return RecordDict({"metrics": MetricRecord({WITHHELD: self.site.count_to_tell(rows)})})
@@ -103,7 +103,7 @@ class Disclosure:
         if not self._is_protected:
             return
         self._returns()
-        if not self.order.audience:
+        if not self.request.audience:
             raise RefusalError("the server does not say whom the stage is for")
         if settings.epsilon and self.received:  # With weights of the server's choosing, no sensitivity would hold.
             raise RefusalError("a stage with an epsilon must bring no weights and no other record")
@@ -114,7 +114,7 @@ class Disclosure:
         plain = MetricRecord({"examples": int(update.examples)} | ({} if loss is None else {"loss": loss}))
         if not self._is_protected:
             self.site.policy.check_unprotected(set(update.records))
-            self.site.check_announced(update.records, self.order.task)
+            self.site.check_announced(update.records, self.request.task)
             return update.records, plain
 
         returns = self._returns()
@@ -123,12 +123,12 @@ class Disclosure:
         is_limited = settings.epsilon or settings.secure_aggregation is True
         if is_limited and (refused := records.keys() - {*summed, *(() if settings.epsilon else settings.clear)}):
             raise RefusalError(f"'{min(refused)}' is no sum or mean, so it must not leave in this run")
-        self.site.check_announced(records.keys() - (summed if self.is_masked else ()), self.order.task)
+        self.site.check_announced(records.keys() - (summed if self.is_masked else ()), self.request.task)
         if settings.epsilon:
             sharers = self.call.threshold if shares_noise(settings) else 1
             releases = Releases(self.folder, self.site.policy, self.site.run_name)
             loss = None
-            place = (self.order.task, self.order.audience)
+            place = (self.request.task, self.request.audience)
             for name in summed:
                 sensitivity = returns[name].sensitivity
                 assert sensitivity  # check_privacy has seen to it.
@@ -139,7 +139,7 @@ class Disclosure:
         if self.is_masked and summed:
             sums = {name: records.pop(name) for name in summed}
             if is_closed_form(self.site.config.method.server) and settings.keep_contributions:
-                self.site.keep_own_sums(self.order.task, sums)
+                self.site.keep_own_sums(self.request.task, sums)
             examples = told if settings.epsilon else int(update.examples)
             numbers = {"examples": examples, "loss": loss or 0.0, "losses": int(loss is not None)}
             sums[protocol.NUMBERS] = {name: torch.tensor(number) for name, number in numbers.items()}
@@ -151,9 +151,9 @@ class Disclosure:
         """It raises if scores must not leave at all."""
         if self.site.policy.withholds_scores:
             raise RefusalError(f"its policy has a budget, and does not list '{SCORES}' under `clear`")
-        if self.order.audience:  # The others might be training, and their sum would then hide nothing.
+        if self.request.audience:  # The others might be training, and their sum would then hide nothing.
             raise RefusalError("the server asks for scores in a stage of training")
-        if masks_scores(self.settings, self.order.client) or self.order.secure:
+        if masks_scores(self.settings, self.request.client) or self.request.secure:
             return True
         self.site.policy.check_unprotected({SCORES})
         return False
@@ -163,13 +163,13 @@ class Disclosure:
             vector = codec.encode(sums, shares or {}, self.sites_in_the_sum)
         except codec.OutOfRangeError as error:
             raise UserError(f"{error}; if training diverged, lower lr or set clip-norm") from None
-        masked = self.party.mask(self.call, vector, self.model + codec.layout_of(sums), self._content(rows))
+        masked = self.secagg.mask(self.call, vector, self.model + codec.layout_of(sums), self._content(rows))
         return {protocol.MASKED: {"vector": torch.from_numpy(masked.view("int64"))}}
 
     def _content(self, rows: Rows) -> str:
         """Two sums with the same content differ only by who is in them. Each new draw of noise is other content."""
-        trains = bool(self.order.audience)
-        kind = self.order.stage if trains or self.order.stage in _APART else SCORES
+        trains = bool(self.request.audience)
+        kind = self.request.stage if trains or self.request.stage in _APART else SCORES
         run = self.site.run_name if trains and self.settings.epsilon else ""
         # A closed-form sum depends on the images alone, so no record that comes with the question makes it new.
         model = "" if trains and is_closed_form(self.site.config.method.server) else self.model.hex()
@@ -178,6 +178,6 @@ class Disclosure:
 
     def _returns(self) -> Mapping[str, Sent]:
         for stage in self.site.config.method.server.declared_stages:
-            if stage.name == self.order.stage and is_protected(stage):
+            if stage.name == self.request.stage and is_protected(stage):
                 return stage.returns
-        raise RefusalError(f"the stage {self.order.stage!a} is not declared, so it cannot be protected")
+        raise RefusalError(f"the stage {self.request.stage!a} is not declared, so it cannot be protected")

@@ -6,7 +6,7 @@ from operator import add
 
 from torch import Tensor
 
-from fedshift.client_app.runtime.base import Site
+from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.evaluation.coarse import PATIENTS_PER_BIN, coarsened
 from fedshift.common.evaluation.count_records import kind_of_counts
 from fedshift.common.evaluation.counts import UNIT, Counts
@@ -19,7 +19,7 @@ _FINER_FOR_A_THRESHOLD = 4
 
 @dataclass
 class OutgoingScores:
-    site: Site
+    site: ClientRuntime
     calibrates: bool
 
     @property

@@ -10,11 +10,11 @@ import numpy as np
 from cryptography.exceptions import InvalidTag
 
 from fedshift.client_app.privacy.identity import Identity
-from fedshift.client_app.privacy.ledgers import Group, Sums
+from fedshift.client_app.privacy.ledgers import Membership, Sums
 from fedshift.common.errors import RefusalError
 from fedshift.common.privacy import primitives
 from fedshift.common.privacy.primitives import SEED_BYTES
-from fedshift.common.privacy.protocol import STEPS, Answer, Call, Keys, Step, Wire
+from fedshift.common.privacy.protocol import STEPS, Answer, Call, Keys, MaskingStep, Wire
 from fedshift.common.storage.files import write_atomically
 
 
@@ -22,7 +22,7 @@ class _Attempt(Wire):
     """It is on disk, so that any worker can take the next step, and none can take a step twice."""
 
     terms: str
-    done: Step
+    done: MaskingStep
     seal_seed: bytes
     pair_seed: bytes
     self_seed: bytes
@@ -33,7 +33,7 @@ class _Attempt(Wire):
 
 
 @dataclass
-class Party:
+class SecAggClient:
     name: str
     identity: Identity
     folder: Path
@@ -147,11 +147,11 @@ class Party:
             }
         )
 
-    def _group(self, attempt: _Attempt, members: list[str], threshold: int) -> Group:
+    def _group(self, attempt: _Attempt, members: list[str], threshold: int) -> Membership:
         """Refuse a sum over these members, unless it exposes none."""
         if len(members) < threshold:
             raise RefusalError(f"it sends nothing to a sum over fewer than {threshold} sites")
-        group = Group(members=members, consenting=[name for name, keys in attempt.keys.items() if keys.consents])
+        group = Membership(members=members, consenting=[name for name, keys in attempt.keys.items() if keys.consents])
         Sums.read(self.folder).check(self.place, attempt.content, group, self.least, self.name)
         return group
 
@@ -162,7 +162,7 @@ class Party:
     def _file(self) -> Path:
         return self.folder / f"attempt-{self.run}.json"
 
-    def _resume(self, call: Call, step: Step | None = None) -> _Attempt:
+    def _resume(self, call: Call, step: MaskingStep | None = None) -> _Attempt:
         """Each step is taken once, in order, under the terms of the first. Masks that were used twice would cancel."""
         step = step or call.step
         attempt = _Attempt.model_validate_json(self._file.read_bytes()) if self._file.exists() else None

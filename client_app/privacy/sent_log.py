@@ -9,7 +9,7 @@ from typing import Any
 from flwr.app import Message
 
 from fedshift.client_app.privacy.releases import Releases
-from fedshift.client_app.runtime.site_config import Node
+from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.common.errors import DiskFullError, RefusalError
 from fedshift.common.privacy import protocol
 from fedshift.common.protocol.wire import REFUSAL, layout_of
@@ -28,13 +28,13 @@ def discreet(error: Exception) -> str:
     return f"{REFUSAL}its disk is full" if isinstance(error, DiskFullError) else "it failed; its own log says why"
 
 
-def log_reply(node: Node, order: dict[str, Any], reply: Message) -> None:
+def log_reply(node: SiteConfig, request: dict[str, Any], reply: Message) -> None:
     """Called before a reply leaves. If the log cannot be written, nothing is sent."""
     entry = formats.SENT_LOG.stamped({"time": datetime.now(UTC).isoformat(timespec="seconds")})
-    entry |= {"run": json.loads(order.get("charter", "{}")).get("run"), "round": order.get("server-round")}
-    entry["stage"] = order.get("stage") or reply.metadata.message_type
-    if protocol.KEY in order:
-        entry["masking_step"] = json.loads(order[protocol.KEY]).get("step")
+    entry |= {"run": json.loads(request.get("run-plan", "{}")).get("run"), "round": request.get("server-round")}
+    entry["stage"] = request.get("stage") or reply.metadata.message_type
+    if protocol.KEY in request:
+        entry["masking_step"] = json.loads(request[protocol.KEY]).get("step")
     if reply.has_error():
         entry["error"] = reply.error.reason
     else:

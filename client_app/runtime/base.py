@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fedshift.client_app.loading.loader import Loader
-from fedshift.client_app.message_config import Order
+from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.identity import Identity
 from fedshift.client_app.privacy.patients import count_patients
 from fedshift.client_app.privacy.policy import Policy
@@ -26,14 +26,14 @@ from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import save_tensors
 from fedshift.common.training.devices import can_compile, device_warning
 from fedshift.common.training.normalisation import measure_statistics
-from fedshift.datasets.partition.clients import Dealer, Holdings, Rows, count
+from fedshift.datasets.partition.clients import Holdings, Partitioner, Rows, count
 from fedshift.datasets.partition.simulated_data import SimulatedData, deal
-from fedshift.datasets.scenarios import dealer_for
+from fedshift.datasets.scenarios import partitioner_for
 
 LOCAL = "fedshift/local weights"  # their record in a client's stored state
 
 
-class Site(Loader, ABC):
+class ClientRuntime(Loader, ABC):
     population: dict[str, Holdings]  # the clients that it can play
     policy: Policy
     run_name: str
@@ -48,7 +48,7 @@ class Site(Loader, ABC):
         """The folder for its clients' state, given the one that the server names."""
 
     @abstractmethod
-    def private_folder(self, order: Order) -> Path:
+    def private_folder(self, request: MessageConfig) -> Path:
         """For the client's ledgers, and its secrets during a masked sum."""
 
     def keep_summary(self, summary: Tensors) -> None:
@@ -91,22 +91,22 @@ class Site(Loader, ABC):
         """A ledger must know a domain again, however the next run spells it."""
         return list(domains)
 
-    def training_rows(self, order: Order) -> Rows:
-        rows = self.population[order.client].train[order.task]
-        return self.dealer.arrived(rows, order.task) if order.audience == "arrivals" else rows
+    def training_rows(self, request: MessageConfig) -> Rows:
+        rows = self.population[request.client].train[request.task]
+        return self.partitioner.arrived(rows, request.task) if request.audience == "arrivals" else rows
 
     @property
-    def dealer(self) -> Dealer:
-        return dealer_for(self.config.settings)
+    def partitioner(self) -> Partitioner:
+        return partitioner_for(self.config.settings)
 
     def on_device(self, records: dict[str, Tensors]) -> dict[str, Tensors]:
         return {name: {key: t.to(self.device) for key, t in record.items()} for name, record in records.items()}
 
-    def state_store(self, order: Order) -> StateStore:
-        return StateStore(self.store(order.store), order.client)
+    def state_store(self, request: MessageConfig) -> StateStore:
+        return StateStore(self.store(request.store), request.client)
 
-    def load_state(self, order: Order) -> dict[str, Tensors]:
-        return self.on_device(self.state_store(order).load(order.step, at_least=order.stored.get(order.client)))
+    def load_state(self, request: MessageConfig) -> dict[str, Tensors]:
+        return self.on_device(self.state_store(request).load(request.step, at_least=request.stored.get(request.client)))
 
     @cached_property
     def setup(self) -> Setup:
@@ -125,14 +125,14 @@ class Site(Loader, ABC):
     def local_part(self, weights: Tensors) -> Tensors:
         return {name: tensor for name, tensor in weights.items() if name in self.local}
 
-    def own_model(self, order: Order, weights: Tensors) -> nn.Module:
+    def own_model(self, request: MessageConfig, weights: Tensors) -> nn.Module:
         """The global weights with the client's own. One that has never trained measures statistics on its images."""
-        model = self.fresh_model(order.task)
-        own = self.load_state(order).get(LOCAL) if self.local else {}
+        model = self.fresh_model(request.task)
+        own = self.load_state(request).get(LOCAL) if self.local else {}
         model.load_state_dict(weights | (self.local_part(model.state_dict()) if own is None else own))
-        holdings = self.population[order.client]
+        holdings = self.population[request.client]
         is_stale = own is None or (self.local and self.config.settings.remeasure)
-        if is_stale and (rows := holdings.train[order.task] or holdings.scored[order.task]):
+        if is_stale and (rows := holdings.train[request.task] or holdings.scored[request.task]):
             measure_statistics(model, self.local, self.images(rows, labelled=False))
         return model
 
@@ -148,7 +148,7 @@ class Site(Loader, ABC):
         return model
 
 
-class SimulatedSite(Site):
+class SimulatedRuntime(ClientRuntime):
     """It holds all the data, and can play any client. Given a run's `folder`, it follows the listing there."""
 
     policy = Policy(strict=False, min_shard=0, min_group=2)
@@ -177,11 +177,11 @@ class SimulatedSite(Site):
     def store(self, asked: Path) -> Path:
         return asked
 
-    def private_folder(self, order: Order) -> Path:
-        return self.state_store(order).folder / "privacy"
+    def private_folder(self, request: MessageConfig) -> Path:
+        return self.state_store(request).folder / "privacy"
 
-    def keep(self, order: Order, weights: Tensors) -> None:
+    def keep(self, request: MessageConfig, weights: Tensors) -> None:
         """The run folder has the global weights, so only the client's own are added."""
-        folder = RunFolder(order.store.parent)
+        folder = RunFolder(request.store.parent)
         folder.site_weights.mkdir(exist_ok=True)
-        save_tensors(folder.weights_of(order.client), self.local_part(self.own_model(order, weights).state_dict()))
+        save_tensors(folder.weights_of(request.client), self.local_part(self.own_model(request, weights).state_dict()))

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from fedshift.client_app.evaluate import counts_by_domain, logits_of
-from fedshift.client_app.message_config import Order
-from fedshift.client_app.runtime.real import RealSite
+from fedshift.client_app.message_config import MessageConfig
+from fedshift.client_app.runtime.real import RealRuntime
 from fedshift.common.errors import RefusalError
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.metrics import evaluation_of
@@ -26,32 +26,34 @@ from fedshift.datasets.partition.clients import Rows
 from fedshift.datasets.partition.corpus import is_by_image
 
 
-def keep_model(site: RealSite, order: Order, weights: Tensors) -> None:
+def keep_model(site: RealRuntime, request: MessageConfig, weights: Tensors) -> None:
     """Write a folder that every command for models opens. The target also gets a label for each of its images."""
     folder = site.folder
     backbone = site.backbone
-    header = ModelHeader(classes=site.corpus.classes, architecture=backbone.architecture, calibration=order.calibration)
+    header = ModelHeader(
+        classes=site.corpus.classes, architecture=backbone.architecture, calibration=request.calibration
+    )
     _refuse_another_model(folder.model, weights, header)
-    model = site.own_model(order, weights)
+    model = site.own_model(request, weights)
     activity.begin("keeping the final model")
     folder.write_config(site.config.as_table())
     site.trust_the_code()
     if backbone.frozen:
         save_tensors(folder.frozen, backbone.frozen.state_dict())
     save_model(folder.model, weights | site.local_part(model.state_dict()), header)
-    if order.client == site.config.settings.target:
+    if request.client == site.config.settings.target:
         everything = {name: np.arange(len(domain.labels)) for name, domain in site.corpus.domains.items()}
-        _save_predictions(folder.predictions, site, order, logits_of(site, order, model, everything), everything)
+        _save_predictions(folder.predictions, site, request, logits_of(site, request, model, everything), everything)
     evaluation = None
-    if scored := site.population[order.client].scored[order.task]:
-        logits = logits_of(site, order, model, scored)
-        _save_predictions(folder.scored_predictions, site, order, logits, scored)
-        evaluation = _own_scores(site, order, logits, scored)
+    if scored := site.population[request.client].scored[request.task]:
+        logits = logits_of(site, request, model, scored)
+        _save_predictions(folder.scored_predictions, site, request, logits, scored)
+        evaluation = _own_scores(site, request, logits, scored)
         print("The final model, on this site's own test images:", *aligned(scores_table(evaluation)), sep="\n")
     known = site.config.settings.model_dump(include={"scenario", "dataset", "preset", "backbone", "seed", "domains"})
     known |= {"status": "completed", "method": site.config.method.name, "classes": site.corpus.classes}
     known |= {
-        "history": [event.model_dump() for event in order.history],
+        "history": [event.model_dump() for event in request.history],
         "evaluation": evaluation and evaluation.as_json(),
     }
     write_results(folder.path, known)
@@ -67,16 +69,18 @@ def _refuse_another_model(path: Path, weights: Tensors, header: ModelHeader) -> 
         raise RefusalError("it has another model under this run's name already, and keeps that")
 
 
-def _own_scores(site: RealSite, order: Order, logits: dict[str, Tensor], scored: Rows) -> Evaluation:
-    evaluation = evaluation_of(site.corpus.classes, counts_by_domain(site, order, logits, scored))
+def _own_scores(site: RealRuntime, request: MessageConfig, logits: dict[str, Tensor], scored: Rows) -> Evaluation:
+    evaluation = evaluation_of(site.corpus.classes, counts_by_domain(site, request, logits, scored))
     unknown = [name for name in scored if is_by_image(site.corpus.domains[name], site.config.settings)]
-    by_image = dict.fromkeys(site.dealer.scored_as(order.client, name) for name in unknown)
+    by_image = dict.fromkeys(site.partitioner.scored_as(request.client, name) for name in unknown)
     return evaluation.model_copy(update={"by_image": list(by_image)})
 
 
-def _save_predictions(path: Path, site: RealSite, order: Order, logits: dict[str, Tensor], rows: Rows) -> None:
+def _save_predictions(
+    path: Path, site: RealRuntime, request: MessageConfig, logits: dict[str, Tensor], rows: Rows
+) -> None:
     predictions = []
     for name, own_name in zip(rows, site.own_names(rows), strict=True):
         files, pooled = by_file([Path(site.data.paths[own_name][row]) for row in rows[name]], logits[name])
-        predictions += labelled(files, site.corpus.classes, *(order.calibration or Calibration()).decide(pooled))
+        predictions += labelled(files, site.corpus.classes, *(request.calibration or Calibration()).decide(pooled))
     write_atomically(path, as_csv(predictions))

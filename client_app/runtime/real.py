@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from fedshift.client_app.message_config import Order
+from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.identity import SiteIdentity
 from fedshift.client_app.privacy.ledgers import Release, Salt
 from fedshift.client_app.privacy.patients import without_rare_classes
 from fedshift.client_app.privacy.releases import Releases
 from fedshift.client_app.privacy.sent_log import SENT_LOG
-from fedshift.client_app.runtime.base import Site
-from fedshift.client_app.runtime.site_config import Node
+from fedshift.client_app.runtime.base import ClientRuntime
+from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.common.config.config import Config
 from fedshift.common.config.request import Request
 from fedshift.common.errors import RefusalError, UserError
@@ -27,7 +27,7 @@ from fedshift.common.privacy.noise import multiplier
 from fedshift.common.privacy.rules import meanings_of, shares_noise
 from fedshift.common.protocol.activity import activity
 from fedshift.common.protocol.roster import CHANGED_IMAGES
-from fedshift.common.protocol.site_messages import Charter, DomainReport, SiteReport, Software
+from fedshift.common.protocol.site_messages import DomainReport, RunPlan, SiteReport, Software
 from fedshift.common.protocol.wire import Tensors
 from fedshift.common.results.trained_images import load_trained, save_trained
 from fedshift.common.storage import migrations
@@ -49,14 +49,14 @@ _FIXED_COUNT = 1000  # the training images that a site with a budget claims for 
 _DISK_RESERVE = 10**9  # bytes
 
 
-class RealSite(Site):
-    """Until there is a charter, it can only report."""
+class RealRuntime(ClientRuntime):
+    """Until there is a run plan, it can only report."""
 
-    def __init__(self, node: Node, config: Config, run: str | None = None) -> None:
+    def __init__(self, node: SiteConfig, config: Config, run: str | None = None) -> None:
         """`run` names a run that has been agreed, of which the site may have a listing."""
         super().__init__(config)
         self.node = self.policy = node
-        self.charter: Charter | None = None
+        self.run_plan: RunPlan | None = None
         activity.begin("reading its images")
         make_private(node.state)
         if run is None and shutil.disk_usage(node.state).free < _DISK_RESERVE:
@@ -71,7 +71,7 @@ class RealSite(Site):
             print(f"Error: {error}", file=sys.stderr)
             raise RefusalError("its images cannot be read; its own log says why") from None
         if config.settings.epsilon:
-            self.data.draw_lots_with(self._salt)
+            self.data.salt_the_hash_splits(self._salt)
         print(*describe_site(self.data.dataset), sep="\n", flush=True)
         if self.data.skipped:
             print(f"Warning: {name_unreadable(self.data.skipped)}", file=sys.stderr)
@@ -84,7 +84,7 @@ class RealSite(Site):
         if pixels > self.node.max_cache_gb * 1e9:
             raise RefusalError("at this image-size, its images would pass its max-cache-gb")
 
-    def join(self, config: Config, charter: Charter, terms: str) -> None:
+    def join(self, config: Config, run_plan: RunPlan, terms: str) -> None:
         """`config` now has the domains and the target that the server has agreed."""
         node = self.node
         node.check_role(config.settings)
@@ -93,23 +93,23 @@ class RealSite(Site):
         fixed = (before.keys() | now.keys()) - set(_AGREED)
         if changed := [key for key in fixed if before.get(key) != now.get(key)]:
             raise RefusalError(f"the server has changed '{min(changed)}' since this site read its images")
-        self.run_name, self.terms = charter.run, terms
+        self.run_name, self.terms = run_plan.run, terms
         if node.max_epsilon and self._has_groups and config.settings.privacy_unit != "group":
             raise RefusalError("its budget is for its groups, so the run needs privacy-unit=group")
-        if charter.images.get(node.site) != self._published(self.data.fingerprint()):
+        if run_plan.images.get(node.site) != self._published(self.data.fingerprint()):
             listing = self.data.listing(config.settings, Holdings())
             differences = self._listing.differences(listing) if self._listing else []
             print(listed(f"Error: {CHANGED_IMAGES}", differences), file=sys.stderr)
             raise RefusalError("its images or labels have changed since this run began; its own log says which")
-        self.corpus, holdings = self.data.join(charter.classes, config.settings)
+        self.corpus, holdings = self.data.join(run_plan.classes, config.settings)
         self.config = config
-        self.charter = charter
+        self.run_plan = run_plan
         self.population = {node.site: holdings}
-        self.folder = self._folder_of(charter.run)
+        self.folder = self._folder_of(run_plan.run)
         if not self.folder.model.exists():
-            self._store_listing(self.data.listing(config.settings, holdings), charter.earlier_run)
-        plan = charter.plan.describe(meanings_of(config.method), node.site)
-        print(f"It takes part in {charter.run}, with {config.method.name}.", *plan, sep="\n", flush=True)
+            self._store_listing(self.data.listing(config.settings, holdings), run_plan.earlier_run)
+        plan = run_plan.plan.describe(meanings_of(config.method), node.site)
+        print(f"It takes part in {run_plan.run}, with {config.method.name}.", *plan, sep="\n", flush=True)
 
     def _store_listing(self, listing: StoredListing, earlier_run: str | None) -> None:
         make_private(self.folder.path)
@@ -136,8 +136,8 @@ class RealSite(Site):
         return SiteIdentity(self.node.keyring)
 
     def check_announced(self, records: Iterable[str], task: int) -> None:
-        assert self.charter is not None
-        if secret := [name for name in records if not self.charter.plan.lets_out(name, self.node.site, task)]:
+        assert self.run_plan is not None
+        if secret := [name for name in records if not self.run_plan.plan.lets_out(name, self.node.site, task)]:
             raise RefusalError(f"the server did not say before the run that '{min(secret)}' would go unmasked")
 
     def check_unfinished(self) -> None:
@@ -153,10 +153,10 @@ class RealSite(Site):
 
     def fit_to_train(self, rows: Rows, is_masked: bool) -> Rows:
         """Noise hides a rare class, and so do the other sites that have it in a masked sum."""
-        assert self.charter is not None
+        assert self.run_plan is not None
         if self.config.settings.epsilon:
             return rows
-        hidden = self.charter.common_classes if is_masked and not self._sends_its_own() else ()
+        hidden = self.run_plan.common_classes if is_masked and not self._sends_its_own() else ()
         kept = without_rare_classes(self.corpus, rows, self.node.min_cell, hidden)
         if left_out := count(rows) - count(kept):
             print(f"Warning: {counted(left_out, 'image')} left out, of classes with too few patients.")
@@ -177,7 +177,7 @@ class RealSite(Site):
     def own_names(self, domains: Iterable[str]) -> list[str]:
         return [match_domain(name, self.data.domains) or name for name in domains]
 
-    def private_folder(self, order: Order) -> Path:
+    def private_folder(self, request: MessageConfig) -> Path:
         return self.node.private_folder
 
     def _refuse_a_hopeless_run(self) -> None:
@@ -229,9 +229,9 @@ class RealSite(Site):
 
     @cached_property
     def _store(self) -> Path:
-        assert self.charter is not None
-        if self.charter.earlier_run and not self.folder.sites.exists():
-            earlier = self._folder_of(self.charter.earlier_run).sites
+        assert self.run_plan is not None
+        if self.run_plan.earlier_run and not self.folder.sites.exists():
+            earlier = self._folder_of(self.run_plan.earlier_run).sites
             if earlier.is_dir():
                 partial = self.folder.path / "sites.partial"
                 shutil.copytree(earlier, partial, dirs_exist_ok=True)

@@ -21,7 +21,7 @@ from fedshift.datasets.reading.dataset import read_dataset
 from fedshift.strategies import is_built_in
 
 
-class Node(Policy, FileSettings):
+class SiteConfig(Policy, FileSettings):
     """The keys of a SuperNode's node config, as docs/guides/site.md describes them."""
 
     site: Name
@@ -122,6 +122,6 @@ class Node(Policy, FileSettings):
 
 
 @lru_cache(maxsize=1)
-def _finds_groups(node: Node) -> bool:
+def _finds_groups(node: SiteConfig) -> bool:
     domains = read_dataset(node.data, node.reading, node.domains, name=node.site).domains
     return any(item.group for items in domains.values() for item in items)

@@ -4,14 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, field_validator
 
-from fedshift.common.config.options import Group, Limit, Role, setting, split_names
+from fedshift.common.config.options import Limit, Role, SettingGroup, setting, split_names
 
 Augment = Literal["none", "crop", "crop-flip"]
 Rate = Annotated[float, Limit(1000)]
 _OPERATIONAL = Role.RESUME, Role.SAME_ROW
 
 
-class WhatRuns(Group):
+class WhatRuns(SettingGroup):
     """What runs."""
 
     method: str = setting(..., "A [method](methods.md), or `my_file.py:MyMethod`.", *_OPERATIONAL)
@@ -25,7 +25,7 @@ class WhatRuns(Group):
     _split_domains = field_validator("domains", mode="before")(split_names)
 
 
-class Execution(Group):
+class Execution(SettingGroup):
     """Where and how it runs."""
 
     engine: Literal["processes", "ray", "inline", "deployment"] = setting(
@@ -38,10 +38,10 @@ class Execution(Group):
     )
     sites: tuple[str, ...] = setting((), "The sites of a [deployed](deployment.md) run; by default all.", Role.SAME_ROW)
     device: Literal["auto", "cpu", "cuda"] = setting(
-        "auto", "`cpu`, `cuda`, or `auto`, which warns and uses the CPU if no card works.", Role.SITE, *_OPERATIONAL
+        "auto", "`cpu`, `cuda`, or `auto`, which warns and uses the CPU if no GPU works.", Role.SITE, *_OPERATIONAL
     )
     workers: Annotated[Annotated[int, Field(ge=1)] | Literal["auto"], Limit(4096)] = setting(
-        "auto", "Clients that train at once; `auto` fills the cores, memory and [cards](speed.md#gpus).", *_OPERATIONAL
+        "auto", "Clients that train at once; `auto` fills the cores, memory and [GPUs](speed.md#gpus).", *_OPERATIONAL
     )
     threads: Annotated[int, Limit(1024)] = setting(
         1, "CPU threads per client. In adaptation the default is the cores, up to 4.", Role.SITE, *_OPERATIONAL, ge=1
@@ -84,7 +84,7 @@ class Execution(Group):
         return self.engine == "deployment"
 
 
-class Network(Group):
+class Network(SettingGroup):
     """The network and its input."""
 
     backbone: str = setting(..., "A [backbone](backbones.md): a name, a folder, or `my_file.py:factory`.", min_length=1)
@@ -116,7 +116,7 @@ class Network(Group):
     )
 
 
-class Training(Group):
+class Training(SettingGroup):
     """Training at a client."""
 
     rounds: int = setting(..., "Rounds per task.", ge=1)
@@ -131,7 +131,7 @@ class Training(Group):
     clip_norm: float = setting(0.0, "A cap on the gradient's norm; 0 for none.", ge=0)
 
 
-class RareClasses(Group):
+class RareClasses(SettingGroup):
     """Rare classes, probabilities and evidence."""
 
     class_weight: Literal["none", "balanced"] = setting(
@@ -161,7 +161,7 @@ class RareClasses(Group):
     )
 
 
-class Privacy(Group):
+class Privacy(SettingGroup):
     """Privacy."""
 
     secure_aggregation: bool | Literal["auto"] = setting(
@@ -182,7 +182,7 @@ class Privacy(Group):
     _split_clear = field_validator("clear", mode="before")(split_names)
 
 
-class Supervised(Group):
+class Supervised(SettingGroup):
     """When every domain has labels."""
 
     token_width: Annotated[int, Limit(4096)] = setting(
@@ -204,7 +204,7 @@ class Supervised(Group):
     fold: int = setting(1, "The fold that is then the test split.", Role.KEPT, ge=1)
 
 
-class Arrivals(Group):
+class Arrivals(SettingGroup):
     """How domains arrive, and are cut into shards."""
 
     order: int = setting(1, "2 takes the catalogue's second order of domains.", Role.SAME_ROW, ge=1, le=2)
@@ -236,7 +236,7 @@ class Arrivals(Group):
         return [arrival > task for arrival in self.class_tasks]
 
 
-class Silos(Group):
+class Silos(SettingGroup):
     """Which sites train."""
 
     hold_out: str | None = setting(
@@ -249,7 +249,7 @@ class Silos(Group):
     pooled: bool = setting(False, "In a simulation: one client trains on all the images, as if sites could share them.")
 
 
-class Target(Group):
+class Target(SettingGroup):
     """The target."""
 
     target: str | None = setting(None, "The domain without labels.", Role.SAME_ROW)

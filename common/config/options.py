@@ -24,7 +24,7 @@ class MethodOptions(BaseModel):
     )
 
 
-class Group(BaseModel):
+class SettingGroup(BaseModel):
     """Common settings that belong together. The docstring introduces them in docs/reference/settings.md."""
 
     model_config = MethodOptions.model_config

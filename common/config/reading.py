@@ -5,14 +5,14 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from fedshift.common.config.options import Group, Role, setting, split_names
+from fedshift.common.config.options import Role, SettingGroup, setting, split_names
 
 LEVELS = ("domain", "split", "class", "group", "any")
 GROUPING_RULES = ("auto", "folder", "none", "unknown")  # Any other value of `group-by` is a column or a DICOM tag.
 _OF_FILES = Role.SITE, Role.SAME_ROW  # If they matter, the data's fingerprints differ.
 
 
-class FileSettings(Group):
+class FileSettings(SettingGroup):
     """How one collection of files is read."""
 
     layout: str | None = setting(

@@ -24,7 +24,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.models.pretrained import fitting_size
 from fedshift.common.plugins.trusted_code import check_code
 from fedshift.common.scenarios import Scenario
-from fedshift.common.training.devices import fastest_precision, has_fast_bfloat16, uses_a_card
+from fedshift.common.training.devices import fastest_precision, has_fast_bfloat16, uses_a_gpu
 
 _ADAMW_RATE = 1e-3
 _CALIBRATION = 0.2
@@ -117,6 +117,6 @@ def _settled_precision(settings: Settings, request: Request) -> str:
         return stored[0]
     if settings.deployed or settings.ray_address:  # The clients' machines are not known here.
         return "auto"
-    if settings.engine == "ray" and uses_a_card(settings.device):  # Under `flwr run`, clients may not be given it.
+    if settings.engine == "ray" and uses_a_gpu(settings.device):  # Under `flwr run`, clients may not be given it.
         return "auto"
     return fastest_precision(settings.device)

@@ -12,13 +12,21 @@ from fedshift.common.config.groups import (
     Training,
     WhatRuns,
 )
-from fedshift.common.config.options import Group, Role, roles_of
+from fedshift.common.config.options import Role, SettingGroup, roles_of
 from fedshift.common.config.reading import Reading
 
 SCRATCH_BACKBONE = "resnet10"
 RANDOM_BACKBONE = "random-conv"
 
-IN_EVERY_SCENARIO: tuple[type[Group], ...] = (WhatRuns, Reading, Network, Training, RareClasses, Privacy, Execution)
+IN_EVERY_SCENARIO: tuple[type[SettingGroup], ...] = (
+    WhatRuns,
+    Reading,
+    Network,
+    Training,
+    RareClasses,
+    Privacy,
+    Execution,
+)
 
 
 class Settings(

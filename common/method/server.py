@@ -22,7 +22,7 @@ from fedshift.common.protocol.wire import WEIGHTS, Tensors, addressed, pack, unp
 class Server(Strategy, Generic[Options, Model]):
     """Federated averaging, weighted by image counts.
 
-    Most methods declare their stages, and override `broadcast` and `finish_stage`. Sums and means are then folded as
+    Most methods declare their stages, and override `broadcast` and `finish_stage`. Sums and means then accumulate as
     the replies arrive. A method that overrides `aggregate` or `aggregate_train` gets every reply whole instead.
     `weights` and `state` are checkpointed after every round; any other attribute lasts for one round only.
     """

@@ -20,8 +20,8 @@ KEY = "secure"  # in the config record of a message or a reply
 MASKED = "fedshift/masked"  # the record of a masked vector
 NUMBERS = "fedshift/numbers"  # within a stage's masked vector, the record of the counts and the loss
 
-Step = Literal["keys", "shares", "input", "confirm", "unmask"]
-STEPS: tuple[Step, ...] = ("keys", "shares", "input", "confirm", "unmask")
+MaskingStep = Literal["keys", "shares", "input", "confirm", "unmask"]
+STEPS: tuple[MaskingStep, ...] = ("keys", "shares", "input", "confirm", "unmask")
 
 
 class Wire(BaseModel):
@@ -39,7 +39,7 @@ class Keys(Wire):
 class Call(Wire):
     """From the server."""
 
-    step: Step
+    step: MaskingStep
     attempt: str
     threshold: int = Field(ge=2)
     keys: dict[str, Keys] = {}

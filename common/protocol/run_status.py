@@ -4,10 +4,10 @@ import time
 
 from pydantic import BaseModel
 
-STANDING_FILE = "standing.json"
+STATUS_FILE = "standing.json"
 
 
-class Standing(BaseModel):
+class RunStatus(BaseModel):
     round: str
     step: str
     since: float

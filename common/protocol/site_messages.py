@@ -19,8 +19,9 @@ Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9.+!_-]{1,60}$")]
 
 PROTOCOL = 4  # Server and sites must agree on it.
 IDLE = "idle"
-NOTES_VARIABLE = "FEDSHIFT_NOTES"  # The server names the folder of the sites' notes here, for the runs that it starts.
-SIGNING_KEY_VARIABLE = "FEDSHIFT_SIGNING_KEY"  # Likewise, the file of the key with which they sign their messages.
+# The server sets these for the runs that it starts: the folder of the sites' heartbeats, and the key to sign with.
+HEARTBEATS_VARIABLE = "FEDSHIFT_HEARTBEATS"
+SIGNING_KEY_VARIABLE = "FEDSHIFT_SIGNING_KEY"
 
 
 class Software(BaseModel, frozen=True):
@@ -42,7 +43,7 @@ class Software(BaseModel, frozen=True):
         )
 
 
-class Note(Software, frozen=True):
+class Heartbeat(Software, frozen=True):
     """What a site tells the server every few seconds. Without `doing`, it only asks whether it is welcome."""
 
     site: Name
@@ -58,15 +59,15 @@ class Note(Software, frozen=True):
 
     @classmethod
     def of(cls, site: str, activity: Activity | None = None, message: str = "", idle_for: float = 0.0) -> Self:
-        note = cls(**Software.own().model_dump(), site=site, message=message, idle_for=idle_for)
+        heartbeat = cls(**Software.own().model_dump(), site=site, message=message, idle_for=idle_for)
         if activity is None:
-            return note
+            return heartbeat
         still_for = time.monotonic() - activity.moved_at
-        return note.model_copy(update={"doing": activity.doing, "images": activity.images, "still_for": still_for})
+        return heartbeat.model_copy(update={"doing": activity.doing, "images": activity.images, "still_for": still_for})
 
 
 class Welcome(Software, frozen=True):
-    """The server's answer to a note. Only an enrolled site gets more than the version."""
+    """The server's answer to a heartbeat. Only an enrolled site gets more than the version."""
 
     key: str = ""  # the public key with which the server signs its messages
     peers: dict[Name, str] | None = None  # the sites' public keys
@@ -96,7 +97,7 @@ class SiteReport(Software, frozen=True):
     lost: NonNegativeInt = 0  # those of them that may be images
 
 
-class Charter(BaseModel, frozen=True):
+class RunPlan(BaseModel, frozen=True):
     """What the server has agreed. With the settings, it is all that a site needs to take up a run at any point."""
 
     run: Name

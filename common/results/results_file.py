@@ -39,7 +39,7 @@ class Accuracy(BaseModel):
         return self.model_dump(exclude_defaults=True, exclude={"task"})
 
 
-class Step(Accuracy):
+class TaskAccuracy(Accuracy):
     """The accuracy at the end of a task."""
 
     domain: str
@@ -60,7 +60,7 @@ class Results(BaseModel, extra="allow"):
     earlier_domains: tuple[str, ...] = ()
 
     scored_on: str = "target"
-    steps: list[Step] = []
+    steps: list[TaskAccuracy] = []
     avg: float | None = None
     last: float | None = None
     forgetting: float | None = None

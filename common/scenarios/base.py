@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any, ClassVar
 
 from fedshift.common.config.catalogue import entry
-from fedshift.common.config.options import Group, dashed, keys_of, unset_values
+from fedshift.common.config.options import SettingGroup, dashed, keys_of, unset_values
 from fedshift.common.config.settings import IN_EVERY_SCENARIO, Settings, is_pretrained
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.results.results_file import Accuracy, Results
@@ -31,7 +31,7 @@ class Closing:
 class Scenario(ABC):
     name: ClassVar[str]
     family: ClassVar[str]  # Scenarios of one family share their methods, and the catalogue's settings.
-    groups: ClassVar[tuple[type[Group], ...]]  # its settings, besides those of every scenario
+    groups: ClassVar[tuple[type[SettingGroup], ...]]  # its settings, besides those of every scenario
     trains_all_at_once: ClassVar[bool] = False  # whether every labelled site is in every sum
     implied_by: ClassVar[tuple[str, ...]] = ()  # settings that choose it when the user names no scenario
     presets: ClassVar[Mapping[str, Values]]

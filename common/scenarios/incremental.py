@@ -9,13 +9,13 @@ from fedshift.common.config.catalogue import entry
 from fedshift.common.config.groups import Arrivals, Supervised
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
-from fedshift.common.results.results_file import Accuracy, Results, Step
+from fedshift.common.results.results_file import Accuracy, Results, TaskAccuracy
 from fedshift.common.scenarios.base import Closing, Columns
 from fedshift.common.scenarios.supervised import SupervisedScenario
 from fedshift.common.text import some
 
 
-def incremental_figures(steps: Sequence[Step]) -> dict[str, float | None]:
+def incremental_figures(steps: Sequence[TaskAccuracy]) -> dict[str, float | None]:
     """Avg and Last of the pooled accuracies. Forgetting is the mean drop from its best of each earlier domain.
 
     A continued run may be unable to score earlier domains. If it can score none, its forgetting is unknown.
@@ -31,7 +31,7 @@ def incremental_figures(steps: Sequence[Step]) -> dict[str, float | None]:
     return {"avg": fmean(pooled), "last": pooled[-1], "forgetting": forgetting}
 
 
-def _of_new_classes(step: Step, results: Results) -> str | None:
+def _of_new_classes(step: TaskAccuracy, results: Results) -> str | None:
     task = results.domains.index(step.domain)
     new = [name for name, arrival in zip(results.classes, results.class_tasks, strict=False) if arrival == task]
     if not (task and new):

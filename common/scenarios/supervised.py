@@ -5,7 +5,7 @@ from typing import Any
 
 from fedshift.common.config.settings import SCRATCH_BACKBONE, Settings
 from fedshift.common.errors import UserError
-from fedshift.common.results.results_file import Accuracy, Step
+from fedshift.common.results.results_file import Accuracy, TaskAccuracy
 from fedshift.common.scenarios.base import Scenario
 
 
@@ -45,12 +45,12 @@ class SupervisedScenario(Scenario):
         if settings.fold > (settings.folds or 1):
             raise UserError(f"fold={settings.fold} needs folds={settings.fold} or more.")
 
-    def _steps(self, settings: Settings, scores: list[Accuracy]) -> list[Step]:
+    def _steps(self, settings: Settings, scores: list[Accuracy]) -> list[TaskAccuracy]:
         tasks = self.as_methods_see(settings).domains
         steps = []
         for score in scores:
             mean = fmean(score.per_domain.values()) if score.per_domain else None
-            steps.append(Step(domain=tasks[score.task], mean_accuracy=mean, **score.as_json()))
+            steps.append(TaskAccuracy(domain=tasks[score.task], mean_accuracy=mean, **score.as_json()))
         return steps
 
     def figures(self, settings: Settings, scores: list[Accuracy]) -> dict[str, Any]:

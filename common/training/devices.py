@@ -14,33 +14,33 @@ warnings.filterwarnings("ignore", "CUDA initialization")
 
 
 def pick_device(wanted: str) -> torch.device:
-    """`auto` takes a card that works, and otherwise the CPU. `device_warning` says why it passed a card over."""
+    """`auto` takes a GPU that works, and otherwise the CPU. `device_warning` says why it passed a GPU over."""
     if wanted not in ("auto", "cpu", "cuda"):
         raise UserError(f"The device must be auto, cpu or cuda, not '{wanted}'.")
     if wanted == "cpu":
         return torch.device("cpu")
-    problem = card_problem()
+    problem = gpu_problem()
     if problem is None:
         torch.backends.cudnn.benchmark = True  # A run has few distinct shapes.
         return torch.device("cuda", torch.cuda.current_device())
     if wanted == "cuda":
-        raise UserError(f"device=cuda, but {problem} To do without a card, use device=cpu or device=auto.")
+        raise UserError(f"device=cuda, but {problem} To do without a GPU, use device=cpu or device=auto.")
     return torch.device("cpu")
 
 
 def device_warning(wanted: str) -> str | None:
-    """Why `auto` leaves this machine's card unused, if it does."""
-    if wanted == "auto" and torch.cuda.device_count() and (problem := card_problem()):
+    """Why `auto` leaves this machine's GPU unused, if it does."""
+    if wanted == "auto" and torch.cuda.device_count() and (problem := gpu_problem()):
         return f"The CPU is used, because {problem}"
     return None
 
 
-def card_problem() -> str | None:
-    """Why PyTorch cannot compute on a card here, and what to do about it. None if it can."""
+def gpu_problem() -> str | None:
+    """Why PyTorch cannot compute on a GPU here, and what to do about it. None if it can."""
     if not torch.cuda.is_available() and not torch.cuda.device_count():
         return "PyTorch sees no CUDA device here."
     try:
-        torch.cuda.init()  # Counting cards needs no working driver; this does.
+        torch.cuda.init()  # Counting GPUs needs no working driver; this does.
     except RuntimeError as error:
         cause = str(error).partition(". ")[0].strip()
         return (
@@ -48,19 +48,19 @@ def card_problem() -> str | None:
             "Update the NVIDIA driver, or install a PyTorch for the CUDA version that nvidia-smi shows."
         )
     built_for = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", name))]
-    for card in range(torch.cuda.device_count()):
-        major, minor = torch.cuda.get_device_capability(card)
+    for gpu in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(gpu)
         if built_for and 10 * major + minor < min(built_for):
             return (
-                f"the {torch.cuda.get_device_name(card)} is too old for this PyTorch: its compute capability is "
+                f"the {torch.cuda.get_device_name(gpu)} is too old for this PyTorch: its compute capability is "
                 f"{major}.{minor}, and the kernels need {min(built_for) / 10}. Install a PyTorch for an older CUDA, "
-                "or hide the card with CUDA_VISIBLE_DEVICES."
+                "or hide the GPU with CUDA_VISIBLE_DEVICES."
             )
     return None
 
 
 def arithmetic(device: torch.device) -> str:
-    """A name for how float32 is rounded on the device. Many cards cut a convolution's inputs to TF32."""
+    """A name for how float32 is rounded on the device. Many GPUs cut a convolution's inputs to TF32."""
     convolutions = "tf32" if device.type == "cuda" and torch.backends.cudnn.allow_tf32 else "fp32"
     return f"{device.type}-{convolutions}-{torch.get_float32_matmul_precision()}"
 
@@ -82,7 +82,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from ordinary memory would make the host wait until the card has finished all its work."""
+    """A copy from ordinary memory would make the host wait until the GPU has finished all its work."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -95,14 +95,14 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def uses_a_card(wanted: str) -> bool:
-    """Whether `pick_device` would give a card. Unlike it, this refuses nothing."""
-    return wanted != "cpu" and card_problem() is None
+def uses_a_gpu(wanted: str) -> bool:
+    """Whether `pick_device` would give a GPU. Unlike it, this refuses nothing."""
+    return wanted != "cpu" and gpu_problem() is None
 
 
 def fastest_precision(wanted_device: str) -> str:
     """What `precision=auto` becomes for a simulation on this machine."""
-    device = torch.device("cuda" if uses_a_card(wanted_device) else "cpu")
+    device = torch.device("cuda" if uses_a_gpu(wanted_device) else "cpu")
     return "bf16" if has_fast_bfloat16(device) else "fp32"
 
 
@@ -115,6 +115,6 @@ def precision_warning(precision: str, wanted_device: str) -> str | None:
 
 
 def mixed_precision(device: torch.device, precision: str) -> torch.autocast:
-    """bfloat16 has float32's range, so gradients need no scaling. An unsettled `auto` uses it on cards only."""
+    """bfloat16 has float32's range, so gradients need no scaling. An unsettled `auto` uses it on GPUs only."""
     native = device.type == "cuda" and has_fast_bfloat16(device)
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16" or (precision == "auto" and native))

@@ -12,8 +12,8 @@ from fedshift.common.names import agree
 from fedshift.common.scenarios.adaptation import Adaptation
 from fedshift.common.storage.formats import DATA_CHECK
 from fedshift.datasets.audit.contact_sheet import SIDE, draw_sheet
-from fedshift.datasets.audit.near_duplicates import lookalikes
-from fedshift.datasets.audit.non_samples import suspects_by_content, suspects_by_name
+from fedshift.datasets.audit.near_duplicates import near_duplicates
+from fedshift.datasets.audit.non_samples import non_samples_by_content, non_samples_by_name
 from fedshift.datasets.images.pixel_cache import cached_pixels
 from fedshift.datasets.partition.clients import TooManyClientsError
 from fedshift.datasets.partition.corpus import corpus_of
@@ -22,7 +22,7 @@ from fedshift.datasets.patients.whole_groups import count_groups, crossing_group
 from fedshift.datasets.reading import file_types
 from fedshift.datasets.reading.dataset import read_dataset
 from fedshift.datasets.reading.items import Item
-from fedshift.datasets.scenarios import dealer_for
+from fedshift.datasets.scenarios import partitioner_for
 
 _NO_LABEL = "(no label)"
 _ONE_CLIENT = {"clients": 1, "new_clients": 0, "transition": 1.0}
@@ -55,7 +55,7 @@ class Check:
             settings = settings.model_copy(update={"scenario": Adaptation.name, "target": bare[0]})
             self.advice.append(f"'{bare[0]}' lacks labels, so only adaptation can use it: --target {bare[0]}.")
         try:
-            corpus = corpus_of(self.dataset.copy(), settings, dealer_for(settings).target_among)
+            corpus = corpus_of(self.dataset.copy(), settings, partitioner_for(settings).target_among)
             try:
                 deal(corpus, settings)
             except TooManyClientsError as error:
@@ -111,8 +111,8 @@ class Check:
     def _non_samples(self) -> dict[str, str]:
         found: dict[str, str] = {}
         for name, items in self.dataset.domains.items():
-            found |= suspects_by_content(items, self.pixels[name].images)
-            found |= dict.fromkeys(suspects_by_name(items), "it is named like a mask or a thumbnail")
+            found |= non_samples_by_content(items, self.pixels[name].images)
+            found |= dict.fromkeys(non_samples_by_name(items), "it is named like a mask or a thumbnail")
         return found
 
     def _duplicates(self) -> list[dict[str, Any]]:
@@ -136,7 +136,9 @@ class Check:
         found = []
         for name, items in self.dataset.domains.items():
             pixels = self.pixels[name]
-            for held, train in lookalikes(pixels.images, np.array([item.split != "train" for item in items], bool)):
+            for held, train in near_duplicates(
+                pixels.images, np.array([item.split != "train" for item in items], bool)
+            ):
                 if pixels.digests[held] != pixels.digests[train]:
                     found.append([items[held].path, items[train].path])
         return found

@@ -6,7 +6,7 @@ _LEAST_CORRELATION = 0.95
 _CHUNK = 1024
 
 
-def lookalikes(images: np.ndarray, held_out: np.ndarray) -> list[tuple[int, int]]:
+def near_duplicates(images: np.ndarray, held_out: np.ndarray) -> list[tuple[int, int]]:
     """Pairs of a held-out row and the training row that is most like it. `images` are 64 px wide."""
     held = np.flatnonzero(held_out)
     train = np.flatnonzero(~held_out)

@@ -13,7 +13,7 @@ _WORDS = "masks?|seg|segmentations?|gt|groundtruth|annotations?|overlays?|thumbs
 _TELLTALE = re.compile(rf"(?<![a-z])(?:{_WORDS})(?![a-z])")
 
 
-def suspects_by_name(items: list[Item]) -> list[str]:
+def non_samples_by_name(items: list[Item]) -> list[str]:
     """Images with a telltale word in their name, or in a folder below their class.
 
     A class of face masks has that word throughout, so it counts only where other images of the class lack it.
@@ -30,7 +30,7 @@ def suspects_by_name(items: list[Item]) -> list[str]:
     return [path for label, paths in found.items() if label in has_others and not _is_telltale(label) for path in paths]
 
 
-def suspects_by_content(items: list[Item], images: np.ndarray) -> dict[str, str]:
+def non_samples_by_content(items: list[Item], images: np.ndarray) -> dict[str, str]:
     """Images of one shade, and black-and-white ones in a domain of which at least a third is not."""
     blank, two_tone = [], []
     for item, image in zip(items, images, strict=True):
@@ -49,7 +49,7 @@ def refuse_masks(domains: dict[str, list[Item]], settings: FileSettings) -> None
 
 def suspect_masks(domains: dict[str, list[Item]]) -> str:
     """What can be told without opening a file. Empty if nothing is suspect."""
-    if not (paths := [path for items in domains.values() for path in suspects_by_name(items)]):
+    if not (paths := [path for items in domains.values() for path in non_samples_by_name(items)]):
         return ""
     return (
         f"{counted(len(paths), 'image')} may be masks or other non-samples, such as {shown(paths[0])}. "

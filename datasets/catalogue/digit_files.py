@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from fedshift.datasets.reading.containers import Record, extract, extracted_images, from_extra
-from fedshift.datasets.reading.file_index import Survey, Unpacking
+from fedshift.datasets.reading.file_index import FileIndex, Unpacking
 from fedshift.datasets.reading.items import Item, Listing, in_folder_order
 
 # Where a domain comes in several forms, the first one that is present counts.
@@ -32,13 +32,13 @@ _MAT_KEYS = {
 }
 
 
-def list_digit_files(survey: Survey, files: list[Path]) -> Listing:
+def list_digit_files(file_index: FileIndex, files: list[Path]) -> Listing:
     by_name = {file.name.lower(): file for file in files}
     listing = Listing()
     for domain, names in _FORMS:
         if names[0] in by_name:
             listing.setdefault(
-                domain, partial(_read, survey, domain, [by_name[name] for name in names if name in by_name])
+                domain, partial(_read, file_index, domain, [by_name[name] for name in names if name in by_name])
             )
     return listing
 
@@ -47,8 +47,8 @@ def extract_digit_files(files: list[Path]) -> Path:
     return extract(files, _records)
 
 
-def _read(survey: Survey, domain: str, files: list[Path]) -> list[Item]:
-    images = extracted_images(survey, extract_digit_files(files), Unpacking("digits", files))
+def _read(file_index: FileIndex, domain: str, files: list[Path]) -> list[Item]:
+    images = extracted_images(file_index, extract_digit_files(files), Unpacking("digits", files))
     return in_folder_order([item for name, item in images if name == domain])
 
 

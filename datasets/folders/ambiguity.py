@@ -11,7 +11,7 @@ from fedshift.common.names import spelling_key
 from fedshift.common.text import counted, shown, some
 from fedshift.datasets.folders.class_folders import Folders
 from fedshift.datasets.folders.layouts import read_layout
-from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.reading.items import split_hinted
 
 # A usual word and a number, a long number, or a DICOM UID. Markers such as p53 are not among them.
@@ -23,16 +23,16 @@ _DASSL = {"train_images", "test_images"}
 
 
 @dataclass(frozen=True)
-class Doubt:
+class Ambiguity:
     reason: str
     usual: list[str]  # the levels of the reading that is in doubt
     other: list[str]
     settled: bool = False  # The other reading is the documented one, and the names agree with it.
 
-    def refusal(self, survey: Survey, top: Path) -> UserError:
+    def refusal(self, file_index: FileIndex, top: Path) -> UserError:
         lines = [f"The folders can be read in two ways, since {self.reason}. Choose one:"]
         for layout in ("/".join(self.other), "/".join(self.usual)):
-            domains = read_layout(Survey(survey.reading), top, layout, top.name)
+            domains = read_layout(FileIndex(file_index.reading), top, layout, top.name)
             classes = sorted({item.label for items in domains.values() for item in items if item.label})
             labels = f"{counted(len(classes), 'class')} ({some(classes, 4)})" if classes else "no labels"
             lines.append(
@@ -41,9 +41,9 @@ class Doubt:
         return UserError("\n".join(lines))
 
 
-def doubt_domains(folders: Folders, top: Path, root: Path) -> Doubt | None:
+def ambiguous_domains(folders: Folders, top: Path, root: Path) -> Ambiguity | None:
     """About reading `root`, which is `top` or lies in it, as <domain>/<class>."""
-    survey = folders.survey
+    file_index = folders.file_index
     classes = folders.class_folders(root)
     wrappers = ["any"] * len(root.relative_to(top).parts)
     outer = _split_level(folders, root)
@@ -54,15 +54,15 @@ def doubt_domains(folders: Folders, top: Path, root: Path) -> Doubt | None:
 
     if _name_splits(names):
         reason = f"the classes would be named like splits: {some(sorted(names))}"
-        return Doubt(reason, usual, [*wrappers, "domain", "split", "class"])
+        return Ambiguity(reason, usual, [*wrappers, "domain", "split", "class"])
     if _name_splits(classes):
         reason = f"the domains would be named like splits: {some(sorted(classes))}"
-        return Doubt(
-            reason, usual, [*wrappers, "split", *(["domain"] if _are_nested(survey, classes) else []), "class"]
+        return Ambiguity(
+            reason, usual, [*wrappers, "split", *(["domain"] if _are_nested(file_index, classes) else []), "class"]
         )
     if bare := _bare_splits(folders, root):
         reason = f"{shown(bare)} has images directly in folders that may be splits or classes"
-        return Doubt(reason, [*wrappers, "domain", "class"], [*wrappers, "domain", "split", "class"])
+        return Ambiguity(reason, [*wrappers, "domain", "class"], [*wrappers, "domain", "split", "class"])
 
     identifiers = _are_identifiers(names)
     unshared = _share_few(held)
@@ -71,24 +71,26 @@ def doubt_domains(folders: Folders, top: Path, root: Path) -> Doubt | None:
     reason = "the domains would share few or none of their classes"
     if identifiers:
         reason = f"the classes would be named like patients: {some(sorted(names), 3)}"
-    if _are_nested(survey, classes) and not (outer or inner):
-        below = {child.name for children in classes.values() for folder in children for child in survey.folders(folder)}
+    if _are_nested(file_index, classes) and not (outer or inner):
+        below = {
+            child.name for children in classes.values() for folder in children for child in file_index.folders(folder)
+        }
         if 1 < len(below) < len(names):  # Many folders have the same few in them, so those are the classes.
-            return Doubt(reason, usual, [*wrappers, "domain", "any", "class"])
+            return Ambiguity(reason, usual, [*wrappers, "domain", "any", "class"])
     above = [*wrappers[1:], "domain"] if wrappers else []
     settled = bool(wrappers) and identifiers and unshared and not inner
-    return Doubt(reason, usual, [*above, *outer, "class", *inner], settled)
+    return Ambiguity(reason, usual, [*above, *outer, "class", *inner], settled)
 
 
-def doubt_classes(folders: Folders, top: Path, root: Path) -> Doubt | None:
+def ambiguous_classes(folders: Folders, top: Path, root: Path) -> Ambiguity | None:
     """About reading `root` as the classes of one domain."""
     names = list(folders.places(root))
     wrappers = ["any"] * len(root.relative_to(top).parts)
     usual = [*wrappers, *_split_level(folders, root), "class"]
     if _are_identifiers(names):
-        return Doubt(f"the classes would be named like patients: {some(names, 3)}", usual, [*usual[:-1], "any"])
+        return Ambiguity(f"the classes would be named like patients: {some(names, 3)}", usual, [*usual[:-1], "any"])
     if _name_splits(names):
-        return Doubt(f"the classes would be named like splits: {some(names)}", usual, [*wrappers, "split"])
+        return Ambiguity(f"the classes would be named like splits: {some(names)}", usual, [*wrappers, "split"])
     return None
 
 
@@ -108,11 +110,11 @@ def _name_splits(names: Collection[str]) -> bool:
 
 def _bare_splits(folders: Folders, root: Path) -> Path | None:
     """A domain with nothing but images in its splits. `train` and `test` alone are those of an unlabelled target."""
-    survey = folders.survey
-    for domain in survey.folders(root):
-        children = survey.folders(domain)
+    file_index = folders.file_index
+    for domain in file_index.folders(root):
+        children = file_index.folders(domain)
         names = {child.name.lower() for child in children}
-        only_images = all(survey.entries(child).images and not survey.folders(child) for child in children)
+        only_images = all(file_index.entries(child).images and not file_index.folders(child) for child in children)
         if len(children) > 1 and only_images and all(map(split_hinted, names)) and names - {"train", "test"} - _DASSL:
             return domain
     return None
@@ -133,5 +135,5 @@ def _share_few(held: dict[str, set[str]]) -> bool:
     return len(held) > 1 and (not shared or (len(counts) >= 8 and 4 * shared < len(counts)))
 
 
-def _are_nested(survey: Survey, classes: dict[str, list[Path]]) -> bool:
-    return all(survey.folders(folder) for children in classes.values() for folder in children)
+def _are_nested(file_index: FileIndex, classes: dict[str, list[Path]]) -> bool:
+    return all(file_index.folders(folder) for children in classes.values() for folder in children)

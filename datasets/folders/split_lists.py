@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedshift.common.errors import UserError
 from fedshift.common.names import spelling_key
-from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.reading.file_types import EXTENSIONS
 from fedshift.datasets.reading.items import Item, Listing, Split, in_folder_order
 from fedshift.datasets.tables.text_files import read_text
@@ -20,7 +20,7 @@ _LIST_FOLDERS = ("txt", "splits", "image_list")  # Lists in others, such as `spl
 Locations = dict[str, Callable[[], Path]]  # a domain's spelling key -> the folder of its images
 
 
-def list_split_lists(survey: Survey, files: list[Path], folders: Locations, roots: tuple[Path, ...]) -> Listing:
+def list_split_lists(file_index: FileIndex, files: list[Path], folders: Locations, roots: tuple[Path, ...]) -> Listing:
     """The domains that have both lists, and images for them to describe."""
     listing: Listing = {}
     for train in files:
@@ -32,36 +32,36 @@ def list_split_lists(survey: Survey, files: list[Path], folders: Locations, root
         key = spelling_key(domain)
         placed = place in roots or place.name in _LIST_FOLDERS or spelling_key(place.name) == key
         folder = partial(Path, place) if (place / f"{domain}_train").is_dir() else folders.get(key)
-        if placed and folder and test.is_file() and _is_list(survey, train):
+        if placed and folder and test.is_file() and _is_list(file_index, train):
             lists: dict[Split, Path] = {"train": train, "test": test}
             validation = place / f"{domain}_val{name['end']}"
-            if validation.is_file() and not survey.is_ignored(validation.name):
+            if validation.is_file() and not file_index.is_ignored(validation.name):
                 lists["validation"] = validation
-            listing.setdefault(domain, partial(_read, survey, domain, lists, folder))
+            listing.setdefault(domain, partial(_read, file_index, domain, lists, folder))
     return listing
 
 
-def _is_list(survey: Survey, file: Path) -> bool:
+def _is_list(file_index: FileIndex, file: Path) -> bool:
     try:
-        first = _LINE.fullmatch(read_text(Survey(survey.reading), file).partition("\n")[0].strip())
+        first = _LINE.fullmatch(read_text(FileIndex(file_index.reading), file).partition("\n")[0].strip())
     except UserError:  # It is no text at all.
         return False
     return bool(first and first["path"].lower().endswith(EXTENSIONS))
 
 
-def _read(survey: Survey, domain: str, lists: dict[Split, Path], locate: Callable[[], Path]) -> list[Item]:
+def _read(file_index: FileIndex, domain: str, lists: dict[Split, Path], locate: Callable[[], Path]) -> list[Item]:
     """A class is named after its folder. Only an image that is in none takes the list's number."""
     folder = locate()
     key = spelling_key(domain)
     items = []
-    survey.used.update(map(str, lists.values()))
-    survey.lists += lists.values()
+    file_index.used.update(map(str, lists.values()))
+    file_index.lists += lists.values()
     for split, file in lists.items():
         word = "val" if split == "validation" else split
         flat = f"{domain}_{word}"
         top = folder / flat if (folder / flat).is_dir() else folder
         rows = []
-        lines = enumerate(read_text(survey, file).splitlines(), 1)
+        lines = enumerate(read_text(file_index, file).splitlines(), 1)
         for number, line in ((number, line.strip()) for number, line in lines if line.strip()):
             if not (fields := _LINE.fullmatch(line)):
                 raise UserError(f"{file}, line {number}: expected '<path> <label number>', not {line[:80]!r}.")

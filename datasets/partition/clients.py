@@ -42,7 +42,7 @@ def count(rows: Rows) -> int:
     return sum(map(len, rows.values()))
 
 
-class Dealer(ABC):
+class Partitioner(ABC):
     """A scenario's side of the data: it deals the images to simulated clients, and a real site's own to its tasks."""
 
     def __init__(self, settings: Settings) -> None:

@@ -90,7 +90,7 @@ def _keep_classes(dataset: Dataset, domain: str, labels: Container[str]) -> list
 
 
 def with_copies(domains: dict[str, Domain], dataset: Dataset, settings: Settings) -> dict[str, Domain]:
-    """With an ε, no image may move another, so only exact copies stay together: they draw the same lot."""
+    """With an ε, no image may move another, so only exact copies stay together: they have the same hash."""
     if not settings.join_copies or settings.epsilon:
         return domains
     return {

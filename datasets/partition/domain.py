@@ -53,7 +53,7 @@ class Domain:
         """In a domain without groups, an image shares one only with its copies."""
         return (self.pixels.digests if self.together is None else self.together)[rows]
 
-    def lots(self, *occasion: int | str) -> np.ndarray:
+    def hash_draws(self, *occasion: int | str) -> np.ndarray:
         """A number from 0 to 1 for each row, which depends on its group, or else its image, and on no other row.
 
         Differential privacy needs this: in a stratified split, one more image can move many others.

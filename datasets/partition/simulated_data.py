@@ -12,7 +12,7 @@ from fedshift.datasets.partition.clients import Holdings
 from fedshift.datasets.partition.corpus import Corpus, corpus_of
 from fedshift.datasets.reading.dataset import Dataset, read_dataset
 from fedshift.datasets.reading.listing import StoredListing
-from fedshift.datasets.scenarios import dealer_for
+from fedshift.datasets.scenarios import partitioner_for
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class SimulatedData:
         reopened = stored.reopen(_data_of(settings), settings) if stored else None
         self._read = reopened or read_simulated(settings)
         self._kept = self._read.copy()
-        self.corpus = corpus_of(self._kept, settings, dealer_for(settings).target_among)
+        self.corpus = corpus_of(self._kept, settings, partitioner_for(settings).target_among)
         if stored and reopened:
             self.corpus = replace(self.corpus, account=stored.header.account)
         if stored and stored.header.fingerprint != self.corpus.fingerprint():
@@ -50,6 +50,6 @@ def _data_of(settings: Settings) -> Path:
 
 
 def deal(corpus: Corpus, settings: Settings) -> Dealt:
-    dealer = dealer_for(dealer_for(settings).settled(corpus))
-    population = dealer.populate(corpus)
-    return Dealt(population, dealer.roster(corpus, population))
+    partitioner = partitioner_for(partitioner_for(settings).settled(corpus))
+    population = partitioner.populate(corpus)
+    return Dealt(population, partitioner.roster(corpus, population))

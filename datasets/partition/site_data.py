@@ -21,7 +21,7 @@ from fedshift.datasets.partition.domain import UNLABELLED
 from fedshift.datasets.patients.whole_groups import require_whole_groups
 from fedshift.datasets.reading.dataset import Dataset, read_dataset
 from fedshift.datasets.reading.listing import StoredListing
-from fedshift.datasets.scenarios import dealer_for
+from fedshift.datasets.scenarios import partitioner_for
 
 
 class SiteData:
@@ -51,7 +51,7 @@ class SiteData:
         self.domains = with_copies(domains, dataset, settings)
         self.paths = {domain: [item.path for item in items] for domain, items in dataset.domains.items()}
 
-    def draw_lots_with(self, salt: str) -> None:
+    def salt_the_hash_splits(self, salt: str) -> None:
         self.domains = {name: replace(domain, salt=salt) for name, domain in self.domains.items()}
 
     def fingerprint(self) -> str:
@@ -71,7 +71,7 @@ class SiteData:
     def report(self, least_patients: int) -> dict[str, DomainReport]:
         """Images to score or to calibrate on count only if they are of that many patients."""
         reports = {}
-        for name, split in dealer_for(self.settings).offer(self.name, self.domains).items():
+        for name, split in partitioner_for(self.settings).offer(self.name, self.domains).items():
             domain = self.domains[name]
             scored, calibration = (
                 len(rows) if len(np.unique(domain.group_of(rows))) >= least_patients else 0
@@ -97,7 +97,7 @@ class SiteData:
         places = [classes.index(spellings[name]) if name in spellings else UNLABELLED for name in self.classes]
         ids = np.array([*places, UNLABELLED])  # UNLABELLED is −1, so it picks the last entry.
         domains = {name: replace(domain, labels=ids[domain.labels]) for name, domain in self.domains.items()}
-        domains, holdings = dealer_for(settings).enrol(self.name, with_ranks(domains, classes, settings))
+        domains, holdings = partitioner_for(settings).enrol(self.name, with_ranks(domains, classes, settings))
         return Corpus(domains, classes, settings.target), holdings
 
 

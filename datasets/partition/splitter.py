@@ -58,7 +58,7 @@ class Splitter:
         self, name: str, domain: Domain, rows: np.ndarray, purpose: str, fraction: float, seed: int
     ) -> tuple[np.ndarray, np.ndarray]:
         if self._settings.epsilon:
-            is_held = domain.lots(seed, purpose)[rows] < fraction
+            is_held = domain.hash_draws(seed, purpose)[rows] < fraction
             return rows[~is_held], rows[is_held]
         rng = generator(seed, purpose, name)
         if domain.together is None or not len(rows):
@@ -73,7 +73,9 @@ class Splitter:
         groups = domain.group_of(rows)
         _require_groups(name, groups, folds)
         if self._settings.epsilon:
-            is_held = (folds * domain.lots(self._settings.split_seed, "folds")).astype(int) == self._settings.fold - 1
+            is_held = (folds * domain.hash_draws(self._settings.split_seed, "folds")).astype(
+                int
+            ) == self._settings.fold - 1
             return rows[~is_held], rows[is_held]
         rng = generator(self._settings.split_seed, "folds", name)
         test = deal_groups(rows, domain.strata, groups, np.ones(folds), rng, self._placed["folds"])

@@ -12,7 +12,7 @@ from fedshift.datasets.images.dicom_tags import PATIENT, tag_values
 from fedshift.datasets.patients.identifiers import one_spelling_each, patient_in
 from fedshift.datasets.patients.patient_tables import groups_in_tables
 from fedshift.datasets.patients.whole_groups import Domains
-from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.reading.items import Item, split_named
 
 _SAMPLE = 200  # So many of a domain's paths show whether they name patients.
@@ -20,12 +20,12 @@ _SAMPLE = 200  # So many of a domain's paths show whether they name patients.
 Groups = list[str | None]  # of each image of a domain
 
 
-def with_groups(survey: Survey, domains: Domains, data: Path) -> Domains:
+def with_groups(file_index: FileIndex, domains: Domains, data: Path) -> Domains:
     """A domain keeps the groups that its table or its layout gave it. Any other takes the first that are found."""
-    asked = survey.reading.group_by
+    asked = file_index.reading.group_by
     if asked in ("none", "unknown"):
         return domains
-    sources = dict(_sources(survey, domains, data))
+    sources = dict(_sources(file_index, domains, data))
     found, used = {}, set()
     for name, items in domains.items():
         groups: Groups = [item.group for item in items]
@@ -35,10 +35,10 @@ def with_groups(survey: Survey, domains: Domains, data: Path) -> Domains:
                 used.add(source)
         found[name] = groups
     if not any(map(any, found.values())):
-        _remark_on_none(survey, domains)
+        _remark_on_none(file_index, domains)
         return domains
     if used:
-        survey.form += f", with groups from {' and '.join(sorted(used))}"
+        file_index.form += f", with groups from {' and '.join(sorted(used))}"
     spelling = one_spelling_each(group for groups in found.values() for group in groups if group)
     return {
         name: [Item(*item[:3], group and spelling[group]) for item, group in zip(items, found[name], strict=True)]
@@ -46,20 +46,22 @@ def with_groups(survey: Survey, domains: Domains, data: Path) -> Domains:
     }
 
 
-def _sources(survey: Survey, domains: Domains, data: Path) -> Iterator[tuple[str, Callable[[list[Item]], Groups]]]:
-    asked = survey.reading.group_by
-    if survey.has_extracted_images:
+def _sources(
+    file_index: FileIndex, domains: Domains, data: Path
+) -> Iterator[tuple[str, Callable[[list[Item]], Groups]]]:
+    asked = file_index.reading.group_by
+    if file_index.has_extracted_images:
         return
     if asked == "folder":
-        yield "folders", partial(_folders_below_classes, survey) if survey.class_folders else _holding_folders
+        yield "folders", partial(_folders_below_classes, file_index) if file_index.class_folders else _holding_folders
         return
-    if not survey.columns:
-        listed = cache(lambda: groups_in_tables(survey, domains))
+    if not file_index.columns:
+        listed = cache(lambda: groups_in_tables(file_index, domains))
         yield "a table among them", lambda items: [listed().get(item.path) for item in items] if listed() else []
     if asked == "auto":
-        if survey.may_have_dicom:
+        if file_index.may_have_dicom:
             yield "DICOM headers", _patients_in_headers
-        roots = [data if data.is_dir() else data.parent, *survey.unpacked]
+        roots = [data if data.is_dir() else data.parent, *file_index.unpacked]
         yield "paths", partial(_patients_in_paths, list(map(str, roots)))
     else:
         yield "DICOM headers", lambda items: tag_values([item.path for item in items], asked)
@@ -81,10 +83,10 @@ def _patients_in_paths(roots: list[str], items: list[Item]) -> Groups:
     return patients if len(set(patients)) > len({item.label for item in items}) else [None] * len(items)
 
 
-def _folders_below_classes(survey: Survey, items: list[Item]) -> Groups:
+def _folders_below_classes(file_index: FileIndex, items: list[Item]) -> Groups:
     def below_its_class(path: str) -> str | None:
         folder, below = path.rpartition("/")[0], None
-        while folder and folder not in survey.class_folders:
+        while folder and folder not in file_index.class_folders:
             folder, _, below = folder.rpartition("/")
         return below if folder else None
 
@@ -104,17 +106,19 @@ def _holding_folders(items: list[Item]) -> Groups:
     ]
 
 
-def _remark_on_none(survey: Survey, domains: Domains) -> None:
-    asked = survey.reading.group_by
+def _remark_on_none(file_index: FileIndex, domains: Domains) -> None:
+    asked = file_index.reading.group_by
     labelled = (item for items in domains.values() for item in items if item.label)
     if asked not in GROUPING_RULES:
-        columns = f" The columns are: {some(survey.columns, 20)}." if survey.columns else ""
+        columns = f" The columns are: {some(file_index.columns, 20)}." if file_index.columns else ""
         raise UserError(
             f"The data has no column '{shown(asked)}' with values for group-by, and no such DICOM tag.{columns}"
         )
     if asked == "folder" and any(labelled):
         raise UserError("group-by=folder needs a folder for each patient below the class, but there is none.")
-    if any(survey.entries(folder).folders for folder in survey.class_folders):
-        is_nested = [item.path.rpartition("/")[0] not in survey.class_folders for item in labelled]
+    if any(file_index.entries(folder).folders for folder in file_index.class_folders):
+        is_nested = [item.path.rpartition("/")[0] not in file_index.class_folders for item in labelled]
         if 2 * sum(is_nested) > len(is_nested):
-            survey.notes.append("If the folders below the classes are patients, keep each whole with group-by=folder.")
+            file_index.notes.append(
+                "If the folders below the classes are patients, keep each whole with group-by=folder."
+            )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fedshift.common.errors import UserError
 from fedshift.common.storage.cache import cached_folder
 from fedshift.common.storage.files import files_key
-from fedshift.datasets.reading.file_index import Survey, Unpacking
+from fedshift.datasets.reading.file_index import FileIndex, Unpacking
 from fedshift.datasets.reading.items import Item, Split
 
 _PER_FOLDER = 10_000
@@ -40,10 +40,10 @@ def extract(files: Sequence[Path], read: Callable[[Path], Iterator[Record]], par
     )
 
 
-def extracted_images(survey: Survey, folder: Path, source: Unpacking) -> list[tuple[str, Item]]:
+def extracted_images(file_index: FileIndex, folder: Path, source: Unpacking) -> list[tuple[str, Item]]:
     """Each with its domain, in the files' order."""
-    survey.used.update(map(str, source.files))
-    survey.unpacked[folder] = source
+    file_index.used.update(map(str, source.files))
+    file_index.unpacked[folder] = source
     with (folder / "index.jsonl").open(encoding="utf-8") as index:
         return [
             (domain, Item(f"{folder}/{name}", label, split)) for name, domain, label, split in map(json.loads, index)

@@ -17,7 +17,7 @@ from fedshift.datasets.patients.search import with_groups
 from fedshift.datasets.patients.whole_groups import count_groups
 from fedshift.datasets.reading import file_types
 from fedshift.datasets.reading.discovery import ONLY_DOMAIN, find_domains, stem
-from fedshift.datasets.reading.file_index import PassedOver, Survey, Unpacking
+from fedshift.datasets.reading.file_index import FileIndex, PassedOver, Unpacking
 from fedshift.datasets.reading.items import Item, Listing
 from fedshift.datasets.tables.columns import refuse_named_columns
 
@@ -97,8 +97,8 @@ def read_dataset(
     The `optional` domains come first, where they exist. Data that names no domain is one, called `name`. Without a
     name it is called as the user asks, or after its folder or file.
     """
-    survey = Survey(reading)
-    found = find_domains(survey, data, wanted)
+    file_index = FileIndex(reading)
+    found = find_domains(file_index, data, wanted)
     if ONLY_DOMAIN in found:
         asked = [domain for domain in wanted if not match_domain(domain, optional)]
         own = data.absolute().name if data.is_dir() else stem(data)
@@ -106,24 +106,34 @@ def read_dataset(
     if not found:
         raise UserError(f"{shown(data)} has no images where its layout puts them.")
     chosen = _choose(data, found, wanted, optional)
-    domains = {domain: _usable(survey, found[actual]()) for domain, actual in chosen.items()}
+    domains = {domain: _usable(file_index, found[actual]()) for domain, actual in chosen.items()}
 
-    if not survey.columns:
-        refuse_named_columns(survey.reading, survey.form)
-    unplaced = file_types.NO_PLACE if survey.form.endswith("folders") else file_types.UNLISTED
-    domains = with_groups(survey, domains, data)
+    if not file_index.columns:
+        refuse_named_columns(file_index.reading, file_index.form)
+    unplaced = file_types.NO_PLACE if file_index.form.endswith("folders") else file_types.UNLISTED
+    domains = with_groups(file_index, domains, data)
 
     others = found.keys() - chosen.values()
-    in_use = {item.path for items in domains.values() for item in items}.union(*survey.passed_over.values())
-    survey.account(in_use, unplaced, others)
+    in_use = {item.path for items in domains.values() for item in items}.union(*file_index.passed_over.values())
+    file_index.account(in_use, unplaced, others)
 
     if empty := [domain for domain, items in domains.items() if not items and domain not in optional]:
         read = " ".join(file_types.EXTENSIONS)
-        lines = [f"The domain '{shown(empty[0])}' has no images. These are read: {read}", survey.passed_over.describe()]
+        lines = [
+            f"The domain '{shown(empty[0])}' has no images. These are read: {read}",
+            file_index.passed_over.describe(),
+        ]
         raise UserError("\n".join(lines).strip())
-    domains = {domain: _in_frames(survey, items) for domain, items in domains.items() if items}
+    domains = {domain: _in_frames(file_index, items) for domain, items in domains.items() if items}
     dataset = Dataset(
-        data, survey.form, domains, survey.passed_over, survey.lost_classes, survey.notes, survey.unpacked, survey.lists
+        data,
+        file_index.form,
+        domains,
+        file_index.passed_over,
+        file_index.lost_classes,
+        file_index.notes,
+        file_index.unpacked,
+        file_index.lists,
     )
     for domain, labels in dataset.labels.items():
         _require_plain_names([domain, *labels])
@@ -147,18 +157,18 @@ def _choose(data: Path, found: Listing, wanted: Sequence[str], optional: Sequenc
     return chosen
 
 
-def _usable(survey: Survey, items: list[Item]) -> list[Item]:
+def _usable(file_index: FileIndex, items: list[Item]) -> list[Item]:
     if bare := [item.path for item in items if item.split == "validation" and item.label is None]:
-        survey.passed_over[file_types.NO_LABEL] += bare
+        file_index.passed_over[file_types.NO_LABEL] += bare
         return [item for item in items if item.split != "validation" or item.label is not None]
     return items
 
 
-def _in_frames(survey: Survey, items: list[Item]) -> list[Item]:
+def _in_frames(file_index: FileIndex, items: list[Item]) -> list[Item]:
     """Each frame has the label, the split and the group of its file."""
-    if not survey.may_have_dicom:
+    if not file_index.may_have_dicom:
         return items
-    frames = frames_of([item.path for item in items], survey.reading.frames)
+    frames = frames_of([item.path for item in items], file_index.reading.frames)
     return [
         item if path == item.path else item._replace(path=path)
         for item, paths in zip(items, frames, strict=True)

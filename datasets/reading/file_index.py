@@ -48,7 +48,7 @@ class PassedOver(dict[str, list[str]]):
         return f"Passed over {counted(self.count(), 'file')} ({'; '.join(parts)})." if parts else ""
 
 
-class Survey:
+class FileIndex:
     def __init__(self, reading: Reading | None = None) -> None:
         self.reading = reading or Reading()
         self.roots: list[Path] = []  # all below these is to be accounted for

@@ -1,17 +1,17 @@
 """Each scenario's side of the data."""
 
 from fedshift.common.config.settings import Settings
-from fedshift.datasets.partition.clients import Dealer
-from fedshift.datasets.scenarios.adaptation import AdaptationDealer
-from fedshift.datasets.scenarios.cross_silo import CrossSiloDealer
-from fedshift.datasets.scenarios.incremental import IncrementalDealer
+from fedshift.datasets.partition.clients import Partitioner
+from fedshift.datasets.scenarios.adaptation import AdaptationPartitioner
+from fedshift.datasets.scenarios.cross_silo import CrossSiloPartitioner
+from fedshift.datasets.scenarios.incremental import IncrementalPartitioner
 
-_DEALERS: dict[str | None, type[Dealer]] = {
-    "incremental": IncrementalDealer,
-    "adaptation": AdaptationDealer,
-    "cross-silo": CrossSiloDealer,
+_DEALERS: dict[str | None, type[Partitioner]] = {
+    "incremental": IncrementalPartitioner,
+    "adaptation": AdaptationPartitioner,
+    "cross-silo": CrossSiloPartitioner,
 }
 
 
-def dealer_for(settings: Settings) -> Dealer:
+def partitioner_for(settings: Settings) -> Partitioner:
     return _DEALERS[settings.scenario](settings)

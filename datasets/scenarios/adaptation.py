@@ -6,13 +6,13 @@ import numpy as np
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import match_domain
-from fedshift.datasets.partition.clients import Dealer, Holdings, Split, one_task, require_enough
+from fedshift.datasets.partition.clients import Holdings, Partitioner, Split, one_task, require_enough
 from fedshift.datasets.partition.corpus import Corpus
 from fedshift.datasets.partition.domain import UNLABELLED, Domain
 from fedshift.datasets.partition.splitter import Splitter
 
 
-class AdaptationDealer(Dealer):
+class AdaptationPartitioner(Partitioner):
     def target_among(self, domains: Sequence[str]) -> str:
         asked = self.settings.target
         if len(domains) < 2:

@@ -6,7 +6,7 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.names import match_domain
 from fedshift.common.scenarios.cross_silo import is_held_out
-from fedshift.datasets.partition.clients import Dealer, Holdings, Rows, Split, one_task, require_enough
+from fedshift.datasets.partition.clients import Holdings, Partitioner, Rows, Split, one_task, require_enough
 from fedshift.datasets.partition.corpus import Corpus
 from fedshift.datasets.partition.domain import Domain
 from fedshift.datasets.partition.splitter import Splitter
@@ -14,7 +14,7 @@ from fedshift.datasets.partition.splitter import Splitter
 POOL = "all sites pooled"
 
 
-class CrossSiloDealer(Dealer):
+class CrossSiloPartitioner(Partitioner):
     def settled(self, corpus: Corpus) -> Settings:
         settings = super().settled(corpus)
         if (asked := settings.hold_out) is None:

@@ -10,8 +10,8 @@ from fedshift.common.names import match_domain
 from fedshift.common.protocol.site_messages import retained, trained_on
 from fedshift.common.training.seeds import generator
 from fedshift.datasets.partition.clients import (
-    Dealer,
     Holdings,
+    Partitioner,
     Rows,
     Split,
     TooManyClientsError,
@@ -24,7 +24,7 @@ from fedshift.datasets.partition.splits import MINIMUM_SHARD, apportion, deal_gr
 from fedshift.datasets.partition.splitter import Splitter
 
 
-class IncrementalDealer(Dealer):
+class IncrementalPartitioner(Partitioner):
     def populate(self, corpus: Corpus) -> dict[str, Holdings]:
         return _draw_clients(corpus, self.offer("", corpus.domains), self.settings)
 
@@ -87,7 +87,7 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
             continue
         shares = rng.dirichlet(np.full(len(receivers), settings.concentration))
         if settings.epsilon:
-            shards, tests = _cut_by_lot(domain.lots(settings.seed, "shards"), splits[name], shares)
+            shards, tests = _cut_by_hash(domain.hash_draws(settings.seed, "shards"), splits[name], shares)
         else:
             shards, tests = _cut(name, domain, splits[name], shares, rng)
         for client, rows, test in zip(receivers, shards, tests, strict=True):
@@ -106,8 +106,8 @@ def _even_parts(rows: np.ndarray, domain: Domain, count: int, rng: np.random.Gen
     return deal_groups(rows, domain.strata, domain.together, np.ones(count), rng, least=0)
 
 
-def _cut_by_lot(lots: np.ndarray, split: Split, shares: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    owner = np.searchsorted(shares.cumsum()[:-1], lots)
+def _cut_by_hash(hash_draws: np.ndarray, split: Split, shares: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    owner = np.searchsorted(shares.cumsum()[:-1], hash_draws)
     receivers = range(len(shares))
     shards = [split.train[owner[split.train] == receiver] for receiver in receivers]
     return shards, [split.scored[owner[split.scored] == receiver] for receiver in receivers]

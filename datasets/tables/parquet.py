@@ -8,7 +8,7 @@ from pathlib import Path
 from fedshift.common.config.reading import Reading
 from fedshift.common.errors import UserError
 from fedshift.datasets.reading.containers import Record, extract, extracted_images
-from fedshift.datasets.reading.file_index import Survey, Unpacking
+from fedshift.datasets.reading.file_index import FileIndex, Unpacking
 from fedshift.datasets.reading.items import Item, Listing, Split, in_folder_order, split_named
 from fedshift.datasets.tables.columns import choose_columns
 from fedshift.datasets.tables.parquet_columns import image_columns, open_parquet, read_columns
@@ -18,7 +18,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train|test|extra|validation|valid|val|dev)(?![a
 _WITHIN_A_REPOSITORY = ("data", "default", "cropped_digits", "train", "test", "extra", "validation")
 
 
-def list_parquet(survey: Survey, files: list[Path]) -> Listing:
+def list_parquet(file_index: FileIndex, files: list[Path]) -> Listing:
     """Files of the split `extra` are not read. Without a domain column, the folder names the domain."""
     repositories: dict[Path, list[Path]] = {}
     for file in files:
@@ -27,8 +27,8 @@ def list_parquet(survey: Survey, files: list[Path]) -> Listing:
             repositories.setdefault(folder, []).append(file)
     listing: Listing = {}
     for folder, group in repositories.items():
-        rows = _rows(survey, group)
-        images = cache(partial(_images, survey, group))
+        rows = _rows(file_index, group)
+        images = cache(partial(_images, file_index, group))
         for domain in dict.fromkeys(row.domain for row in rows):
             if (domain or folder.name) in listing:
                 raise UserError(f"There are Parquet files for the domain '{domain or folder.name}' in two folders.")
@@ -48,18 +48,18 @@ def _image_column(file: Path, reading: Reading) -> str:
     return choose_columns(images, reading).settled(file, ["path"])["path"].name
 
 
-def _rows(survey: Survey, files: list[Path]) -> list[Row]:
-    _image_column(files[0], survey.reading)
+def _rows(file_index: FileIndex, files: list[Path]) -> list[Row]:
+    _image_column(files[0], file_index.reading)
     columns = read_columns(files)
-    chosen = choose_columns(columns, survey.reading).settled(files[0])
-    survey.columns += [column.name for column in columns]
+    chosen = choose_columns(columns, file_index.reading).settled(files[0])
+    file_index.columns += [column.name for column in columns]
     places = [f"{file}, row {row + 1}" for file in files for row in range(open_parquet(file).metadata.num_rows)]
-    return read_rows(survey, chosen, places)
+    return read_rows(file_index, chosen, places)
 
 
-def _images(survey: Survey, files: list[Path]) -> list[Item]:
-    folder = extract_parquet(files, survey.reading)
-    return [image for _, image in extracted_images(survey, folder, Unpacking("parquet", files))]
+def _images(file_index: FileIndex, files: list[Path]) -> list[Item]:
+    folder = extract_parquet(files, file_index.reading)
+    return [image for _, image in extracted_images(file_index, folder, Unpacking("parquet", files))]
 
 
 def _items(images: Callable[[], list[Item]], rows: list[Row], domain: str) -> list[Item]:

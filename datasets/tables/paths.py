@@ -8,12 +8,12 @@ from pathlib import Path
 
 from fedshift.common.errors import UserError
 from fedshift.common.text import shown, some
-from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.reading.file_index import FileIndex
 
 
 class Finder:
-    def __init__(self, survey: Survey, folder: Path) -> None:
-        self._survey, self._folder = survey, folder
+    def __init__(self, file_index: FileIndex, folder: Path) -> None:
+        self._survey, self._folder = file_index, folder
         self._by_folder: dict[Path, dict[str, list[str]]] = {}
 
     def locate(self, written: str, where: str) -> str:

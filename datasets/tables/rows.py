@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fedshift.common.errors import UserError
 from fedshift.common.names import number_key
 from fedshift.common.text import shown
-from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.reading.items import Split, split_named
 from fedshift.datasets.tables.columns import SETTING_OF, Column
 
@@ -24,7 +24,7 @@ class Row(NamedTuple):
     group: str | None
 
 
-def read_rows(survey: Survey, columns: Mapping[str, Column], places: Sequence[str]) -> list[Row]:
+def read_rows(file_index: FileIndex, columns: Mapping[str, Column], places: Sequence[str]) -> list[Row]:
     """`places` say where each row stands, for the errors."""
     cells = {role: columns[role].values if role in columns else [""] * len(places) for role in Row._fields}
     for role in ("label", "domain"):
@@ -34,9 +34,9 @@ def read_rows(survey: Survey, columns: Mapping[str, Column], places: Sequence[st
     if "domain" in columns and "" in cells["domain"]:
         raise UserError(f"{places[cells['domain'].index('')]}: the domain is empty. Fill it in, or remove the row.")
     domains = _domains(cells["domain"])
-    labels = _labels(survey, cells["label"], places)
+    labels = _labels(file_index, cells["label"], places)
     splits = _splits(cells["split"], places) if "split" in columns else {"": None}
-    if "missing-splits" not in survey.reading.allow:
+    if "missing-splits" not in file_index.reading.allow:
         _refuse_missing_splits(cells["split"], cells["domain"], places)
     return [
         Row(domains[domain], labels[label] or None, splits[split], group)
@@ -85,9 +85,9 @@ def _refuse_missing_splits(splits: Sequence[str], domains: Sequence[str], places
             )
 
 
-def _labels(survey: Survey, written: Sequence[str], places: Sequence[str]) -> dict[str, str]:
+def _labels(file_index: FileIndex, written: Sequence[str], places: Sequence[str]) -> dict[str, str]:
     """From each way in which a label is written to the commonest. Single letters keep their case: 'a' is not 'A'."""
-    reading = survey.reading
+    reading = file_index.reading
     composed = {label: unicodedata.normalize("NFC", label) for label in dict.fromkeys(written)}
     if not (reading.classes or "odd-labels" in reading.allow):
         for label in composed:
@@ -102,7 +102,9 @@ def _labels(survey: Survey, written: Sequence[str], places: Sequence[str]) -> di
         apart = (len(label) == 1 and label.isalpha()) or label in reading.classes
         spellings[f"exactly {label}" if apart else number_key(label)].append(label)
     chosen = {label: same[0] for same in spellings.values() for label in same}
-    survey.notes += [f"The label '{shown(a)}' is read as '{shown(b)}'." for a, b in sorted(chosen.items()) if a != b]
+    file_index.notes += [
+        f"The label '{shown(a)}' is read as '{shown(b)}'." for a, b in sorted(chosen.items()) if a != b
+    ]
     return {label: chosen[form] for label, form in composed.items()}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedshift.common.errors import UserError
 from fedshift.common.text import some
-from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.reading.file_types import EXTENSIONS, is_parquet
 from fedshift.datasets.tables.columns import SETTING_OF, Column, asked_for, could_serve
 from fedshift.datasets.tables.parquet_columns import read_columns
@@ -28,14 +28,14 @@ class Table:
     lines: list[int]  # the number of each row's line
 
 
-def read_table(survey: Survey, file: Path, needed: tuple[str, ...]) -> Table:
+def read_table(file_index: FileIndex, file: Path, needed: tuple[str, ...]) -> Table:
     """The header is the first line with a column for each `needed` role, under any of the usual delimiters."""
 
     def roles_of(columns: list[Column]) -> list[str]:
-        return [role for role in SETTING_OF if could_serve(role, columns, survey.reading)]
+        return [role for role in SETTING_OF if could_serve(role, columns, file_index.reading)]
 
     nearest: list[Column] = []
-    for lines in _ways_to_split(survey, file):
+    for lines in _ways_to_split(file_index, file):
         top = list(islice((line for line in lines if any(line[1])), _HEADER_WITHIN))
         for place, (_, header) in enumerate(top):
             below = top[place + 1 : place + 2] if len(header) > 1 else []
@@ -45,8 +45,8 @@ def read_table(survey: Survey, file: Path, needed: tuple[str, ...]) -> Table:
             nearest = max(nearest, columns, key=lambda each: (len(roles_of(each)), len(each)))
     missing = next((role for role in needed if role not in roles_of(nearest)), needed[0])
     raise UserError(
-        f"{file} needs a header row with a column '{asked_for(missing, survey.reading) or missing}', but its columns "
-        f"seem to be: {some([column.name for column in nearest], 20)}. "
+        f"{file} needs a header row with a column '{asked_for(missing, file_index.reading) or missing}', but its "
+        f"columns seem to be: {some([column.name for column in nearest], 20)}. "
         f"Name the right one with --set {missing}-column=NAME."
     )
 
@@ -68,7 +68,7 @@ def _columns(header: list[str], lines: list[Line]) -> list[Column]:
     return [Column(name, values) for name, *values in islice(columns, len(header))]
 
 
-def _ways_to_split(survey: Survey, manifest: Path) -> Iterator[Iterator[Line]]:
+def _ways_to_split(file_index: FileIndex, manifest: Path) -> Iterator[Iterator[Line]]:
     if manifest.suffix.lower() in (".xls", ".ods"):
         raise UserError(f"{manifest} is in a format that is not read. Save it as .xlsx or as CSV.")
     if is_parquet(manifest):
@@ -78,7 +78,7 @@ def _ways_to_split(survey: Survey, manifest: Path) -> Iterator[Iterator[Line]]:
     if zipfile.is_zipfile(manifest):
         yield _tidy(enumerate(_first_sheet(manifest), 1))
         return
-    text = read_text(survey, manifest)
+    text = read_text(file_index, manifest)
     for delimiter in ",;\t|":
         yield _tidy(_split(manifest, text, delimiter))
 

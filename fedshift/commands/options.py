@@ -30,7 +30,7 @@ FileAssignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="How to read files, such as ignore=*_mask*.")
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")]
-Device = Annotated[str, text("auto|cpu|cuda", "Where to compute; auto takes a card that works.")]
+Device = Annotated[str, text("auto|cpu|cuda", "Where to compute; auto takes a GPU that works.")]
 Site = Annotated[str | None, text("NAME", "Whose weights to use, if the method keeps some at each site.")]
 InitFrom = Annotated[str | None, text("RUN", "Teach new domains to this finished incremental run.")]
 

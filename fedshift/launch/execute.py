@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, plan
 from fedshift.common.config.settings import is_pretrained
@@ -39,12 +39,12 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         # The workers would find the same faults, but only after the engine has started.
         if is_pretrained(backbone := job.config.settings.backbone) and not file_of(backbone):
             locate(backbone)
-        if warning := device_warning(job.config.settings.device):  # Ray hides an unusable card from its workers.
+        if warning := device_warning(job.config.settings.device):  # Ray hides an unusable GPU from its workers.
             observer.warn(warning)
         if warning := precision_warning(job.config.settings.precision, job.config.settings.device):
             observer.warn(warning)
         observer.say("Reading the images.")
-        job = replace(job, config=SimulatedSite(job.config, job.out).config)
+        job = replace(job, config=SimulatedRuntime(job.config, job.out).config)
         observer.introduce(job.config)
         engine(job, observer)
     observer.conclude(job.out)

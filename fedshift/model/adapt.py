@@ -40,7 +40,7 @@ from fedshift.datasets.images.pixel_cache import cached_pixels
 from fedshift.datasets.images.pooling import by_file
 from fedshift.datasets.partition.corpus import Corpus
 from fedshift.datasets.partition.domain import UNLABELLED, Domain
-from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.reading.items import Item
 from fedshift.model.predict import Predictor, find_images, remarks_on
 from fedshift.strategies import adapter_for, find_method
@@ -105,8 +105,8 @@ def _config_of_the_adapter(predictor: Predictor, data: Path, given: dict[str, An
 def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list[Path], Images, list[str]]:
     """The paths, their images, and remarks. Folders are not read as classes, and even the order tells no label."""
     settings = config.settings
-    survey = Survey(Reading(**settings.model_dump(include=set(FileSettings.model_fields))))
-    found = list(map(str, find_images(survey, [data])))
+    file_index = FileIndex(Reading(**settings.model_dump(include=set(FileSettings.model_fields))))
+    found = list(map(str, find_images(file_index, [data])))
     refuse_masks({"": [Item(path, None) for path in found]}, settings)
     pixels, unreadable = cached_pixels(found, stored_side(settings.image_size, settings.augment), settings)
     if unreadable and not settings.skip_unreadable:
@@ -114,7 +114,7 @@ def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list
     paths = [Path(path) for path in found if path not in unreadable]
     if len(paths) < _LEAST_IMAGES:
         raise UserError(f"Adapting needs {_LEAST_IMAGES} images or more. To label fewer, use `fedshift predict`.")
-    remarks = remarks_on(survey, paths, unreadable)
+    remarks = remarks_on(file_index, paths, unreadable)
 
     loader = Loader(config)
     none = np.zeros(len(paths), dtype=bool)

@@ -34,7 +34,7 @@ from fedshift.datasets.images.decode import decode_each, name_unreadable
 from fedshift.datasets.images.frames import in_frames
 from fedshift.datasets.images.pooling import by_file
 from fedshift.datasets.reading import file_types
-from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.reading.items import Item
 from fedshift.datasets.tables.manifest import listed_images
 from fedshift.strategies import find_method
@@ -136,8 +136,8 @@ class Predictor:
 
     def predict_files(self, given: Sequence[Path], files: FileSettings, with_distances: bool = False) -> Labelling:
         """For images, folders and manifests."""
-        survey = Survey(Reading(**files.model_dump()))
-        paths = find_images(survey, given)
+        file_index = FileIndex(Reading(**files.model_dump()))
+        paths = find_images(file_index, given)
         skipped: dict[str, str] = {}
         noted = skipped if files.skip_unreadable else None
         if with_distances:
@@ -152,7 +152,7 @@ class Predictor:
         probabilities, labels = self.calibration.decide(logits)
         predictions = labelled(read, self.classes, probabilities, labels)
         by_class = dict(zip(self.classes, probabilities.T.tolist(), strict=True))
-        return Labelling(predictions, by_class, remarks_on(survey, paths, skipped), distances.tolist())
+        return Labelling(predictions, by_class, remarks_on(file_index, paths, skipped), distances.tolist())
 
     def _decode(self, paths: Sequence[Path], skipped: dict[str, str] | None) -> Iterator[np.ndarray]:
         """By the pixel rule and the fit that the model was trained with."""
@@ -184,18 +184,18 @@ def _weights_of_site(folder: RunFolder, asked: str | None) -> Tensors:
     return load_tensors(folder.weights_of(site))[0]
 
 
-def remarks_on(survey: Survey, paths: Sequence[Path], unreadable: dict[str, str]) -> list[str]:
+def remarks_on(file_index: FileIndex, paths: Sequence[Path], unreadable: dict[str, str]) -> list[str]:
     """What the user should know of the files that `find_images` has found."""
-    survey.passed_over[file_types.UNREADABLE] += unreadable
-    remarks = [*survey.notes, *filter(None, [suspect_masks({"": [Item(str(path), None) for path in paths]})])]
+    file_index.passed_over[file_types.UNREADABLE] += unreadable
+    remarks = [*file_index.notes, *filter(None, [suspect_masks({"": [Item(str(path), None) for path in paths]})])]
     if unreadable:
         remarks.append(name_unreadable(unreadable))
-    if passed_over := survey.passed_over.describe():
+    if passed_over := file_index.passed_over.describe():
         remarks.append(passed_over)
     return remarks
 
 
-def find_images(survey: Survey, given: Sequence[Path]) -> list[Path]:
+def find_images(file_index: FileIndex, given: Sequence[Path]) -> list[Path]:
     """A folder stands for every image at any depth below it. Its layout does not matter, since no label is read.
 
     A file of several frames stands for those that are read.
@@ -205,13 +205,13 @@ def find_images(survey: Survey, given: Sequence[Path]) -> list[Path]:
         if not path.exists():
             raise UserError(f"{shown(path)} does not exist.")
         if path.is_dir():
-            survey.roots.append(path)
-            images = survey.images_below(path)
+            file_index.roots.append(path)
+            images = file_index.images_below(path)
         else:
-            images = listed_images(survey, path) if path.suffix.lower() in file_types.TABLES else [str(path)]
+            images = listed_images(file_index, path) if path.suffix.lower() in file_types.TABLES else [str(path)]
         if not images:
-            survey.account(set(found), file_types.UNLISTED)
-            raise UserError(f"There are no images in {shown(path)}. {survey.passed_over.describe()}".strip())
+            file_index.account(set(found), file_types.UNLISTED)
+            raise UserError(f"There are no images in {shown(path)}. {file_index.passed_over.describe()}".strip())
         found += images
-    survey.account(set(found), file_types.UNLISTED)
-    return in_frames([Path(path) for path in found], survey.reading.frames)
+    file_index.account(set(found), file_types.UNLISTED)
+    return in_frames([Path(path) for path in found], file_index.reading.frames)

@@ -71,7 +71,7 @@ class Record:
 
 
 @dataclass
-class Group:
+class ReportRow:
     """Runs of one method with the same settings."""
 
     records: list[Record]
@@ -94,7 +94,7 @@ class Benchmark:
     dataset: str
     domains: tuple[str, ...]
     scored_on: str
-    groups: list[Group] = field(default_factory=list)
+    groups: list[ReportRow] = field(default_factory=list)
     mixes_data: bool = False
 
     @property
@@ -130,7 +130,7 @@ def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
     for described, groups in sorted(sorted_runs.items()):
         benchmark = Benchmark(find_scenario(described[0]), *described[1:])
         benchmark.groups = [
-            Group([runs[key] for key in sorted(runs)]) for name in sorted(groups) for runs in groups[name]
+            ReportRow([runs[key] for key in sorted(runs)]) for name in sorted(groups) for runs in groups[name]
         ]
         _tell_apart(benchmark.groups)
         listings = {record.fingerprints.get("listing") for group in benchmark.groups for record in group.records}
@@ -169,7 +169,7 @@ def _run_folders(folders: Sequence[Path]) -> list[Path]:
     return list(found.values())
 
 
-def _tell_apart(groups: list[Group]) -> None:
+def _tell_apart(groups: list[ReportRow]) -> None:
     """`differences` has all that varies within a method, and the settings that depart from those of most rows."""
 
     def words(values: dict[str, Any]) -> list[str]:

@@ -8,7 +8,7 @@ from sklearn.manifold import TSNE
 from sklearn.metrics import confusion_matrix
 from torch import Tensor, nn
 
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.config.stored import load_config
 from fedshift.common.errors import UserError
 from fedshift.common.evaluation.calibration import Calibration
@@ -47,7 +47,7 @@ def inspect(record: Record, device: str = "auto", trust_code: bool = False) -> I
         raise UserError("it names outside code, which a report runs only with --trust-code")
     if not (folder.model.exists() and folder.checkpoint.exists()):
         raise UserError("its folder holds no model")
-    site = SimulatedSite(load_config(record.config | {"device": device, "compile": False}, find_method), folder.path)
+    site = SimulatedRuntime(load_config(record.config | {"device": device, "compile": False}, find_method), folder.path)
     if site.roster.fingerprint != load_groups(folder.checkpoint)[1]["progress"]["images"]:
         raise UserError("its images have changed since it ran")
     settings, classes = site.config.settings, site.corpus.classes
@@ -80,7 +80,7 @@ def inspect(record: Record, device: str = "auto", trust_code: bool = False) -> I
     return Inspection(classes, confusion, embeddings)
 
 
-def _scored(site: SimulatedSite, task: int, record: Record) -> Rows:
+def _scored(site: SimulatedRuntime, task: int, record: Record) -> Rows:
     parts: dict[str, list[np.ndarray]] = {}
     for holdings in site.population.values():
         for domain, rows in holdings.scored[task].items():

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from fedshift.common.errors import UserError
 from fedshift.common.evaluation.verdict import CAPTION, scores_table, warnings_about
 from fedshift.report import figures
-from fedshift.report.groups import Benchmark, Group, Record
+from fedshift.report.groups import Benchmark, Record, ReportRow
 from fedshift.report.model_record import ModelRecord
 from fedshift.report.tables import as_html, table_of
 
@@ -60,7 +60,7 @@ def as_page(
     return "\n".join(parts)
 
 
-def _scores(group: Group) -> str:
+def _scores(group: ReportRow) -> str:
     """Of the row's first run."""
     record, evaluation = group.first, group.first.results.evaluation
     if evaluation is None:
@@ -73,21 +73,21 @@ def _scores(group: Group) -> str:
     return f"<h3>Final scores: {escape(_name(group, record))}</h3><div class=wide><table>{table}</table></div>{remarks}"
 
 
-def _record(group: Group) -> str:
+def _record(group: ReportRow) -> str:
     lines = "\n".join(ModelRecord.of(group.first.run.folder).describe()[:-1])
     title = f"The model's record: {_name(group, group.first)}"
     return f"<details><summary>{escape(title)}</summary><pre>{escape(lines)}</pre></details>"
 
 
-def _name(group: Group, record: Record) -> str:
+def _name(group: ReportRow, record: Record) -> str:
     return f"{group.label}, seed {record.seed}" + (f", for {record.variant}" if record.variant else "")
 
 
-def _score(group: Group) -> float:
+def _score(group: ReportRow) -> float:
     return fmean(r.scenario.final_accuracy(r.results) or 0 for r in group.records)
 
 
-def _inspection(group: Group, device: str, trust_code: bool) -> str:
+def _inspection(group: ReportRow, device: str, trust_code: bool) -> str:
     from fedshift.report.inspection import inspect
 
     record = group.first

@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from rich.cells import cell_len, set_cell_size
 
 from fedshift.common.results.predictions import inert
-from fedshift.report.groups import Benchmark, Group
+from fedshift.report.groups import Benchmark, ReportRow
 
 _DESCRIBING = ("Method", "Backbone", "Preset", "Seeds", "Departures")
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
@@ -56,7 +56,7 @@ def table_of(benchmark: Benchmark) -> Table:
     return Table(benchmark.title, caption, figures, list(zip(map(_describe, benchmark.groups), values, strict=True)))
 
 
-def _describe(group: Group) -> list[str]:
+def _describe(group: ReportRow) -> list[str]:
     settings = group.first.settings
     seeds = ", ".join(map(str, sorted({record.seed for record in group.records})))
     departures = ", ".join(filter(None, [group.differences, *group.flaws]))

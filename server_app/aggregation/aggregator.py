@@ -1,4 +1,4 @@
-"""What the server does with the replies to one stage: it checks each, and folds the good ones as they arrive."""
+"""What the server does with the replies to one stage: it checks each, and accumulates the good ones as they arrive."""
 
 import math
 from dataclasses import replace
@@ -13,18 +13,23 @@ from fedshift.common.method.server import mean_loss, read_update, returns_of, ta
 from fedshift.common.privacy.noise import deviation
 from fedshift.common.privacy.rules import is_protected
 from fedshift.common.protocol.wire import LEFT_OUT, WITHHELD, Tensors, all_finite, mismatch, pack, unpack
-from fedshift.server_app.aggregation.contributions import Contribution, Keeper
+from fedshift.server_app.aggregation.contributions import Contribution, ContributionStore
 from fedshift.server_app.aggregation.name_order import InOrder
 from fedshift.server_app.messaging.exchange import Exchange
 from fedshift.server_app.messaging.federation import Federation
-from fedshift.server_app.messaging.requests import Asker, Question
+from fedshift.server_app.messaging.requests import ClientRequest, Requester
 
 
-class Intake:
+class Aggregator:
     """`images` is how many each client holds for the stage."""
 
     def __init__(
-        self, server: Server, stage: Stage, images: dict[str, int], federation: Federation, keeper: Keeper | None
+        self,
+        server: Server,
+        stage: Stage,
+        images: dict[str, int],
+        federation: Federation,
+        store: ContributionStore | None,
     ) -> None:
         self._server = server
         self._stage = stage
@@ -35,17 +40,17 @@ class Intake:
             raise UserError(f"The stage '{stage.name}' says what it returns, so it must be in `declared_stages`.")
         self._settings = federation.job.config.settings
         self._is_noisy = bool(self._settings.epsilon) and is_protected(stage)
-        self._folds = not takes_whole_replies(type(server))
-        self._keeper = keeper
+        self._accumulates = not takes_whole_replies(type(server))
+        self._store = store
         self.contributions: list[Contribution] = []
         self._reducer = Reducer(self._returns)
         self._order = InOrder(images, self._reducer.add, federation.in_flight)
 
-    def ask(self, asker: Asker, question: Question) -> Exchange:
-        return asker.ask(question)
+    def ask(self, requester: Requester, request: ClientRequest) -> Exchange:
+        return requester.ask(request)
 
     def take(self, client: str, reply: Message) -> str | None:
-        """Return why the reply must not be used, if so. A reply that is folded keeps only its numbers."""
+        """Return why the reply must not be used, if so. A reply that is accumulated keeps only its numbers."""
         metrics = reply.content["metrics"]
         if WITHHELD in metrics:
             if not isinstance(metrics[WITHHELD], int) or metrics[WITHHELD] != self._images[client]:
@@ -60,7 +65,7 @@ class Intake:
         expected = self._expected(client)
         if problem := self._fault(client, update, expected):
             return problem
-        if self._folds:
+        if self._accumulates:
             for name in list(update.records):
                 del reply.content[name]
                 if name in self._returns and name not in expected:  # Its shapes have not been checked.
@@ -71,11 +76,11 @@ class Intake:
     def finish(self, number: int, replies: list[Message], settings: Settings) -> MetricRecord | None:
         """Give the server its new weights, and return the stage's metrics. `settings` are completed by the roster."""
         server = self._server
-        if self._folds:
+        if self._accumulates:
             reduced, metrics = self._reduced(replies)
             reduced = replace(reduced, noise=self._noise(settings, len(replies)))
-            if self._keeper:
-                self.contributions = self._keeper.finish(reduced, self._sharers)
+            if self._store:
+                self.contributions = self._store.finish(reduced, self._sharers)
             weights = server.finish_stage(reduced)
             if weights is not None:  # Copies, as from the wire: the method may keep the originals in its state.
                 weights = unpack(pack(weights))
@@ -101,8 +106,8 @@ class Intake:
         return self._server.expected(client)
 
     def _keep(self, client: str, update: Update | None) -> None:
-        if self._keeper and update:
-            self._keeper.keep_own(update)
+        if self._store and update:
+            self._store.keep_own(update)
         self._order.put(client, update)
 
     def _reduced(self, replies: list[Message]) -> tuple[Replies, MetricRecord | None]:

@@ -28,7 +28,7 @@ class Contribution(BaseModel):
 
 
 @dataclass
-class Keeper:
+class ContributionStore:
     """It serves one stage. `domain` is that of the task, or None if all domains train together."""
 
     folder: RunFolder

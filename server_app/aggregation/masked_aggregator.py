@@ -9,28 +9,28 @@ from fedshift.common.method import Replies, Update
 from fedshift.common.privacy.protocol import NUMBERS
 from fedshift.common.privacy.rules import shares_noise, threshold_for
 from fedshift.common.protocol.wire import Tensors
-from fedshift.server_app.aggregation.aggregator import Intake
+from fedshift.server_app.aggregation.aggregator import Aggregator
 from fedshift.server_app.messaging.collect import secure_sum
 from fedshift.server_app.messaging.exchange import Exchange
-from fedshift.server_app.messaging.requests import Asker, Question
+from fedshift.server_app.messaging.requests import ClientRequest, Requester
 
 
 def _large_enough(images: dict[str, int], settings: Settings) -> int:
     return sum(count >= settings.min_shard for count in images.values())
 
 
-class MaskedIntake(Intake):
-    def ask(self, asker: Asker, question: Question) -> Exchange:
+class MaskedAggregator(Aggregator):
+    def ask(self, requester: Requester, request: ClientRequest) -> Exchange:
         expected = self._server.expected(min(self._images))
         summed = [name for name, sent in self._returns.items() if sent.reduce != "gather"]
         self._like = {name: template for name in summed if (template := expected.get(name))}
         self._gathered: dict[str, Update] = {}
         numbers = {"examples": torch.tensor(0), "loss": torch.tensor(0.0), "losses": torch.tensor(0)}
-        attempts = max(question.attempts, asker.federation.attempts)
-        outcome = secure_sum(asker, question, self._like | {NUMBERS: numbers}, self._threshold, attempts)
+        attempts = max(request.attempts, requester.federation.attempts)
+        outcome = secure_sum(requester, request, self._like | {NUMBERS: numbers}, self._threshold, attempts)
         if outcome.sums is None:
             raise RunError(
-                f"Round {asker.number} has too few usable replies to '{self._stage.name}': a masked sum needs "
+                f"Round {requester.number} has too few usable replies to '{self._stage.name}': a masked sum needs "
                 f"{self._threshold} to stay to its end.\n{outcome.exchange.explain()}"
             )
         self._sums = outcome.sums

@@ -16,45 +16,45 @@ from fedshift.common.results.results_file import Accuracy
 from fedshift.server_app.checkpoint import Progress
 from fedshift.server_app.messaging.collect import collect
 from fedshift.server_app.messaging.exchange import TOO_FEW, Exchange, is_withheld, no_fault
-from fedshift.server_app.messaging.requests import Asker, Question
+from fedshift.server_app.messaging.requests import ClientRequest, Requester
 from fedshift.server_app.schedule import Schedule
 
 
-def score(asker: Asker, schedule: Schedule, server: Server) -> Accuracy | None:
+def score(requester: Requester, schedule: Schedule, server: Server) -> Accuracy | None:
     """None if no client has labelled images to score."""
-    if not (images := schedule.scorers(asker.turn.task)):
+    if not (images := schedule.scorers(requester.turn.task)):
         return None
     roster = schedule.roster
-    number = asker.number
+    number = requester.number
     arrays = pack(server.weights)
-    server.turn = replace(asker.turn, stage="")
+    server.turn = replace(requester.turn, stage="")
 
     def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
         server.recipients = nodes
-        return server.configure_evaluate(number, arrays, config, asker.federation.grid)
+        return server.configure_evaluate(number, arrays, config, requester.federation.grid)
 
     def fault(client: str, reply: Message) -> str | None:
         is_right = is_withheld(reply) or _is_a_tally_of(images[client], roster.domains, _metrics(reply))
         return None if is_right else f"its counts are not those of its {images[client]} images"
 
     def needed(so_far: Exchange) -> int:
-        return asker.scorers_needed(len(images)) - len(so_far.withheld)
+        return requester.scorers_needed(len(images)) - len(so_far.withheld)
 
     if masks_scores(schedule.settings, min(images)):
-        return _masked_score(asker, schedule, Question(images, {"stage": ""}, write, no_fault, needed))
-    exchange = asker.ask(Question(images, {"stage": ""}, write, fault, needed))
-    asker.progress.count_scoring(exchange)
+        return _masked_score(requester, schedule, ClientRequest(images, {"stage": ""}, write, no_fault, needed))
+    exchange = requester.ask(ClientRequest(images, {"stage": ""}, write, fault, needed))
+    requester.progress.count_scoring(exchange)
     if len(exchange.replies) < needed(exchange):
         raise RunError(f"Scoring after round {number} is incomplete.\n{exchange.explain()}")
     if not exchange.replies:
-        asker.federation.observer.warn(f"There is no accuracy after round {number}. {exchange.explain()}")
+        requester.federation.observer.warn(f"There is no accuracy after round {number}. {exchange.explain()}")
         return None
     tally = Tally.from_metrics(server.aggregate_evaluate(number, list(exchange.replies.values())) or {})
-    domains = [name for name in scorable(schedule, asker.progress) if name in tally.total]
+    domains = [name for name in scorable(schedule, requester.progress) if name in tally.total]
     if not domains:
         raise RunError(f"After round {number}, no site that holds test images replied.\n{exchange.explain()}")
     if exchange.dropped:
-        asker.federation.observer.warn(f"The accuracy after round {number} leaves out {exchange.explain()}")
+        requester.federation.observer.warn(f"The accuracy after round {number} leaves out {exchange.explain()}")
     accuracy = Accuracy(
         pooled_accuracy=100 * sum(tally.correct[n] for n in domains) / sum(tally.total[n] for n in domains),
         per_domain={name: 100 * tally.correct[name] / tally.total[name] for name in domains},
@@ -74,31 +74,33 @@ def _old_and_new(tally: Tally, domains: list[str]) -> dict[str, Any]:
     return {f"{side}_classes_accuracy": 100 * right / images for side, (right, images) in sides.items() if images}
 
 
-def _masked_score(asker: Asker, schedule: Schedule, question: Question) -> Accuracy | None:
+def _masked_score(requester: Requester, schedule: Schedule, request: ClientRequest) -> Accuracy | None:
     """A domain may be one site's, so only the pooled accuracy is summed."""
-    if not can_mask_scores(asker, schedule, question.images):
+    if not can_mask_scores(requester, schedule, request.images):
         return None
-    exchange, sums = collect(asker, question, {SCORES: {"correct": torch.tensor(0)}})
-    asker.progress.count_scoring(exchange)
+    exchange, sums = collect(requester, request, {SCORES: {"correct": torch.tensor(0)}})
+    requester.progress.count_scoring(exchange)
     if sums is None:
-        raise RunError(f"Scoring after round {asker.number} is incomplete.\n{exchange.explain()}")
+        raise RunError(f"Scoring after round {requester.number} is incomplete.\n{exchange.explain()}")
     correct = int(sums[SCORES]["correct"])
-    total = sum(question.images[name] for name in exchange.replies)
+    total = sum(request.images[name] for name in exchange.replies)
     if not 0 <= correct <= total:
-        raise RunError(f"The masked scores after round {asker.number} are not those of {total} images.")
+        raise RunError(f"The masked scores after round {requester.number} are not those of {total} images.")
     if exchange.dropped:
-        asker.federation.observer.warn(f"The accuracy after round {asker.number} leaves out {exchange.explain()}")
+        requester.federation.observer.warn(
+            f"The accuracy after round {requester.number} leaves out {exchange.explain()}"
+        )
     return Accuracy(pooled_accuracy=100 * correct / total, per_domain={}, unscored_sites=exchange.dropped)
 
 
-def can_mask_scores(asker: Asker, schedule: Schedule, images: dict[str, int]) -> bool:
+def can_mask_scores(requester: Requester, schedule: Schedule, images: dict[str, int]) -> bool:
     if len(images) < schedule.settings.min_group:
         why = "too few clients have images for it"
-    elif len(scorable(schedule, asker.progress)) < len(schedule.roster.domains):
+    elif len(scorable(schedule, requester.progress)) < len(schedule.roster.domains):
         why = "an earlier domain's test images have changed"
     else:
         return True
-    asker.federation.observer.warn(f"A masked sum of scores is left out, as {why}. See the setting clear=scores.")
+    requester.federation.observer.warn(f"A masked sum of scores is left out, as {why}. See the setting clear=scores.")
     return False
 
 

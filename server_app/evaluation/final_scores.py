@@ -24,7 +24,7 @@ from fedshift.common.results.scores import Evaluation, OwnFigures
 from fedshift.server_app.evaluation.accuracy import can_mask_scores, scorable
 from fedshift.server_app.messaging.collect import collect
 from fedshift.server_app.messaging.exchange import TOO_FEW, Exchange, is_withheld
-from fedshift.server_app.messaging.requests import Asker, Question
+from fedshift.server_app.messaging.requests import ClientRequest, Requester
 from fedshift.server_app.schedule import Schedule
 
 
@@ -53,15 +53,15 @@ class Totals:
 
 
 @dataclass
-class Judge:
-    asker: Asker
+class FinalEvaluation:
+    requester: Requester
     schedule: Schedule
     weights: Tensors
 
     def calibrate(self) -> Calibration | None:
         settings = self.schedule.settings
         classes = self.schedule.roster.classes
-        observer = self.asker.federation.observer
+        observer = self.requester.federation.observer
         if not settings.calibration:
             return None
         images = {member.name: member.calibration for member in self.schedule.roster.members if member.calibration}
@@ -86,7 +86,7 @@ class Judge:
 
     def evaluate(self, calibration: Calibration | None) -> tuple[Evaluation, dict[str, AnyCounts]] | None:
         """The scores, and those counts of each site that are not masked. None if no client has scored."""
-        totals = self._collect(self.schedule.scorers(self.asker.turn.task), "score", calibration)
+        totals = self._collect(self.schedule.scorers(self.requester.turn.task), "score", calibration)
         roster = self.schedule.roster
         if totals.overall is None:
             return None
@@ -101,17 +101,17 @@ class Judge:
             unscored_sites={site: TOO_FEW for site in roster.unscored if site not in per_site} | totals.dropped,
             by_image=[name for name in roster.by_image if name in per_domain or not per_domain],
         )
-        counts = totals.per_site if self.asker.federation.has_real_sites else totals.per_domain
+        counts = totals.per_site if self.requester.federation.has_real_sites else totals.per_domain
         return evaluation, {name: counts[name] for name in (*sorted(per_site), *roster.domains) if name in counts}
 
     def _collect(self, images: dict[str, int], stage: str, calibration: Calibration | None) -> Totals:
-        asker = self.asker
+        requester = self.requester
         totals = Totals()
         if not images:
             return totals
         arrays = pack(self.weights)
         masked = self._masked_records(images, stage)
-        if masked and not can_mask_scores(asker, self.schedule, images):
+        if masked and not can_mask_scores(requester, self.schedule, images):
             return totals
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
@@ -126,14 +126,14 @@ class Judge:
             return self._add(totals, client, images[client], unpack_all(content), stage)
 
         def needed(so_far: Exchange) -> int:
-            return 0 if masked else asker.scorers_needed(len(images)) - len(so_far.withheld)
+            return 0 if masked else requester.scorers_needed(len(images)) - len(so_far.withheld)
 
         order = {"stage": stage, "shared": self._shared_domains(images) if masked and len(masked) > 1 else []}
         order |= {"calibration": calibration.model_dump_json()} if calibration else {}
-        exchange, sums = collect(asker, Question(images, order, write, take, needed), masked)
-        asker.progress.dropped_replies += len(exchange.dropped)
+        exchange, sums = collect(requester, ClientRequest(images, order, write, take, needed), masked)
+        requester.progress.dropped_replies += len(exchange.dropped)
         totals.dropped = exchange.dropped | dict.fromkeys(exchange.withheld, TOO_FEW)
-        warn = asker.federation.observer.warn
+        warn = requester.federation.observer.warn
         if len(exchange.replies) < needed(exchange):
             raise RunError(f"Too few sites sent their counts to {stage} the final model.\n{exchange.explain()}")
         if masked and sums is None:
@@ -151,7 +151,7 @@ class Judge:
         overall = {SCORES: self._template(stage)}
         if masks_scores(settings, min(images)):
             return overall
-        is_all_scorable = len(scorable(self.schedule, self.asker.progress)) == len(self.schedule.roster.domains)
+        is_all_scorable = len(scorable(self.schedule, self.requester.progress)) == len(self.schedule.roster.domains)
         if not (settings.secure_aggregation == "auto" and masks_sum(settings, len(images)) and is_all_scorable):
             return None
         shared = [] if stage == CALIBRATE else self._shared_domains(images)
@@ -181,17 +181,17 @@ class Judge:
             or sum(c.images for c in counted.values()) != images
         ):
             return wrong
-        for name in counted.keys() & set(scorable(self.schedule, self.asker.progress)):
+        for name in counted.keys() & set(scorable(self.schedule, self.requester.progress)):
             totals.losses += losses[name]
             totals.overall = reduce(add, filter(None, (totals.overall, counted[name])))
             add_to(totals.per_domain, name, counted[name])
-            if self.asker.federation.has_real_sites:
+            if self.requester.federation.has_real_sites:
                 add_to(totals.per_site, client, counted[name])
         return None
 
     def _add_figures(self, totals: Totals, client: str, images: int, content: RecordDict) -> str | None:
         roster = self.schedule.roster
-        if not (self.asker.federation.has_real_sites and FIGURES in content.config_records.get("config", {})):
+        if not (self.requester.federation.has_real_sites and FIGURES in content.config_records.get("config", {})):
             return None
         own = OwnFigures.model_validate_json(str(content["config"][FIGURES]))
         is_well_formed = all(each.is_about(roster.classes) for each in (own.site, *own.per_domain.values()))

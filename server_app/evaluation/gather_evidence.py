@@ -29,12 +29,12 @@ from fedshift.common.storage.tensor_files import load_tensors, save_tensors
 from fedshift.server_app.checkpoint import Progress
 from fedshift.server_app.messaging.collect import collect
 from fedshift.server_app.messaging.exchange import is_withheld
-from fedshift.server_app.messaging.requests import Asker, Question
+from fedshift.server_app.messaging.requests import ClientRequest, Requester
 from fedshift.server_app.schedule import Schedule
 
 
 @dataclass
-class Inquiry:
+class EvidenceCollector:
     schedule: Schedule
     server: Server
     folder: RunFolder
@@ -61,16 +61,18 @@ class Inquiry:
         keeps_its_own = type(server).summary_of_features is not Server.summary_of_features
         return server.settings.evidence and not (keeps_its_own or server.settings.epsilon)
 
-    def summarise(self, asker: Asker, plan: MaskingPlan, width: Callable[[], int]) -> Tensors | None:
+    def summarise(self, requester: Requester, plan: MaskingPlan, width: Callable[[], int]) -> Tensors | None:
         """Save the sums of the training images' features, of which there are `width`."""
         summary = self.server.summary_of_features()
         if SUMMARY in plan.masked or SUMMARY in plan.unmasked:
-            summary = self._collect_summary(asker, _like_a_summary(width()), is_masked=SUMMARY in plan.masked)
+            summary = self._collect_summary(requester, _like_a_summary(width()), is_masked=SUMMARY in plan.masked)
         if summary:
             save_tensors(self.folder.summary, summary)
         return summary
 
-    def examine(self, asker: Asker, summary: Tensors | None, calibration: Calibration | None) -> Evidence | None:
+    def examine(
+        self, requester: Requester, summary: Tensors | None, calibration: Calibration | None
+    ) -> Evidence | None:
         classes = self.schedule.roster.classes
         found = []
         images = {m.name: m.train[0] for m in self.schedule.roster.members if m.name in self._targets}
@@ -85,10 +87,10 @@ class Inquiry:
             return None
 
         order = {"calibration": calibration.model_dump_json()} if calibration else {}
-        self._ask(asker, EVIDENCE, images, records, order, take)
+        self._ask(requester, EVIDENCE, images, records, order, take)
         return found[0] if found else None
 
-    def _collect_summary(self, asker: Asker, like: Tensors, is_masked: bool) -> Tensors:
+    def _collect_summary(self, requester: Requester, like: Tensors, is_masked: bool) -> Tensors:
         total = RunningSum()
 
         def take(client: str, record: Tensors) -> str | None:
@@ -100,13 +102,13 @@ class Inquiry:
             return None
 
         sums = self._ask(
-            asker, SUMMARY, self.schedule.summarisers(), {}, {}, take, {SUMMARY: like} if is_masked else None
+            requester, SUMMARY, self.schedule.summarisers(), {}, {}, take, {SUMMARY: like} if is_masked else None
         )
         return sums[SUMMARY] if sums else total.result()
 
     def _ask(
         self,
-        asker: Asker,
+        requester: Requester,
         kind: str,
         images: dict[str, int],
         records: dict[str, Tensors],
@@ -130,10 +132,10 @@ class Inquiry:
             return take(client, received.get(kind, {})) if all_finite(received) else "it sent NaN or infinity"
 
         exchange, sums = collect(
-            asker, Question(images, {"stage": kind} | order, write, fault, lambda so_far: 0), masked
+            requester, ClientRequest(images, {"stage": kind} | order, write, fault, lambda so_far: 0), masked
         )
         if exchange.dropped:
-            asker.federation.observer.warn(f"The {kind} at the end of the run leaves out {exchange.explain()}")
+            requester.federation.observer.warn(f"The {kind} at the end of the run leaves out {exchange.explain()}")
         return sums
 
 

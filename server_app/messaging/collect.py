@@ -16,7 +16,7 @@ from fedshift.common.privacy.protocol import Answer, Call, Keys
 from fedshift.common.privacy.rules import threshold_for
 from fedshift.common.protocol.wire import Tensors, addressed, mismatch, unpack, unpack_all
 from fedshift.server_app.messaging.exchange import Exchange, Fault, is_withheld
-from fedshift.server_app.messaging.requests import Asker, Question
+from fedshift.server_app.messaging.requests import ClientRequest, Requester
 
 
 class Outcome(NamedTuple):
@@ -30,19 +30,21 @@ class _TooFewError(Exception):
     pass
 
 
-def collect(asker: Asker, question: Question, masked: dict[str, Tensors] | None) -> Outcome:
+def collect(requester: Requester, request: ClientRequest, masked: dict[str, Tensors] | None) -> Outcome:
     """Ask the question. The records that are like those in `masked` arrive only as their sums."""
     if masked is None:
-        return Outcome(asker.ask(question), None)
-    threshold = threshold_for(len(question.images), asker.federation.job.config.settings.min_group)
-    return secure_sum(asker, question, masked, threshold, asker.federation.attempts)
+        return Outcome(requester.ask(request), None)
+    threshold = threshold_for(len(request.images), requester.federation.job.config.settings.min_group)
+    return secure_sum(requester, request, masked, threshold, requester.federation.attempts)
 
 
-def secure_sum(asker: Asker, question: Question, like: dict[str, Tensors], threshold: int, attempts: int) -> Outcome:
+def secure_sum(
+    requester: Requester, request: ClientRequest, like: dict[str, Tensors], threshold: int, attempts: int
+) -> Outcome:
     """Ask the question, and learn only the sums of the records that are `like` these. Each attempt has fresh keys."""
     up = down = 0
     for number in range(attempts):
-        attempt = _Attempt(asker, question, like, threshold, wants_all=number < question.attempts - 1)
+        attempt = _Attempt(requester, request, like, threshold, wants_all=number < request.attempts - 1)
         try:
             sums = attempt.run()
         except _TooFewError:
@@ -51,15 +53,17 @@ def secure_sum(asker: Asker, question: Question, like: dict[str, Tensors], thres
         down = down + attempt.result.bytes_down
         if sums is not None or (attempt.result.refused and not attempt.wants_all) or number == attempts - 1:
             break
-        asker.federation.observer.warn(f"Round {asker.number} starts its masked sum again: {attempt.result.explain()}")
-        asker.federation.allow_restart(list(attempt.result.dropped))
+        requester.federation.observer.warn(
+            f"Round {requester.number} starts its masked sum again: {attempt.result.explain()}"
+        )
+        requester.federation.allow_restart(list(attempt.result.dropped))
     return Outcome(replace(attempt.result, bytes_up=up, bytes_down=down), sums)
 
 
 @dataclass
 class _Attempt:
-    asker: Asker
-    question: Question
+    requester: Requester
+    request: ClientRequest
     like: dict[str, Tensors]
     threshold: int
     wants_all: bool  # A site that is left out cannot be added later, so the stage would rather start again.
@@ -87,15 +91,15 @@ class _Attempt:
         self._unmask(total, keys, list(sealed), survivors, revealed)
         if not codec.is_intact(total):
             raise RunError(
-                f"The masked sum of round {self.asker.number} does not add up. One of {', '.join(survivors)} has sent "
-                "something else than it should, and masking hides which."
+                f"The masked sum of round {self.requester.number} does not add up. One of {', '.join(survivors)} "
+                "has sent something else than it should, and masking hides which."
             )
         self.result.replies = inputs
         self.result.dropped = {name: why for name, why in self.result.dropped.items() if name not in inputs}
         return codec.decode(total, self.like)
 
     def _collect_keys(self) -> dict[str, Keys]:
-        answers = self._step(self.question.images, self._call("keys"), lambda name, a: a.keys is not None)
+        answers = self._step(self.request.images, self._call("keys"), lambda name, a: a.keys is not None)
         keys = {name: answer.keys for name, answer in answers.items() if answer.keys}
         if bonds := Counter(tuple(each.bound_to) for each in keys.values() if each.bound_to):
             earlier = bonds.most_common(1)[0][0]  # A minority's sum was never finished.
@@ -110,8 +114,8 @@ class _Attempt:
 
     def _require(self, stayed: Collection[str], began: Collection[str]) -> None:
         """While a sum can still be given up without a trace."""
-        everyone = len(self.question.images) - len(self.result.withheld)
-        needed = max(self.threshold, everyone if self.wants_all else self.question.needed(self.result))
+        everyone = len(self.request.images) - len(self.result.withheld)
+        needed = max(self.threshold, everyone if self.wants_all else self.request.needed(self.result))
         if len(stayed) < (len(began) if self.bound else needed):
             raise _TooFewError
 
@@ -120,7 +124,7 @@ class _Attempt:
         template = {"vector": torch.from_numpy(total.view(np.int64))}
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
-            messages = list(self.question.write(nodes, config))
+            messages = list(self.request.write(nodes, config))
             self.model = primitives.digest_of(unpack_all(messages[0].content) if messages else {})
             for message in messages:
                 name = str(message.content["config"]["client"])
@@ -131,12 +135,12 @@ class _Attempt:
 
         def take(client: str, reply: Message) -> str | None:
             if is_withheld(reply):
-                return self.question.fault(client, reply)
+                return self.request.fault(client, reply)
             masked = unpack(reply.content.array_records[protocol.MASKED])
             del reply.content[protocol.MASKED]
             if mismatch(masked, template):
                 return "its masked vector has another length than the server expects"
-            if problem := self.question.fault(client, reply):
+            if problem := self.request.fault(client, reply):
                 return problem
             np.add(total, masked["vector"].numpy().view(np.uint64), out=total)
             return None
@@ -162,7 +166,7 @@ class _Attempt:
             for other in survivors:  # Add the halves that the dropped client would have added.
                 primitives.add_pair_mask(total, seed, keys[other].mask, subject, 1 if name < other else -1)
 
-    def _call(self, step: protocol.Step, **more: Any) -> Call:
+    def _call(self, step: protocol.MaskingStep, **more: Any) -> Call:
         return Call(step=step, attempt=self.name, threshold=self.threshold, **more)
 
     @staticmethod
@@ -183,7 +187,7 @@ class _Attempt:
 
         def take(client: str, reply: Message) -> str | None:
             if is_withheld(reply):
-                return self.question.fault(client, reply)
+                return self.request.fault(client, reply)
             answer = Answer.model_validate_json(str(reply.content["config"][protocol.KEY]))
             if not is_whole(client, answer):
                 return "its step of the masked sum is incomplete"
@@ -199,11 +203,11 @@ class _Attempt:
         self, clients: Iterable[str], write: Callable[[dict[str, int], ConfigRecord], Iterable[Message]], take: Fault
     ) -> Exchange:
         """Once only, since a client takes no step twice."""
-        images = {name: self.question.images[name] for name in clients}
-        needed = self.question.needed(self.result)
+        images = {name: self.request.images[name] for name in clients}
+        needed = self.request.needed(self.result)
         waited_for = max(self.threshold, needed) if needed else 0
-        question = Question(images, self.question.order, write, take, lambda so_far: waited_for)
-        exchange = self.asker.ask(question, once=True)
+        request = ClientRequest(images, self.request.order, write, take, lambda so_far: waited_for)
+        exchange = self.requester.ask(request, once=True)
         earlier = self.result
         self.result = replace(earlier.then(exchange), replies={}, dropped=earlier.dropped | exchange.dropped)
         return exchange

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from fedshift.common.flower import codes
 from fedshift.common.flower.inbox import Inbox
-from fedshift.common.protocol.wake_up import ring
+from fedshift.common.protocol.wake_up import wake_up
 from fedshift.common.protocol.wire import REFUSAL, WITHHELD, size_of
 
 Fault = Callable[[str, Message], str | None]  # why a client's reply must not be used, if there is a reason
@@ -135,7 +135,7 @@ def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, pace: Pace, 
                 pending[key] = _client(message)
             else:
                 result.dropped[_client(message)] = "the SuperLink took no message for it"
-        ring(map(_client, batch))
+        wake_up(map(_client, batch))
 
     while unsent or pending:
         send_more()

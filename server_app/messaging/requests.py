@@ -16,7 +16,7 @@ from fedshift.server_app.messaging.federation import Federation
 
 
 @dataclass(frozen=True)
-class Question:
+class ClientRequest:
     images: dict[str, int]  # the clients, and how many images each has for it
     order: dict[str, Any]  # what its config record says, besides where the run stands
     write: Callable[[dict[str, int], ConfigRecord], Iterable[Message]]  # from each client's node, and that record
@@ -26,7 +26,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Asker:
+class Requester:
     """It serves one round, which is the run's `number`th."""
 
     federation: Federation
@@ -34,29 +34,29 @@ class Asker:
     turn: Turn
     number: int
 
-    def ask(self, question: Question, once: bool = False) -> Exchange:
+    def ask(self, request: ClientRequest, once: bool = False) -> Exchange:
         """Ask each client until it gives a usable reply: `attempts` times, or more while there are too few."""
         federation = self.federation
         result = Exchange()
-        waiting = dispatch_order(question.images, federation.in_flight)
-        federation.expect(question.images)
-        for attempt in range(1 if once else max(question.attempts, federation.attempts)):
-            lacking = question.needed(result) - len(result.replies)
-            if attempt and not (waiting and (attempt < question.attempts or lacking > 0)):
+        waiting = dispatch_order(request.images, federation.in_flight)
+        federation.expect(request.images)
+        for attempt in range(1 if once else max(request.attempts, federation.attempts)):
+            lacking = request.needed(result) - len(result.replies)
+            if attempt and not (waiting and (attempt < request.attempts or lacking > 0)):
                 break
             if attempt:
                 federation.observer.warn(f"Round {self.number} asks again: {result.explain()}")
                 federation.allow_restart(waiting)
             nodes = federation.assign(waiting, lacking)
-            config = ConfigRecord(federation.preamble | self.standing(waiting) | question.order)
-            result = result.then(federation.exchange(question.write(nodes, config), question.fault))
+            config = ConfigRecord(federation.preamble | self.position(waiting) | request.order)
+            result = result.then(federation.exchange(request.write(nodes, config), request.fault))
             result.dropped |= {name: "it is offline" for name in waiting if name not in nodes}
             if len(nodes) < lacking:  # It has waited a whole time-out for them.
                 break
             waiting = [name for name in waiting if name in result.dropped]
         return result
 
-    def standing(self, clients: Iterable[str]) -> dict[str, Any]:
+    def position(self, clients: Iterable[str]) -> dict[str, Any]:
         """Where the run stands, and the last state that the server knows each client to have stored."""
         stored = self.progress.stored
         return {

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedshift.common.protocol.run_status import STANDING_FILE, Standing
+from fedshift.common.protocol.run_status import STATUS_FILE, RunStatus
 from fedshift.common.storage.files import write_atomically
 from fedshift.server_app.reporting.observer import Observer
 
@@ -17,7 +17,7 @@ class SubmittedObserver(Observer):
 
     def __init__(self, scratch: Path) -> None:
         super().__init__()
-        self._file = scratch / STANDING_FILE
+        self._file = scratch / STATUS_FILE
         self._round = "before the first round"
         self._said = 0.0
 
@@ -30,12 +30,12 @@ class SubmittedObserver(Observer):
         self._next_round(row["round"])
 
     def waiting(self, step: str, since: float, sites: dict[str, str]) -> None:
-        standing = Standing(round=self._round, step=step, since=since, written=time.time(), sites=sites)
+        run_status = RunStatus(round=self._round, step=step, since=since, written=time.time(), sites=sites)
         with suppress(OSError):  # The command that made the folder may have gone.
-            write_atomically(self._file, standing.model_dump_json().encode())
+            write_atomically(self._file, run_status.model_dump_json().encode())
         if time.time() - max(since, self._said) > _SAY_EVERY:
             self._said = time.time()
-            self.say(f"{standing.describe()}: {'; '.join(f'{name} {doing}' for name, doing in sites.items())}")
+            self.say(f"{run_status.describe()}: {'; '.join(f'{name} {doing}' for name, doing in sites.items())}")
 
     def _next_round(self, done: int) -> None:
         self._round = f"round {done + 1}/{self.total}" if done < self.total else "after the last round"

@@ -14,7 +14,7 @@ def require_tensorboard() -> Any:
     return SummaryWriter
 
 
-class Board:
+class TensorBoardLog:
     def __init__(self, folder: Path, done: int) -> None:
         """TensorBoard hides what an earlier attempt logged for the rounds after `done`."""
         self._writer = require_tensorboard()(folder, purge_step=done + 1)

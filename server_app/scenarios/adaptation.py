@@ -7,19 +7,19 @@ from fedshift.common.names import match_domain
 from fedshift.common.protocol.roster import Member
 from fedshift.common.protocol.site_messages import DomainReport, SiteReport
 from fedshift.server_app.schedule import Schedule
-from fedshift.server_app.sites.agreement import Casting
+from fedshift.server_app.sites.agreement import SiteRoles
 
 
 class AdaptationSchedule(Schedule):
     @staticmethod
-    def cast(reports: dict[str, SiteReport], settings: Settings) -> Casting:
+    def assign_roles(reports: dict[str, SiteReport], settings: Settings) -> SiteRoles:
         domains = settings.domains or tuple(sorted(reports))
         if unknown := [name for name in domains if name not in reports]:
             raise UserError(f"In adaptation each site is one domain, but no site is called '{unknown[0]}'.")
         target = _target({name: reports[name] for name in domains}, settings.target)
         held = {name: reports[name].domains for name in sorted(domains)}
         members = [_pooled(name, parts, name == target) for name, parts in held.items()]
-        return Casting(domains, held, members, [], target)
+        return SiteRoles(domains, held, members, [], target)
 
     @property
     def tasks(self) -> tuple[str, ...]:

@@ -10,12 +10,12 @@ from fedshift.common.protocol.site_messages import DomainReport, SiteReport
 from fedshift.common.results.results_file import Accuracy
 from fedshift.common.scenarios.cross_silo import TASK, is_held_out
 from fedshift.server_app.schedule import Schedule
-from fedshift.server_app.sites.agreement import Casting, labelled_domains, sitting_out
+from fedshift.server_app.sites.agreement import SiteRoles, labelled_domains, sitting_out
 
 
 class CrossSiloSchedule(Schedule):
     @staticmethod
-    def cast(reports: dict[str, SiteReport], settings: Settings) -> Casting:
+    def assign_roles(reports: dict[str, SiteReport], settings: Settings) -> SiteRoles:
         """A site whose labels must never train a model can still be held out."""
         willing = {n: report for n, report in reports.items() if report.role != "target" or is_held_out(settings, n, n)}
         domains, held = labelled_domains(willing, settings)
@@ -26,7 +26,7 @@ class CrossSiloSchedule(Schedule):
         members = [_member(name, parts) for name, parts in held.items()]
         if not any(member.train[0] for member in members):
             raise UserError("No site has images to train on.")
-        return Casting(domains, held, members, sitting_out(reports, held), hold_out=hold_out)
+        return SiteRoles(domains, held, members, sitting_out(reports, held), hold_out=hold_out)
 
     @property
     def tasks(self) -> tuple[str, ...]:

@@ -6,19 +6,19 @@ from fedshift.common.method import Turn
 from fedshift.common.protocol.roster import Member
 from fedshift.common.protocol.site_messages import DomainReport, SiteReport, trained_on
 from fedshift.server_app.schedule import Schedule
-from fedshift.server_app.sites.agreement import Casting, labelled_domains, sitting_out
+from fedshift.server_app.sites.agreement import SiteRoles, labelled_domains, sitting_out
 
 
 class IncrementalSchedule(Schedule):
     @staticmethod
-    def cast(reports: dict[str, SiteReport], settings: Settings) -> Casting:
+    def assign_roles(reports: dict[str, SiteReport], settings: Settings) -> SiteRoles:
         sources = {name: report for name, report in reports.items() if report.role != "target"}
         domains, held = labelled_domains(sources, settings)
         members = [_member(name, parts, domains, settings) for name, parts in held.items()]
         for task, domain in enumerate(domains):
             if domain not in settings.earlier_domains and not any(member.arrived[task] for member in members):
                 raise UserError(f"No site has training images of '{domain}'.")
-        return Casting(domains, held, members, sitting_out(reports, held), has_tasks=True)
+        return SiteRoles(domains, held, members, sitting_out(reports, held), has_tasks=True)
 
     @property
     def tasks(self) -> tuple[str, ...]:

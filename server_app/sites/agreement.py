@@ -16,7 +16,7 @@ Held = dict[str, dict[str, DomainReport]]  # site -> the run's name for a domain
 
 
 @dataclass(frozen=True)
-class Casting:
+class SiteRoles:
     """The part that a scenario gives each site."""
 
     domains: tuple[str, ...]
@@ -28,18 +28,18 @@ class Casting:
     has_tasks: bool = False
 
 
-def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting: Casting) -> Roster:
-    domains = casting.domains
-    held = casting.held
-    target = casting.target
-    notes = list(casting.notes)
+def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, roles: SiteRoles) -> Roster:
+    domains = roles.domains
+    held = roles.held
+    target = roles.target
+    notes = list(roles.notes)
     for name, parts in held.items():
         if name != target and (bare := [domain for domain, part in parts.items() if not part.labelled]):
             raise UserError(f"{name} has unlabelled images in '{bare[0]}'. Only the target of an adaptation run may.")
         if emptied := [
             domain
             for domain, part in parts.items()
-            if part.cut and not part.train and casting.hold_out not in (name, domain)
+            if part.cut and not part.train and roles.hold_out not in (name, domain)
         ]:
             raise UserError(
                 f"{name} would have no image of '{emptied[0]}' left to train on. Hold out less, or leave it out."
@@ -67,19 +67,19 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
         if name != target and (lacking := [label for label in agreement.classes if label not in labels]):
             notes.append(f"{name} has no images of: {some(lacking, 10)}")
     holders = Counter(
-        label for name, labels in agreed.items() if name not in (target, casting.hold_out) for label in labels
+        label for name, labels in agreed.items() if name not in (target, roles.hold_out) for label in labels
     )
     cuts = {domain: [parts[domain].cut for parts in held.values() if domain in parts] for domain in domains}
     ungrouped = {domain for parts in held.values() for domain, part in parts.items() if not part.has_groups}
     by_image = {domain for parts in held.values() for domain, part in parts.items() if part.by_image}
     return Roster(
-        class_tasks=_arrivals(casting, agreement, settings) if casting.has_tasks else (),
+        class_tasks=_arrivals(roles, agreement, settings) if roles.has_tasks else (),
         held={name: tuple(parts) for name, parts in held.items()},
         domains=domains,
         classes=agreement.classes,
         target=target,
-        hold_out=casting.hold_out,
-        members=tuple(casting.members),
+        hold_out=roles.hold_out,
+        members=tuple(roles.members),
         fingerprint=_digest([reports[name].images for name in held]),
         cut={domain: _digest(parts) for domain, parts in cuts.items() if any(parts)},
         common_classes=tuple(name for name in agreement.classes if holders[name] >= settings.min_group),
@@ -92,12 +92,12 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, casting:
     )
 
 
-def _arrivals(casting: Casting, agreement: Agreement, settings: Settings) -> tuple[int, ...]:
-    by_domain: dict[str, set[str]] = {domain: set() for domain in casting.domains}
-    for parts in casting.held.values():
+def _arrivals(roles: SiteRoles, agreement: Agreement, settings: Settings) -> tuple[int, ...]:
+    by_domain: dict[str, set[str]] = {domain: set() for domain in roles.domains}
+    for parts in roles.held.values():
         for domain, part in parts.items():
             by_domain[domain].update(agreement.spellings[label] for label in part.classes)
-    return arrival_tasks(agreement.classes, casting.domains, by_domain, settings)
+    return arrival_tasks(agreement.classes, roles.domains, by_domain, settings)
 
 
 def _account(reports: dict[str, SiteReport]) -> Account:

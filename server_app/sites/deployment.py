@@ -22,14 +22,14 @@ from fedshift.common.privacy.keys import read_server_key
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.protocol.enrolment import Enrolment
 from fedshift.common.protocol.roster import Roster
-from fedshift.common.protocol.site_messages import SIGNING_KEY_VARIABLE, Charter, SiteReport, Software
+from fedshift.common.protocol.site_messages import SIGNING_KEY_VARIABLE, RunPlan, SiteReport, Software
 from fedshift.common.protocol.wire import Tensors
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.server_app.messaging.exchange import Exchange, Fault, exchange, no_fault
 from fedshift.server_app.messaging.federation import NODE_WAIT, Federation
 from fedshift.server_app.scenarios import SCHEDULES
 from fedshift.server_app.sites.agreement import roster_of_sites
-from fedshift.server_app.sites.monitor import Watch, latest_note
+from fedshift.server_app.sites.monitor import SiteMonitor, latest_heartbeat
 
 _STEPS = {
     "query": "agreeing the run with the sites",
@@ -63,8 +63,8 @@ class Deployment(Federation):
                 earlier_run=Enrolment.read(earlier).run if config.settings.init_from and earlier.exists() else None,
                 reports=self._reports(),
             )
-        casting = SCHEDULES[config.scenario.name].cast(self.enrolment.reports, config.settings)
-        self.roster = roster_of_sites(self.enrolment.reports, config.settings, casting)
+        roles = SCHEDULES[config.scenario.name].assign_roles(self.enrolment.reports, config.settings)
+        self.roster = roster_of_sites(self.enrolment.reports, config.settings, roles)
         self.run_name = self.enrolment.run
         self.preamble["settings"] = json.dumps(config.completed_by(self.roster).as_table())
         return self.roster
@@ -74,7 +74,7 @@ class Deployment(Federation):
         images = {member.name: self.enrolment.reports[member.name].images for member in self.roster.members}
         known = self.enrolment.model_dump(include={"run", "earlier_run"})
         known |= self.roster.model_dump(include={"classes", "common_classes"})
-        self.preamble["charter"] = Charter(**known, images=images, plan=plan).model_dump_json()
+        self.preamble["run-plan"] = RunPlan(**known, images=images, plan=plan).model_dump_json()
         for line in lines:
             self.observer.say(line)
         if not self.job.resume:
@@ -101,11 +101,11 @@ class Deployment(Federation):
             return Exchange()
         orders: list[Any] = [message.content["config"] for message in messages]
         step = _STEPS.get(messages[0].metadata.message_type) or f"stage '{orders[0]['stage']}'"
-        watch = Watch(self.observer, step, [str(order["client"]) for order in orders], self.timeout)
+        monitor = SiteMonitor(self.observer, step, [str(order["client"]) for order in orders], self.timeout)
         if self._signing_key:
             for message in messages:
                 sign(message, self._signing_key)
-        result = exchange(self.grid, messages, fault, replace(self.pace, timeout=math.inf), watch.look)
+        result = exchange(self.grid, messages, fault, replace(self.pace, timeout=math.inf), monitor.look)
         self.observer.waiting("the server is working", time.time(), {})
         return result
 
@@ -137,7 +137,7 @@ class Deployment(Federation):
         """A site may have been upgraded since its report."""
         versions = {}
         for name, report in self.enrolment.reports.items():
-            latest = latest_note(name)
+            latest = latest_heartbeat(name)
             versions[name] = latest[0].version if latest else report.version
         return versions
 

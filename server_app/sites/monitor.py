@@ -1,4 +1,4 @@
-"""What the real sites are doing while the server waits for them, from the notes that they leave at its desk."""
+"""What the real sites are doing while the server waits for them, from their heartbeats."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fedshift.common.protocol.site_messages import IDLE, NOTES_VARIABLE, Note
+from fedshift.common.protocol.site_messages import HEARTBEATS_VARIABLE, IDLE, Heartbeat
 from fedshift.common.protocol.wake_up import give_up
 from fedshift.server_app.reporting.observer import Observer
 
@@ -16,19 +16,19 @@ _LOST_AFTER = 10  # seconds for which a site has asked for messages in vain, whi
 _LOOK_EVERY = 1
 
 
-def latest_note(site: str) -> tuple[Note, float] | None:
-    """A site's last note, and when it arrived."""
-    if NOTES_VARIABLE not in os.environ:
+def latest_heartbeat(site: str) -> tuple[Heartbeat, float] | None:
+    """A site's last heartbeat, and when it arrived."""
+    if HEARTBEATS_VARIABLE not in os.environ:
         return None
-    path = Path(os.environ[NOTES_VARIABLE], f"{site}.json")
+    path = Path(os.environ[HEARTBEATS_VARIABLE], f"{site}.json")
     try:
         arrived = path.stat().st_mtime
-        return Note.model_validate_json(path.read_bytes()), arrived
+        return Heartbeat.model_validate_json(path.read_bytes()), arrived
     except (OSError, ValidationError):
         return None
 
 
-class Watch:
+class SiteMonitor:
     """It follows one exchange, which is `step` of the run. A site may take any time, while it makes progress."""
 
     def __init__(self, observer: Observer, step: str, asked: Sequence[str], timeout: float) -> None:
@@ -50,12 +50,12 @@ class Watch:
         for key, site in pending.items():
             doing[site] = "has not replied yet"
             self._moved.setdefault(key, self._looked)
-            if latest := latest_note(site):
-                note, arrived = latest
-                doing[site] = _describe(note, key, time.time() - arrived)
-                if note.doing != IDLE:
-                    self._moved[key] = max(self._moved[key], arrived - note.still_for)
-                if min(note.idle_for, arrived - self._began) > _LOST_AFTER:
+            if latest := latest_heartbeat(site):
+                heartbeat, arrived = latest
+                doing[site] = _describe(heartbeat, key, time.time() - arrived)
+                if heartbeat.doing != IDLE:
+                    self._moved[key] = max(self._moved[key], arrived - heartbeat.still_for)
+                if min(heartbeat.idle_for, arrived - self._began) > _LOST_AFTER:
                     lost[key] = "it was restarted, or its link lost the message"
             if self._looked - self._moved[key] > self._timeout:
                 lost[key] = f"no progress within round-timeout={self._timeout:g} s"
@@ -65,15 +65,15 @@ class Watch:
         return lost
 
 
-def _describe(note: Note, message: str, age: float) -> str:
-    if note.doing == IDLE:
+def _describe(heartbeat: Heartbeat, message: str, age: float) -> str:
+    if heartbeat.doing == IDLE:
         text = "has not fetched its message yet"
-    elif note.message != message:
+    elif heartbeat.message != message:
         text = "is busy with an earlier message"
     else:
-        text = f"is {note.doing}" + (f", {note.images:,} images so far" if note.images else "")
+        text = f"is {heartbeat.doing}" + (f", {heartbeat.images:,} images so far" if heartbeat.images else "")
     if age > _SILENT_AFTER:
         return f"has not been heard from for {age:.0f} s"
-    if note.doing != IDLE and note.still_for > _STILL_AFTER:
-        return f"{text}; no progress for {note.still_for:.0f} s"
+    if heartbeat.doing != IDLE and heartbeat.still_for > _STILL_AFTER:
+        return f"{text}; no progress for {heartbeat.still_for:.0f} s"
     return text

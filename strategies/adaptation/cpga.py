@@ -84,7 +84,7 @@ class CPGAClient(SourceFreeClient):
 
     def relabel(self) -> None:
         self.prototypes = self.generator(self.all_classes.repeat(2))
-        self.bank, probabilities = self.survey(self.member)
+        self.bank, probabilities = self.file_index(self.member)
         self.confidence, self.labels = (cluster(self.bank, probabilities).similarity() / _TAU).softmax(1).max(1)
 
     def target_loss(self, batch: Batch) -> Tensor:

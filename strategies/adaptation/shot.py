@@ -38,9 +38,9 @@ class SHOTClient(SourceFreeClient):
         self.member = self.model
         self.adapt_member()
 
-    def survey(self, network: Any) -> tuple[Tensor, Tensor]:
+    def file_index(self, network: Any) -> tuple[Tensor, Tensor]:
         if isinstance(network, BottleneckNet):
-            return super().survey(network)
+            return super().file_index(network)
         features = self.data.outputs(network, partial(SHOT().features_of, network))
         return features, self.data.outputs(network).softmax(1)
 

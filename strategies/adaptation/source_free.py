@@ -150,10 +150,10 @@ class SourceFreeClient(AdaptationClient):
         return table[to_device(batch.index, self.device)]
 
     def clusters(self, network: BottleneckNet) -> Clusters:
-        return cluster(*self.survey(network))
+        return cluster(*self.file_index(network))
 
     @torch.no_grad()
-    def survey(self, network: BottleneckNet) -> tuple[Tensor, Tensor]:
+    def file_index(self, network: BottleneckNet) -> tuple[Tensor, Tensor]:
         """The features and the class probabilities of all the target's images."""
         features = self.data.outputs(network.features)
         return features, network.classifier(features).softmax(1)

@@ -32,7 +32,7 @@ def test_gpu_memory_levels_off(run):
 
 
 @pytest.mark.parametrize("method", ["finetune", "reffil"])
-def test_a_training_step_never_waits_for_the_card(run, monkeypatch, method):
+def test_a_training_step_never_waits_for_the_gpu(run, monkeypatch, method):
     fit = Client.fit
 
     def strict(*arguments):

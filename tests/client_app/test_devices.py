@@ -51,7 +51,7 @@ def test_shards_stay_within_the_budget_and_the_next_batch_is_read_once():
 
 
 @pytest.mark.parametrize(
-    ("cards", "workers", "share"),
+    ("GPUs", "workers", "share"),
     [
         ([], 10, 0),
         ([12], 1, 1),
@@ -64,16 +64,16 @@ def test_shards_stay_within_the_budget_and_the_next_batch_is_read_once():
         ([80] * 4, 10, 0.3333),
     ],
 )
-def test_workers_share_large_cards(monkeypatch, cards, workers, share):
+def test_workers_share_large_gpus(monkeypatch, gpus, workers, share):
     monkeypatch.setattr(cluster, "cores", lambda: 32)
     monkeypatch.setattr(cluster, "_WORKER_MEMORY", 1)
-    pool = cluster.local_pool(configure().settings, 10, [int(size * GIB) for size in cards])
+    pool = cluster.local_pool(configure().settings, 10, [int(size * GIB) for size in gpus])
     assert (pool.workers, pool.gpus_each) == (workers, share)
 
 
 @pytest.fixture(scope="module")
 def old_driver(tmp_path_factory):
-    """An environment with stand-ins for NVIDIA's libraries: one card, whose driver knows only CUDA 10."""
+    """An environment with stand-ins for NVIDIA's libraries: one GPU, whose driver knows only CUDA 10."""
     if not (torch.version.cuda and shutil.which("cc")):
         pytest.skip("it needs a PyTorch for CUDA, and a C compiler")
     folder = tmp_path_factory.mktemp("driver")
@@ -96,10 +96,10 @@ def test_an_old_driver_is_named_and_auto_takes_the_cpu(old_driver, tmp_path):
     assert set(Finished(tmp_path).results["devices"].values()) == {"cpu"}
 
 
-def test_a_card_too_old_for_the_kernels_is_named(monkeypatch):
-    card = {"is_available": True, "device_count": 1, "init": None, "get_device_name": "Tesla V100"}
-    card |= {"get_device_capability": (7, 0), "get_arch_list": ["sm_75", "sm_100", "compute_120"]}
-    for name, answer in card.items():
+def test_a_gpu_too_old_for_the_kernels_is_named(monkeypatch):
+    gpu = {"is_available": True, "device_count": 1, "init": None, "get_device_name": "Tesla V100"}
+    gpu |= {"get_device_capability": (7, 0), "get_arch_list": ["sm_75", "sm_100", "compute_120"]}
+    for name, answer in gpu.items():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer: answer)
     assert pick_device("auto") == CPU and "Tesla V100 is too old" in device_warning("auto")
     with pytest.raises(UserError, match=r"capability is 7\.0, and the kernels need 7\.5"):

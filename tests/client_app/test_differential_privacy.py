@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta
 
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Images
 from fedshift.common.privacy import noise
@@ -78,7 +78,7 @@ def test_a_patient_more_or_less_changes_nobody_elses_part(tmp_path, more):
 
     def sums(lines):
         (tmp_path / "labels.csv").write_text("\n".join(lines))
-        site = SimulatedSite(
+        site = SimulatedRuntime(
             configure(**short_settings("fedridge", PRIVATE | more | {"data": str(tmp_path / "labels.csv")}))
         )
         images = site.images(site.population["clinic"].train[0], labelled=True)
@@ -143,7 +143,7 @@ def test_shards_are_by_lot_too_and_a_real_sites_lots_are_its_secret(tmp_path, si
     def shards(lines):
         (tmp_path / "labels.csv").write_text("\n".join(lines))
         given = {"data": str(tmp_path / "labels.csv"), "epsilon": 1}
-        site = SimulatedSite(configure(**short_settings("fedridge", given)))
+        site = SimulatedRuntime(configure(**short_settings("fedridge", given)))
         return [set(site.corpus.domains["clinic"].groups[each.train[0]["clinic"]]) for each in site.population.values()]
 
     assert sum(len(more ^ fewer) for more, fewer in zip(shards(rows), shards(rows[:-15]), strict=True)) <= 5
@@ -237,10 +237,10 @@ def test_a_stored_release_enters_no_other_sum(sites):
 
     def under_the_first_runs_name(message):
         config = message.content["config"]
-        if "charter" in config:
-            charter = json.loads(config["charter"])
-            names.append(charter["run"])
-            config["charter"] = json.dumps(charter | {"run": names[0]})
+        if "run-plan" in config:
+            run_plan = json.loads(config["run-plan"])
+            names.append(run_plan["run"])
+            config["run-plan"] = json.dumps(run_plan | {"run": names[0]})
 
     for number, chosen in enumerate(["plain,tinted", "plain,slanted"]):
         settings = PRIVATE | {"sites": chosen}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
-from fedshift.client_app.runtime.real import RealSite
+from fedshift.client_app.runtime.real import RealRuntime
 from fedshift.common.evaluation import count_records
 from fedshift.common.evaluation.coarse import coarsened
 from fedshift.common.evaluation.counts import RESAMPLES, Counts, bin_of, count, log_odds
@@ -21,7 +21,7 @@ from fedshift.datasets.catalogue.demo import demo_folder
 from fedshift.datasets.folders.class_folders import image_files
 from fedshift.datasets.images.pixel_cache import cached_pixels
 from fedshift.model.predict import Predictor
-from fedshift.server_app.evaluation.final_scores import Judge
+from fedshift.server_app.evaluation.final_scores import FinalEvaluation
 from tests.support.sites import ONE_EACH, Sites
 
 SETTINGS = {"backbone": "random-conv", "backbone-width": 8, "scenario": "cross-silo", "test-fraction": 0.4}
@@ -38,13 +38,13 @@ class Operator:
             self.outsiders[site] = [demo_folder() / path.relative_to(data) for path in image_files(data)[::2]]
             for path in image_files(data)[::2]:
                 path.unlink()
-        add_sums = Judge._add_sums
+        add_sums = FinalEvaluation._add_sums
 
-        def keeping(judge, totals, sums, *more):
+        def keeping(final, totals, sums, *more):
             self.counts += [(list(ONE_EACH), count_records.from_record(record)) for record in sums.values()]
-            add_sums(judge, totals, sums, *more)
+            add_sums(final, totals, sums, *more)
 
-        monkeypatch.setattr(Judge, "_add_sums", keeping)
+        monkeypatch.setattr(FinalEvaluation, "_add_sums", keeping)
         self.finished = federation.run("fedridge", SETTINGS | settings, intercept=self._keep)
         self.predictor = Predictor(self.finished.folder)
         self.members = {site: self._scored_at(federation.folder / site) for site in ONE_EACH}
@@ -129,7 +129,7 @@ def test_the_same_attack_finds_a_leak(tmp_path, monkeypatch, leak):
         for module in ("client_app.privacy.outgoing_scores", "server_app.evaluation.final_scores"):
             monkeypatch.setattr(f"fedshift.{module}.kind_of_counts", lambda settings: Counts)
     else:
-        monkeypatch.setattr(RealSite, "keyed", lambda site, units: units)
+        monkeypatch.setattr(RealRuntime, "keyed", lambda site, units: units)
     print(auc := Operator(tmp_path, monkeypatch, {"secure-aggregation": False}).best_auc())
     assert auc > 0.95
 

@@ -44,7 +44,7 @@ def test_a_run_resumes_on_another_kind_of_cpu_in_the_precision_that_it_began_wit
 
 
 def test_a_stored_auto_goes_on_in_fp32_on_a_fast_cpu(run, machine, tmp_path):
-    """An `auto` that was left open means bfloat16 on cards only."""
+    """An `auto` that was left open means bfloat16 on GPUs only."""
     interrupted(run, tmp_path / "old", "fp32")
     config = tmp_path / "old" / "config.toml"
     config.write_text(config.read_text().replace('\nprecision = "fp32"', '\nprecision = "auto"'))
@@ -63,7 +63,7 @@ def test_auto_is_left_open_where_the_clients_devices_are_unknown(machine, monkey
     assert configure(data="/images").settings.precision == under_flwr_run().precision == "bf16"
     assert configure(engine="deployment", dataset="folder").settings.precision == "auto"
     assert configure(data="/images", ray_address="127.0.0.1:1").settings.precision == "auto"
-    monkeypatch.setattr(resolve, "uses_a_card", lambda wanted: True)
+    monkeypatch.setattr(resolve, "uses_a_gpu", lambda wanted: True)
     assert (under_flwr_run().engine, under_flwr_run().precision) == ("ray", "auto")
 
 

@@ -1,4 +1,4 @@
-"""The CUDA branches, on a pretend card. This is no run on a real one; test_cuda.py is."""
+"""The CUDA branches, on a pretend GPU. This is no run on a real one; test_cuda.py is."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -37,7 +37,7 @@ class Faulty(IncrementalMethod):
 
 
 @pytest.fixture(scope="module")
-def on_card():
+def on_gpu():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), pretend_cuda.install) as process:
         yield lambda scene, *arguments: process.submit(scene, *arguments).result()
 
@@ -49,42 +49,42 @@ def settings(digits):
 
 @pytest.mark.parametrize(("method", "more"), [(name, QUICK.get(name, {})) for name in method_references()] + VARIANTS)
 def test_every_method_trains_without_waiting_and_predicts_as_a_cpu_does(
-    on_card, settings, digits, tmp_path, method, more
+    on_gpu, settings, digits, tmp_path, method, more
 ):
-    results, steps, waits = on_card(scenes.train, method, settings | more | {"augment": "crop-flip"}, tmp_path)
+    results, steps, waits = on_gpu(scenes.train, method, settings | more | {"augment": "crop-flip"}, tmp_path)
     assert set(results["devices"].values()) == {"cuda (pretend)"} and results["dropped_replies"] == 0
     assert waits == {} and (steps > 0 or method.startswith("fedridge"))
-    device, probabilities = on_card(scenes.predict, tmp_path, digits)
+    device, probabilities = on_gpu(scenes.predict, tmp_path, digits)
     expected = Predictor(tmp_path, "cpu", site="plain").probabilities(image_files(digits)[::6]).numpy()
     assert device == "cuda" and probabilities == pytest.approx(expected, abs=1e-4)
 
 
-def test_the_card_catches_a_tensor_left_behind_and_a_wait(on_card, settings, tmp_path):
+def test_the_gpu_catches_a_tensor_left_behind_and_a_wait(on_gpu, settings, tmp_path):
     (tmp_path / "left.py").write_text(FAULTY.format("torch.ones(1).add(batch.y).sum()"))
     with pytest.raises(RunError, match="found cuda:0 and cpu"):
-        on_card(scenes.train, f"{tmp_path}/left.py:Faulty", settings, tmp_path / "left")
+        on_gpu(scenes.train, f"{tmp_path}/left.py:Faulty", settings, tmp_path / "left")
     (tmp_path / "waiting.py").write_text(FAULTY.format("batch.y.sum().item()"))
-    _, steps, waits = on_card(scenes.train, f"{tmp_path}/waiting.py:Faulty", settings, tmp_path / "waiting")
+    _, steps, waits = on_gpu(scenes.train, f"{tmp_path}/waiting.py:Faulty", settings, tmp_path / "waiting")
     assert waits == {f"_local_scalar_dense at {tmp_path}/waiting.py:7": steps}
 
 
-def test_a_cpu_never_reads_the_frozen_outputs_that_a_card_cached(on_card, run, settings, tiny_vit, tmp_path):
+def test_a_cpu_never_reads_the_frozen_outputs_that_a_gpu_cached(on_gpu, run, settings, tiny_vit, tmp_path):
     settings |= tiny_vit | {"image-size": 12}
     expected = run("fdac", settings | {"device": "cpu"}).weights
     before = set(cache_root().glob("frozen-*/*/*"))
-    _, steps, waits = on_card(scenes.train, "fdac", settings, tmp_path / "on-card")
-    of_the_card = set(cache_root().glob("frozen-*/*/*")) - before
-    assert of_the_card and steps and not waits
-    for file in of_the_card:
+    _, steps, waits = on_gpu(scenes.train, "fdac", settings, tmp_path / "on-GPU")
+    of_the_gpu = set(cache_root().glob("frozen-*/*/*")) - before
+    assert of_the_gpu and steps and not waits
+    for file in of_the_gpu:
         file.write_bytes(b"\1" * file.stat().st_size)
     assert same(expected, run("fdac", settings | {"device": "cpu"}).weights)
 
 
 @pytest.mark.parametrize("command", ["predict", "report"])
-def test_commands_leave_the_card_alone_when_told_to(on_card, run, digits, tmp_path, command):
+def test_commands_leave_the_gpu_alone_when_told_to(on_gpu, run, digits, tmp_path, command):
     folder = run(settings={"domains": "plain", "rounds": 1}).folder
     more = {"predict": [digits], "report": ["--html", tmp_path / "a.html"]}
-    status, output, used_the_card = on_card(scenes.command, command, folder, *more[command], "--device", "cpu")
-    assert (status, used_the_card) == (0, False), output
-    status, output, used_the_card = on_card(scenes.command, command, folder, *more[command])
-    assert (status, used_the_card) == (0, True), output
+    status, output, used_the_gpu = on_gpu(scenes.command, command, folder, *more[command], "--device", "cpu")
+    assert (status, used_the_gpu) == (0, False), output
+    status, output, used_the_gpu = on_gpu(scenes.command, command, folder, *more[command])
+    assert (status, used_the_gpu) == (0, True), output

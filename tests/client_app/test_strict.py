@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from fedshift.client_app.privacy.approvals import Approvals
-from fedshift.client_app.runtime.site_config import Node
+from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.common.errors import RunError, UserError
 from fedshift.deploy.operator import bundles
 from fedshift.deploy.site.run_code import SHIMS, vet
@@ -63,7 +63,9 @@ def test_no_setting_makes_a_strict_site_import_download_or_read_anything_else(tm
     shutil.copy(METHOD, code)
     shutil.copy(METHOD, tmp_path / "other.py")
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    node = Node(site="a", data=tmp_path, state=tmp_path, bundle=tmp_path, code=code, backbones=tmp_path / "backbones")
+    node = SiteConfig(
+        site="a", data=tmp_path, state=tmp_path, bundle=tmp_path, code=code, backbones=tmp_path / "backbones"
+    )
     Approvals(tmp_path).approve(METHOD)
     asked = configure(method="fedavg", engine="deployment", compile=True).as_table()
     assert node.overrule(asked | {"method": "/x/fedprox.py:FedProx"})["method"] == f"{code}/fedprox.py:FedProx"

@@ -6,7 +6,7 @@ import timm
 import torch
 
 from fedshift.client_app.loading.frozen_cache import FrozenCache
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
 from fedshift.common.models.backbone import build_backbone
@@ -210,7 +210,7 @@ def test_a_backbone_that_cannot_be_had_is_an_error(tmp_path, tiny_vit, monkeypat
 
 def test_cached_and_uncached_frozen_blocks_agree_and_each_image_is_computed_once(own_digits, tiny_vit, monkeypatch):
     def outputs(**more):
-        site = SimulatedSite(
+        site = SimulatedRuntime(
             configure(
                 data=str(own_digits), image_size=16, clients=2, clients_per_round=2, device="cpu", **tiny_vit, **more
             )

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from fedshift.common.errors import UserError
-from fedshift.datasets.reading.file_index import Survey
+from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.tables.table_files import read_table
 from tests.support.inputs import CLASSES, SITES, cli, corpus, tree
 
@@ -88,9 +88,9 @@ def test_text_that_is_not_unicode_is_announced_and_a_setting_names_it(folder, en
 def test_unicode_is_read_as_written_however_odd_it_looks(tmp_path_factory, label, encoding):
     manifest = tmp_path_factory.mktemp("odd") / "list.csv"
     manifest.write_text("path,label\n" + f"a.png,{label}\n" * 12, encoding=encoding)
-    survey = Survey()
-    assert set(read_table(survey, manifest, ("path", "label")).columns[1].values) == {label}
-    assert not survey.notes
+    file_index = FileIndex()
+    assert set(read_table(file_index, manifest, ("path", "label")).columns[1].values) == {label}
+    assert not file_index.notes
 
 
 def test_valid_unicode_is_taken_however_odd_it_looks_unless_an_encoding_is_named(folder):

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedshift.common.errors import UserError
-from fedshift.common.results.results_file import Step
+from fedshift.common.results.results_file import TaskAccuracy
 from fedshift.common.scenarios.incremental import incremental_figures
 from fedshift.datasets.partition.corpus import Corpus
 from fedshift.datasets.partition.domain import Domain
 from fedshift.datasets.partition.splits import hold_out, shard
-from fedshift.datasets.scenarios import dealer_for
+from fedshift.datasets.scenarios import partitioner_for
 from tests.support.helpers import configure
 
 class_sizes = st.lists(st.integers(1, 40), min_size=1, max_size=6)
@@ -23,7 +23,7 @@ class_sizes = st.lists(st.integers(1, 40), min_size=1, max_size=6)
 def population(size=200, **settings):
     labels = np.arange(size) % 5
     corpus = Corpus({name: Domain(None, labels, *np.zeros((2, size), bool)) for name in "abcd"}, tuple("01234"), None)
-    return dealer_for(configure(clients=10, **settings).settings).populate(corpus)
+    return partitioner_for(configure(clients=10, **settings).settings).populate(corpus)
 
 
 def rows(clients, kind, task, domain):
@@ -96,7 +96,11 @@ def test_figures_by_hand():
         {"domain": "b", "pooled_accuracy": 70, "per_domain": {"a": 90, "b": 50}},
         {"domain": "c", "pooled_accuracy": 30, "per_domain": {"a": 60, "b": 40, "c": 10}},
     ]
-    assert incremental_figures([Step(**step) for step in steps]) == {"avg": 60, "last": 30, "forgetting": (30 + 10) / 2}
+    assert incremental_figures([TaskAccuracy(**step) for step in steps]) == {
+        "avg": 60,
+        "last": 30,
+        "forgetting": (30 + 10) / 2,
+    }
 
 
 def test_sampling_draws_from_the_clients_present(run):

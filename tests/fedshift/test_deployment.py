@@ -153,7 +153,7 @@ def test_a_site_does_not_obey_another_site(rig, tmp_path):
     """The sender is a site that this test has enrolled."""
     sender = SiteBundle.read(bundles.add(rig.deployment, "sender"), rig.data["plain"], tmp_path)
     sender.node.keyring.make_key()
-    status_client.Contact(sender).require_welcome()
+    status_client.StatusClient(sender).require_welcome()
     fleet = Fleet(sender.server, sender.authority, sender.node.keyring.key(), on_trouble=pytest.fail)
     assert fleet.join()
     settings = short_settings("finetune", {"rounds": 10**5})

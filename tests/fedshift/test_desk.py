@@ -1,4 +1,4 @@
-"""A site enrols at the desk, learns the others' keys there, and waits until a run has a message for it."""
+"""A site enrols at the status server, learns the others' keys there, and waits until a run has a message for it."""
 
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -7,7 +7,7 @@ import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedshift.common.protocol import wake_up
-from fedshift.common.protocol.site_messages import NOTES_VARIABLE, Note, Welcome
+from fedshift.common.protocol.site_messages import HEARTBEATS_VARIABLE, Heartbeat, Welcome
 from fedshift.deploy.operator import bundles
 from fedshift.deploy.server import status_server
 from fedshift.deploy.server.registry import Registry
@@ -25,26 +25,26 @@ class Visitor:
         bundle.node.keyring.make_key()
         return bundle
 
-    def tell(self, note, owner):
-        content = note.model_dump_json().encode()
+    def tell(self, heartbeat, owner):
+        content = heartbeat.model_dump_json().encode()
         headers = {status_server.SIGNATURE: status_server.sign(content, owner.node.keyring.key())}
         return httpx.post(f"http://127.0.0.1:{self.port}", content=content, headers=headers, timeout=60)
 
     def enrol(self, site, state="state", **changes):
         bundle = self.bundle(site, state)
-        return self.tell(bundle.note().model_copy(update=changes), bundle)
+        return self.tell(bundle.heartbeat().model_copy(update=changes), bundle)
 
     def wait(self, site, owner):
-        return self.tell(Note.of(site).model_copy(update={"waits": True}), self.bundle(owner)).status_code
+        return self.tell(Heartbeat.of(site).model_copy(update={"waits": True}), self.bundle(owner)).status_code
 
 
 @pytest.fixture
 def visitor(tmp_path, monkeypatch):
     """`a` and `b` have enrolled, and `c` has not."""
     bundles.create(tmp_path / "deployment", "localhost", 8443, ["a", "b", "c"])
-    monkeypatch.setenv(NOTES_VARIABLE, str(tmp_path / "notes"))
+    monkeypatch.setenv(HEARTBEATS_VARIABLE, str(tmp_path / "notes"))
     monkeypatch.setattr(wake_up, "_LONGEST_WAIT", 120)
-    with status_server.open_desk(
+    with status_server.open_status_server(
         Registry(tmp_path / "deployment/server", tmp_path), tmp_path / "notes", lambda: None
     ) as port:
         visitor = Visitor(tmp_path, port)
@@ -64,11 +64,13 @@ def test_an_invitation_takes_one_key(visitor):
 
 
 def test_an_invitation_is_for_one_site(visitor):
-    assert visitor.enrol("c", invitation=visitor.bundle("a").note().invitation).status_code == status_server.UNKNOWN
+    assert (
+        visitor.enrol("c", invitation=visitor.bundle("a").heartbeat().invitation).status_code == status_server.UNKNOWN
+    )
 
 
 def test_nobody_enrols_a_key_that_is_not_theirs(visitor):
-    assert visitor.enrol("c", key=visitor.bundle("a").note().key).status_code == status_server.UNKNOWN
+    assert visitor.enrol("c", key=visitor.bundle("a").heartbeat().key).status_code == status_server.UNKNOWN
 
 
 def test_asking_about_an_invitation_neither_uses_it_nor_shows_the_keys(visitor):
@@ -90,7 +92,9 @@ def test_the_sites_learn_of_additions_and_revocations(visitor):
 
 def test_a_site_with_a_budget_cannot_come_back_with_an_empty_state(visitor):
     bundle = visitor.bundle("a")
-    statuses = [visitor.tell(bundle.note().model_copy(update={"state": state}), bundle).status_code for state in "121"]
+    statuses = [
+        visitor.tell(bundle.heartbeat().model_copy(update={"state": state}), bundle).status_code for state in "121"
+    ]
     assert statuses == [status_server.WELCOME, status_server.OTHER_STATE, status_server.WELCOME]
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.errors import UserError
 from fedshift.common.evaluation.positive_class import positive_class
 from fedshift.common.method import Images
@@ -115,7 +115,7 @@ def test_the_balanced_closed_form_head_is_that_of_pooled_weighted_training(run, 
             path.unlink()
     settings = RIDGE | {"data": str(own_digits), "class-weight": "balanced", "ridge": 0.5}
     weights = run("fedridge", settings).weights
-    site = SimulatedSite(configure(**short_settings("fedridge", settings | {"pooled": True})))
+    site = SimulatedRuntime(configure(**short_settings("fedridge", settings | {"pooled": True})))
     (holdings,), model = site.population.values(), site.fresh_model()
     images = site.images(holdings.train[0], labelled=True)
     x, y = images.outputs(model, model.features).numpy(), images.labels.numpy()
@@ -138,7 +138,7 @@ def test_a_threshold_is_kept_in_the_model_and_its_onnx_file(run, study, tmp_path
     assert described["positive_class"] == "benign" and is_benign.tolist() == [row["label"] == "benign" for row in rows]
     assert (is_benign != (probabilities[:, 0] >= 0.5)).any()
 
-    site = SimulatedSite(configure(**finished_settings(study)))
+    site = SimulatedRuntime(configure(**finished_settings(study)))
     pixels = np.concatenate(
         [site.corpus.domains[name].pixels.take(h.calibration[name]) for name, h in site.population.items()]
     )

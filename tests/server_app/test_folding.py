@@ -1,4 +1,4 @@
-"""Sums and means are folded as replies arrive, to the same bits in any order."""
+"""Sums and means are accumulated as replies arrive, to the same bits in any order."""
 
 import gc
 import weakref

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedshift.client_app.privacy.outgoing_filter import Disclosure
+from fedshift.client_app.privacy.outgoing_filter import OutgoingFilter
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.privacy import codec, primitives
 from fedshift.common.privacy.protocol import KEY, MASKED, STEPS, Answer, Call
@@ -329,13 +329,13 @@ def test_a_site_that_is_away_for_a_moment_is_still_in_a_closed_form_sum(sites):
 
 
 def without_the_charter(config):
-    del config["charter"]
+    del config["run-plan"]
 
 
 def with_other_classes(config):
     if config["client"] == "tinted":
-        charter = json.loads(config["charter"])
-        config["charter"] = json.dumps(charter | {"classes": charter["classes"][::-1]})
+        run_plan = json.loads(config["run-plan"])
+        config["run-plan"] = json.dumps(run_plan | {"classes": run_plan["classes"][::-1]})
 
 
 def with_another_rate(config):
@@ -360,7 +360,7 @@ def test_sites_mask_nothing_unless_all_were_told_the_same(sites, trick, reason):
     federation = sites(ONE_EACH).with_keys(secure_aggregation=True)
 
     def alter(message):
-        if "charter" in message.content["config"]:
+        if "run-plan" in message.content["config"]:
             trick(message.content["config"])
 
     with pytest.raises((RunError, UserError), match=reason):
@@ -382,14 +382,14 @@ def test_scores_cannot_stand_in_for_a_sites_update(sites):
 
 
 def test_masks_do_not_cancel_between_sites_that_send_different_records(sites, monkeypatch):
-    masked = Disclosure.masked
+    masked = OutgoingFilter.masked
 
-    def with_another_name(disclosure, sums, *more):
-        if disclosure.order.client == "tinted":
+    def with_another_name(outgoing, sums, *more):
+        if outgoing.order.client == "tinted":
             sums = {f"{name}-too": record for name, record in sums.items()}
-        return masked(disclosure, sums, *more)
+        return masked(outgoing, sums, *more)
 
-    monkeypatch.setattr(Disclosure, "masked", with_another_name)
+    monkeypatch.setattr(OutgoingFilter, "masked", with_another_name)
     with pytest.raises(RunError, match="does not add up"):
         sites(ONE_EACH).with_keys().run("fedridge", SILOS | MASKS)
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from fedshift.common.protocol.site_messages import IDLE, NOTES_VARIABLE, Note
+from fedshift.common.protocol.site_messages import HEARTBEATS_VARIABLE, IDLE, Heartbeat
 from fedshift.common.protocol.wake_up import given_up
 from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.sites import monitor
@@ -13,16 +13,16 @@ from fedshift.server_app.sites import monitor
 @pytest.fixture
 def look(tmp_path, monkeypatch):
     """At that second, after a note that arrived at `heard`."""
-    monkeypatch.setenv(NOTES_VARIABLE, str(tmp_path))
+    monkeypatch.setenv(HEARTBEATS_VARIABLE, str(tmp_path))
     now = [1000.0]
     monkeypatch.setattr(monitor.time, "time", lambda: now[0])
-    watching = monitor.Watch(Observer(), "training", ["a"], timeout=60)
+    watching = monitor.SiteMonitor(Observer(), "training", ["a"], timeout=60)
     watching.look({"message": "a"})
 
     def look(second, heard=None, **said):
         now[0] = 1000 + second
-        note = Note.of("a", message="message").model_copy(update={"doing": "training"} | said)
-        (tmp_path / "a.json").write_text(note.model_dump_json())
+        heartbeat = Heartbeat.of("a", message="message").model_copy(update={"doing": "training"} | said)
+        (tmp_path / "a.json").write_text(heartbeat.model_dump_json())
         os.utime(tmp_path / "a.json", (0, 1000 + (heard or second)))
         return watching.look({"message": "a"})
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fedshift
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.errors import UserError
 from fedshift.common.method import IncrementalMethod
 from fedshift.common.storage.tensor_files import load_tensors
@@ -110,7 +110,7 @@ def test_fedbn_is_scored_with_each_sites_own_statistics(run):
     assert not [
         key for _, *ways in traffic for way in ways for key in way["weights"] if NORM in key or "running" in key
     ]
-    site = SimulatedSite(configure(**short_settings("fedbn", settings)))
+    site = SimulatedRuntime(configure(**short_settings("fedbn", settings)))
 
     def accuracy(domain, statistics_of):
         rows = site.population[domain].scored[0][domain]
@@ -133,7 +133,7 @@ def test_fedbn_on_one_site_is_plain_training(run):
 def test_a_site_measures_its_own_statistics_if_it_is_unseen_or_told_to(run, digits, settings):
     finished = run("fedbn", settings)
     own = own_weights(finished, "tinted")
-    site = SimulatedSite(configure(**short_settings("fedbn", {"data": str(digits), **settings})))
+    site = SimulatedRuntime(configure(**short_settings("fedbn", {"data": str(digits), **settings})))
     (batch,) = site.images(
         site.population["tinted"].train[0] or site.population["tinted"].scored[0], labelled=False
     ).in_order()

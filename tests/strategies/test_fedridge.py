@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import kneighbors_graph
 
-from fedshift.client_app.runtime.base import SimulatedSite
+from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError
@@ -124,7 +124,7 @@ def test_the_automatic_ridge_has_the_highest_evidence(noise):
 @pytest.mark.parametrize("retain", ["previous", "all"])
 def test_a_run_equals_joint_training_on_the_shards_that_were_not_withheld(run, digits, retain):
     settings = RANDOM | {"ridge": 0.1, "min-shard": 6, "retain": retain, "data": str(digits)}
-    finished, site = run("fedridge", settings), SimulatedSite(configure(**short_settings("fedridge", settings)))
+    finished, site = run("fedridge", settings), SimulatedRuntime(configure(**short_settings("fedridge", settings)))
     shards = [
         {domain: rows[domain]}
         for holdings in site.population.values()

@@ -7,7 +7,7 @@ from fedshift.common.method import AdaptationClient, AdaptationMethod, Adaptatio
 
 
 class PriorClient(AdaptationClient):
-    def survey(self):
+    def file_index(self):
         shares = self.data.outputs(self.model).softmax(1).mean(0)
         return Update(self.name, len(self.data), {"prior": {"shares": shares}})
 

@@ -2,7 +2,7 @@
 
 import json
 
-from fedshift.client_app.runtime.site_config import Node
+from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.common.config.resolve import Job, plan
 from fedshift.common.privacy.keys import public_key_text
 from fedshift.deploy.operator import bundles
@@ -56,7 +56,7 @@ class Sites:
         return self.with_keys(**policy)
 
     def keyring(self, name):
-        return Node.model_validate(self.configs[name]).keyring
+        return SiteConfig.model_validate(self.configs[name]).keyring
 
     def run(self, method, settings=None, out="run", resume=False, alter=lambda message: None, **grid):
         """`alter` may change each message before a site gets it."""

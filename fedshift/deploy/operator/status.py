@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fedshift.common.protocol.run_status import STANDING_FILE, Standing
+from fedshift.common.protocol.run_status import STATUS_FILE, RunStatus
 from fedshift.deploy.operator.submissions import Submission, control, submissions
 from fedshift.deploy.server.registry import members
 
@@ -32,8 +32,8 @@ def _run_status(run: Submission) -> dict[str, Any]:
     if run.scratch is None:
         return status | {"stands": "not a run of fedshift"}
     with suppress(OSError):
-        standing = Standing.model_validate_json((run.scratch / STANDING_FILE).read_bytes())
-        age = time.time() - standing.written
-        stale = f"; the server's last word was {age:.0f} s ago" if standing.sites and age > 10 else ""
-        return status | {"stands": standing.describe() + stale, "sites": standing.sites}
+        run_status = RunStatus.model_validate_json((run.scratch / STATUS_FILE).read_bytes())
+        age = time.time() - run_status.written
+        stale = f"; the server's last word was {age:.0f} s ago" if run_status.sites and age > 10 else ""
+        return status | {"stands": run_status.describe() + stale, "sites": run_status.sites}
     return status

@@ -1,4 +1,4 @@
-"""The nginx configuration that lets sites reach what a node needs of the SuperLink, the desk, and nothing else."""
+"""The nginx configuration that lets sites reach only the status server, and what a node needs of the SuperLink."""
 
 import os
 from pathlib import Path
@@ -13,7 +13,7 @@ FLEET_ROUTES = (
 )
 
 
-def nginx_config(bundle: Path, scratch: Path, port: int, control_port: int, desk_port: int) -> str:
+def nginx_config(bundle: Path, scratch: Path, port: int, control_port: int, status_port: int) -> str:
     def quoted(path: Path) -> str:
         if any(char in str(path) for char in '"\\$\n'):
             raise UserError(f"nginx cannot take the path {path}. Choose one without quotes, backslashes or '$'.")
@@ -56,9 +56,9 @@ http {{
         proxy_read_timeout 300s;
         {routes}
         location = {status_server.ROUTE} {{
-            client_max_body_size {status_server.LONGEST_NOTE};
+            client_max_body_size {status_server.LONGEST_HEARTBEAT};
             proxy_request_buffering on;
-            proxy_pass http://127.0.0.1:{desk_port}/;
+            proxy_pass http://127.0.0.1:{status_port}/;
         }}
         location / {{ return 403; }}
     }}

@@ -1,4 +1,4 @@
-"""The server's service: the SuperLink on loopback, the desk, and the gateway in front of both."""
+"""The server's service: the SuperLink on loopback, the status server, and the gateway in front of both."""
 
 import os
 import secrets
@@ -16,14 +16,14 @@ from typing import NoReturn
 
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.flower.control import TOKEN_VARIABLE
-from fedshift.common.protocol.site_messages import NOTES_VARIABLE, SIGNING_KEY_VARIABLE
+from fedshift.common.protocol.site_messages import HEARTBEATS_VARIABLE, SIGNING_KEY_VARIABLE
 from fedshift.common.storage.files import files_key, write_atomically
 from fedshift.deploy.environment import note_health, service_state
 from fedshift.deploy.operator.bundles import SERVER_FILE, read_bundle
 from fedshift.deploy.operator.submissions import end_orphaned_runs, operator_token, reconcile
 from fedshift.deploy.server.gateway import nginx_config
 from fedshift.deploy.server.registry import Registry
-from fedshift.deploy.server.status_server import open_desk
+from fedshift.deploy.server.status_server import open_status_server
 
 _START_WAIT = 180
 _SUPEREXEC_SECRET = "superexec.key"
@@ -40,12 +40,16 @@ def run_server(bundle: Path, state: Path) -> NoReturn:
         nginx = _nginx_command()
         if busy := [number for number in (port, control_port) if _listens(number)]:
             raise UserError(f"Port {busy[0]} is in use. Free it, or change {bundle / SERVER_FILE}.")
-        os.environ.update({NOTES_VARIABLE: str(state / "notes"), SIGNING_KEY_VARIABLE: str(bundle / "server.key")})
+        os.environ.update(
+            {HEARTBEATS_VARIABLE: str(state / "heartbeats"), SIGNING_KEY_VARIABLE: str(bundle / "server.key")}
+        )
         nodes = _Nodes(Registry(bundle, state))
-        desk_port = stack.enter_context(open_desk(nodes.registry, state / "notes", nodes.follow_the_keys))
+        status_port = stack.enter_context(
+            open_status_server(nodes.registry, state / "heartbeats", nodes.follow_the_keys)
+        )
         scratch = state / "gateway"
         scratch.mkdir(exist_ok=True)
-        (scratch / "nginx.conf").write_text(nginx_config(bundle, scratch, port, control_port, desk_port))
+        (scratch / "nginx.conf").write_text(nginx_config(bundle, scratch, port, control_port, status_port))
 
         def start(command: list[str], **variables: str) -> subprocess.Popen[bytes]:
             process = subprocess.Popen(command, env=os.environ | variables)

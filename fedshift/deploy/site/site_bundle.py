@@ -10,11 +10,11 @@ from cryptography import x509
 from fedshift.client_app.privacy.approvals import Approvals
 from fedshift.client_app.privacy.ledgers import Salt
 from fedshift.client_app.privacy.releases import Releases
-from fedshift.client_app.runtime.site_config import Node
+from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
 from fedshift.common.privacy.keys import public_key_text
-from fedshift.common.protocol.site_messages import Note
+from fedshift.common.protocol.site_messages import Heartbeat
 from fedshift.common.training.seeds import derive
 from fedshift.datasets.partition.site_data import list_site
 from fedshift.datasets.patients.personal_names import refuse_personal_names
@@ -24,7 +24,7 @@ from fedshift.deploy.operator.bundles import BACKBONES, SITE_FILE, read_bundle
 
 @dataclass(frozen=True)
 class SiteBundle:
-    node: Node
+    node: SiteConfig
     server: str  # host:port
     proxy: str
     authority: bytes  # the certificate of the federation's CA
@@ -43,7 +43,7 @@ class SiteBundle:
         paths = {"data": str(data / manifest), "state": str(state), "backbones": str(folder / BACKBONES)}
         if "code" in settings:
             raise UserError(f"{file} has an unknown key 'code'.")
-        node = validate(Node, settings | paths | {"bundle": str(folder)})
+        node = validate(SiteConfig, settings | paths | {"bundle": str(folder)})
         authority = _read_authority(folder / "ca.crt")
         if not node.keyring.invitation:
             node.keyring.key()  # It is the bundle's own, so it must be there.
@@ -83,7 +83,7 @@ class SiteBundle:
         )
         return [*keyring.describe(), *origin]
 
-    def note(self) -> Note:
+    def heartbeat(self) -> Heartbeat:
         """With which it introduces itself, and enrols."""
         node = self.node
         keyring = node.keyring
@@ -92,7 +92,7 @@ class SiteBundle:
             more["key"] = public_key_text(keyring.key().public_key())
         if node.max_epsilon and (salt := Salt.read(node.private_folder).value):
             more["state"] = str(derive(salt, "state"))
-        return Note.of(node.site).model_copy(update=more)
+        return Heartbeat.of(node.site).model_copy(update=more)
 
     def use_proxy(self) -> None:
         """Without a proxy of its own, a site follows https_proxy."""

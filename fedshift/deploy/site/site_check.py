@@ -9,16 +9,16 @@ from typing import Literal, NamedTuple
 import torch
 from cryptography import x509
 
-from fedshift.client_app.runtime.site_config import Node
+from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.machine import memory
-from fedshift.common.protocol.site_messages import Note, Software
+from fedshift.common.protocol.site_messages import Heartbeat, Software
 from fedshift.common.training.devices import describe_device, device_warning, pick_device
 from fedshift.datasets.images.decode import decode_each, name_unreadable
 from fedshift.datasets.partition.site_data import describe_site
 from fedshift.deploy.server import status_server
 from fedshift.deploy.site.site_bundle import SiteBundle
-from fedshift.deploy.site.status_client import SET_THE_CLOCK, Answer, CertificateError, Contact
+from fedshift.deploy.site.status_client import SET_THE_CLOCK, Answer, CertificateError, StatusClient
 
 # A decoded image of 256 px, and a small transformer's output for it at half precision.
 _BYTES_PER_IMAGE = 3 * 256**2 + 2 * 257 * 384
@@ -58,16 +58,16 @@ def check_site(folder: Path, data: Path, state: Path) -> Iterator[Finding]:
 
 def _server(bundle: SiteBundle) -> Iterator[Finding]:
     """It enrols no key."""
-    contact = Contact(bundle)
+    client = StatusClient(bundle)
     keyring = bundle.node.keyring
-    asking = Note.of(bundle.node.site).model_copy(
+    asking = Heartbeat.of(bundle.node.site).model_copy(
         update={"invitation": "" if keyring.key_file.exists() else keyring.invitation}
     )
     try:
-        answer = contact.tell(asking)
+        answer = client.tell(asking)
     except RunError as error:
         if isinstance(error, CertificateError):
-            yield Finding("ok", "server", f"Something answers at {bundle.server}, reached {contact.way()}.")
+            yield Finding("ok", "server", f"Something answers at {bundle.server}, reached {client.way()}.")
             yield Finding("problem", "certificate", str(error))
         else:
             yield Finding("problem", "server", str(error))
@@ -75,7 +75,7 @@ def _server(bundle: SiteBundle) -> Iterator[Finding]:
         yield Finding("unknown", "clock", "It can be compared once the server answers.")
         return
     ends = x509.load_pem_x509_certificate(bundle.authority).not_valid_after_utc
-    yield Finding("ok", "server", f"{bundle.server} answers, reached {contact.way()}.")
+    yield Finding("ok", "server", f"{bundle.server} answers, reached {client.way()}.")
     yield Finding("ok", "certificate", f"The server's is signed by this federation, and lasts until {ends:%Y-%m-%d}.")
     yield _clock(answer)
     yield from _welcome(answer)
@@ -112,14 +112,14 @@ def _welcome(answer: Answer) -> Iterator[Finding]:
         yield Finding("ok", "version", f"Both run fedshift {ours}.")
 
 
-def _device(node: Node) -> Finding:
+def _device(node: SiteConfig) -> Finding:
     try:
         device = pick_device(node.device)
         torch.nn.Conv2d(3, 8, 3, device=device)(torch.ones(2, 3, 8, 8, device=device)).sum().backward()
     except UserError as error:
-        return Finding("problem", "device", f"{error} A container needs compose.gpu.yaml to see a card.")
+        return Finding("problem", "device", f"{error} A container needs compose.gpu.yaml to see a GPU.")
     except RuntimeError as error:
-        return Finding("problem", "device", f'A trial step failed: {error}\nTo do without a card, set device = "cpu".')
+        return Finding("problem", "device", f'A trial step failed: {error}\nTo do without a GPU, set device = "cpu".')
     if warning := device_warning(node.device):
         return Finding("warning", "device", warning)
     if memory() < _LEAST_MEMORY:
@@ -127,7 +127,7 @@ def _device(node: Node) -> Finding:
     found = f"{describe_device(device)}, with {node.threads} thread(s) and {_size(memory())} of free memory."
     unseen = device.type == "cpu" and node.device == "auto"
     return Finding(
-        "ok", "device", f"{found} No card is visible; a container needs compose.gpu.yaml." if unseen else found
+        "ok", "device", f"{found} No GPU is visible; a container needs compose.gpu.yaml." if unseen else found
     )
 
 
@@ -143,7 +143,7 @@ def _disk(state: Path, images: int) -> Finding:
     return Finding("ok", "disk", text)
 
 
-def _images(node: Node, paths: list[str]) -> Finding:
+def _images(node: SiteConfig, paths: list[str]) -> Finding:
     decoded = zip(paths, decode_each(paths, 8), strict=True)
     try:
         unreadable = {path: result for path, result in decoded if isinstance(result, str)}

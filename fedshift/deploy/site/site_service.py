@@ -23,21 +23,21 @@ from fedshift.common.flower.fleet import OFFLINE_AFTER, Announcement, Fleet, Run
 from fedshift.common.flower.signing import is_signed
 from fedshift.common.privacy.keys import parse_public_key
 from fedshift.common.protocol.activity import activity
-from fedshift.common.protocol.site_messages import IDLE, Note, Welcome
+from fedshift.common.protocol.site_messages import IDLE, Heartbeat, Welcome
 from fedshift.common.storage import cache
 from fedshift.common.training.devices import describe_device, device_warning, pick_device
 from fedshift.datasets.partition.site_data import describe_site
 from fedshift.deploy.environment import note_health, service_state
 from fedshift.deploy.site.run_code import vet
 from fedshift.deploy.site.site_bundle import SiteBundle
-from fedshift.deploy.site.status_client import SET_THE_CLOCK, CertificateError, Contact, UnreachableError
+from fedshift.deploy.site.status_client import SET_THE_CLOCK, CertificateError, StatusClient, UnreachableError
 from fedshift.deploy.site.worker import Worker
 
 _ONLINE_FILE = "online"  # It holds the node's id while the SuperLink counts the site as online.
-_NOTE_EVERY = _RETRY_AFTER = 2  # seconds
+_HEARTBEAT_EVERY = _RETRY_AFTER = 2  # seconds
 _ASK_ABOUT_RUNS_EVERY = 5
 _TIDY_EVERY = 60
-_BEAT_EVERY = 10  # Each call costs the SuperLink more than a note costs the desk.
+_TELL_THE_SUPERLINK_EVERY = 10  # Each call costs the SuperLink more than a heartbeat costs the status server.
 
 
 class _NotAwaitedError(Exception):
@@ -65,9 +65,9 @@ def run_site(folder: Path, data: Path, state: Path) -> NoReturn:
 
 class _Service:
     def __init__(self, bundle: SiteBundle) -> None:
-        self._bundle, self._node = bundle, bundle.node
-        self._contact = Contact(bundle)
-        self._fleet = Fleet(bundle.server, bundle.authority, self._node.keyring.key(), self._on_trouble)
+        self._bundle, self._config = bundle, bundle.node
+        self._status_client = StatusClient(bundle)
+        self._fleet = Fleet(bundle.server, bundle.authority, self._config.keyring.key(), self._on_trouble)
         self._spare = Worker()
         self._runs: dict[int, tuple[Path, Worker]] = {}  # each with the folder of its code
         self._asked_about_runs = time.monotonic()
@@ -76,7 +76,7 @@ class _Service:
         self._given_up: tuple[str, ...] = ()
         self._trouble = ""
         self._stopping = threading.Event()
-        # What the notes say:
+        # What the heartbeats say:
         self._activity, self._message = activity, ""
         self._idle_for = 0.0
 
@@ -91,14 +91,14 @@ class _Service:
 
     @contextmanager
     def _online(self) -> Iterator[None]:
-        marker = self._node.state / _ONLINE_FILE
+        marker = self._config.state / _ONLINE_FILE
         self._await_welcome()
         if marker.exists() and marker.read_text().isdigit():  # We crashed, and the SuperLink has not noticed yet.
             self._fleet.leave(int(marker.read_text()))
         self._join()
         node_id = self._fleet.node.node_id
         marker.write_text(str(node_id))
-        _say(f"Connected to {self._bundle.server} {self._contact.way()}. SuperNode ID: {node_id}")
+        _say(f"Connected to {self._bundle.server} {self._status_client.way()}. SuperNode ID: {node_id}")
         in_touch = threading.Thread(target=self._keep_in_touch, daemon=True)
         in_touch.start()
         try:
@@ -112,7 +112,7 @@ class _Service:
     def _await_welcome(self) -> None:
         while True:
             try:
-                welcome = self._contact.require_welcome()
+                welcome = self._status_client.require_welcome()
                 self._server_key = parse_public_key(welcome.key.encode(), "The server's key")
                 self._hear(welcome)
                 return
@@ -124,7 +124,7 @@ class _Service:
             return
         self._given_up = welcome.given_up
         if welcome.peers is not None and welcome.peers != self._peers:
-            for line in self._node.keyring.learn(welcome.peers):
+            for line in self._config.keyring.learn(welcome.peers):
                 _say(line)
             self._peers = welcome.peers
 
@@ -143,7 +143,7 @@ class _Service:
             raise RunError(
                 f"The server turns this site away. Its key was revoked, or its clock is off. {SET_THE_CLOCK}"
             )
-        explained = self._contact.explain(error)
+        explained = self._status_client.explain(error)
         if isinstance(explained, CertificateError):
             raise explained from error
         self._wait_out(explained)
@@ -159,16 +159,16 @@ class _Service:
         next_beat = 0.0
         while not self._stopping.is_set():
             if (self._trouble or time.monotonic() > next_beat) and self._fleet.beat():
-                next_beat = time.monotonic() + _BEAT_EVERY
+                next_beat = time.monotonic() + _TELL_THE_SUPERLINK_EVERY
                 if self._trouble:
                     _say("The server answers.")
                 self._trouble = ""
                 with suppress(OSError):  # On a full disk the site stays online, and says why it cannot answer.
-                    note_health(self._node.state)
+                    note_health(self._config.state)
             with suppress(RunError):
-                note = Note.of(self._node.site, self._activity, self._message, self._idle_for)
-                self._hear(self._contact.tell(note).welcome)
-            self._stopping.wait(_NOTE_EVERY)
+                heartbeat = Heartbeat.of(self._config.site, self._activity, self._message, self._idle_for)
+                self._hear(self._status_client.tell(heartbeat).welcome)
+            self._stopping.wait(_HEARTBEAT_EVERY)
 
     def _begin(self, doing: str) -> None:
         """Work of this process, as against a worker's."""
@@ -203,7 +203,7 @@ class _Service:
         self._begin(IDLE)
         first_look = None
         while True:
-            self._hear(self._contact.await_message(self._node.site))
+            self._hear(self._status_client.await_message(self._config.site))
             if announced := self._fleet.poll():
                 return announced
             first_look = first_look or time.monotonic()
@@ -215,7 +215,7 @@ class _Service:
         if at_once or time.monotonic() - self._tidied > _TIDY_EVERY:
             with suppress(OSError):
                 cache.remove_outdated()
-                cache.shrink_to(self._node.max_cache_gb * 1e9)
+                cache.shrink_to(self._config.max_cache_gb * 1e9)
             self._tidied = time.monotonic()
 
     def _require_awaited(self, message: Message) -> None:
@@ -231,7 +231,7 @@ class _Service:
             return self._error_reply(message, discreet(refusal))
         self._begin("starting")
         try:
-            worker.give(self._node.as_config() | {"code": str(code)}, message)
+            worker.give(self._config.as_config() | {"code": str(code)}, message)
             while (reply := worker.reply(patience=0.5)) is None:
                 self._activity = worker.activity()
                 self._end_finished_runs()
@@ -248,17 +248,17 @@ class _Service:
 
     def _error_reply(self, message: Message, reason: str) -> Message:
         reply = Message(Error(codes.CLIENT_RAISED, reason), reply_to=message)
-        log_reply(self._node, dict(message.content.config_records.get("config") or {}), reply)
+        log_reply(self._config, dict(message.content.config_records.get("config") or {}), reply)
         return reply
 
     def _worker_of(self, run: int) -> tuple[Path, Worker]:
         if run in self._runs and not self._runs[run][1].is_alive():
             self._runs.pop(run)[1].end()
         if run not in self._runs:
-            self._end_finished_runs(at_once=True)  # They may hold the card's memory.
+            self._end_finished_runs(at_once=True)  # They may hold the GPU's memory.
             self._tidy_the_cache(at_once=True)
-            approvals = Approvals(self._node.keyring.bundle) if self._node.strict else None
-            self._runs[run] = (vet(self._fleet.code_of(run), approvals, self._node.state), self._spare)
+            approvals = Approvals(self._config.keyring.bundle) if self._config.strict else None
+            self._runs[run] = (vet(self._fleet.code_of(run), approvals, self._config.state), self._spare)
             self._spare = Worker()
         return self._runs[run]
 

@@ -1,4 +1,4 @@
-"""A site's calls at the server's desk, and why the server cannot be reached or turns the site away."""
+"""A site's calls at the server's status server, and why the server cannot be reached or turns the site away."""
 
 import ssl
 import time
@@ -12,19 +12,25 @@ import httpx
 
 from fedshift.common.errors import RunError
 from fedshift.common.flower.fleet import CLOCK_AHEAD, CLOCK_BEHIND
-from fedshift.common.protocol.site_messages import Note, Software, Welcome
+from fedshift.common.protocol.site_messages import Heartbeat, Software, Welcome
 from fedshift.deploy.server import status_server
 from fedshift.deploy.site.site_bundle import SiteBundle
 
 SET_THE_CLOCK = "Set both machines' clocks by NTP, for example with `timedatectl set-ntp true`."
 _ANEW = "ask the operator for `fedshift deploy revoke` and `add`"
 _WHY_NOT = {
-    status_server.UNKNOWN: "The server does not know this site's key under this site's name: the key was revoked, or never "
-    "enrolled there, or `site` in site.toml was changed. Ask the operator for `fedshift deploy add`.",
-    status_server.INVITATION_USED: "This site's invitation was used for a key that is not in this state folder. Start the site "
-    f"with the state folder that it had. If that is lost, or someone else has used the invitation, {_ANEW}.",
-    status_server.OTHER_STATE: "This site has had another state folder, which holds what it has spent of its budget. Start it "
-    f"with that one. A renamed bundle gets another volume from Compose. If the folder is lost, {_ANEW}.",
+    status_server.UNKNOWN: (
+        "The server does not know this site's key under this site's name: the key was revoked, or never enrolled "
+        "there, or `site` in site.toml was changed. Ask the operator for `fedshift deploy add`."
+    ),
+    status_server.INVITATION_USED: (
+        "This site's invitation was used for a key that is not in this state folder. Start the site with the state "
+        f"folder that it had. If that is lost, or someone else has used the invitation, {_ANEW}."
+    ),
+    status_server.OTHER_STATE: (
+        "This site has had another state folder, which holds what it has spent of its budget. Start it with that "
+        f"one. A renamed bundle gets another volume from Compose. If the folder is lost, {_ANEW}."
+    ),
 }
 
 
@@ -58,7 +64,7 @@ class Answer:
         return Software.own().conflict_with_server(self.welcome) if self.welcome else None
 
 
-class Contact:
+class StatusClient:
     def __init__(self, bundle: SiteBundle) -> None:
         self._bundle = bundle
         trusted = ssl.create_default_context(cadata=bundle.authority.decode())
@@ -66,8 +72,8 @@ class Contact:
         keyring = bundle.node.keyring
         self._key = keyring.key() if keyring.key_file.exists() else None
 
-    def tell(self, note: Note) -> Answer:
-        content = note.model_dump_json().encode()
+    def tell(self, heartbeat: Heartbeat) -> Answer:
+        content = heartbeat.model_dump_json().encode()
         headers = {status_server.SIGNATURE: status_server.sign(content, self._key)} if self._key else {}
         sent = time.time()
         try:
@@ -88,13 +94,13 @@ class Contact:
     def await_message(self, site: str) -> Welcome | None:
         """Return when a message may be waiting at the SuperLink."""
         with suppress(RunError):  # Asking the SuperLink will meet the same trouble.
-            if welcome := self.tell(Note.of(site).model_copy(update={"waits": True})).welcome:
+            if welcome := self.tell(Heartbeat.of(site).model_copy(update={"waits": True})).welcome:
                 return welcome
         time.sleep(1)
         return None
 
     def require_welcome(self) -> Welcome:
-        answer = self.tell(self._bundle.note())
+        answer = self.tell(self._bundle.heartbeat())
         if problem := answer.clock_problem() or answer.version_problem() or answer.key_problem():
             raise RunError(problem)
         assert answer.welcome

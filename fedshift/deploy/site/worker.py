@@ -1,6 +1,6 @@
 """The process in which a site answers the messages of one run.
 
-It keeps the images' index, the backbone and whatever is on the card from one message to the next. It ends with the
+It keeps the images' index, the backbone and whatever is on the GPU from one message to the next. It ends with the
 run, and leaves nothing behind. The pipes to it carry only objects that the site's own processes have made.
 """
 

@@ -46,7 +46,7 @@ def _in_processes(job: Job, observer: Observer, log: Path | None) -> dict[str, A
     can_serve_again = False
     try:
         results = serve(grid, job, observer)
-        # Idle workers would hold a card's memory, and PyTorch compiles only so many variants in a process.
+        # Idle workers would hold a GPU's memory, and PyTorch compiles only so many variants in a process.
         can_serve_again = grid.is_idle() and not pool.gpus and not job.config.settings.compile
         return results
     finally:
@@ -77,8 +77,8 @@ def _on_ray(job: Job, observer: Observer, scratch: Path) -> dict[str, Any]:
 
 def _local_pool(job: Job) -> cluster.Pool:
     settings = job.config.settings
-    cards = torch.cuda.device_count() if pick_device(settings.device).type == "cuda" else 0
-    memories = [torch.cuda.get_device_properties(card).total_memory for card in range(cards)]
+    gpus = torch.cuda.device_count() if pick_device(settings.device).type == "cuda" else 0
+    memories = [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus)]
     return cluster.local_pool(settings, job.config.scenario.busy_clients(settings), memories)
 
 

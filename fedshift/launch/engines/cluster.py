@@ -8,7 +8,7 @@ from fedshift.common.errors import RunError
 from fedshift.common.machine import cores, memory
 
 _WORKER_MEMORY = 2 * 2**30
-_WORKER_GPU_MEMORY = 14 * 2**30  # for each 16 GB on a card's label: it reports up to a tenth less
+_WORKER_GPU_MEMORY = 14 * 2**30  # for each 16 GB on a GPU's label: it reports up to a tenth less
 _MOST_PER_GPU = 4
 
 
@@ -26,14 +26,14 @@ class Pool:
 
 
 def local_pool(settings: Settings, busy: int, gpu_memory: list[int]) -> Pool:
-    """As many workers as the cores, the memory and the cards hold; never more than the `busy` clients.
+    """As many workers as the cores, the memory and the GPUs hold; never more than the `busy` clients.
 
-    Small models leave a card idle between kernels, so several clients share a large one.
+    Small models leave a GPU idle between kernels, so several clients share a large one.
     """
     fitting = min(cores() // settings.threads, memory() // _WORKER_MEMORY)
     if gpu_memory:
-        per_card = min(max(min(gpu_memory) // _WORKER_GPU_MEMORY, 1), _MOST_PER_GPU)
-        fitting = min(max(fitting, len(gpu_memory)), per_card * len(gpu_memory))
+        per_gpu = min(max(min(gpu_memory) // _WORKER_GPU_MEMORY, 1), _MOST_PER_GPU)
+        fitting = min(max(fitting, len(gpu_memory)), per_gpu * len(gpu_memory))
     if settings.workers != "auto":
         return Pool(settings.workers, len(gpu_memory))
     has_a_spare = not gpu_memory and 1 < fitting < min(busy, memory() // _WORKER_MEMORY)

@@ -22,7 +22,7 @@ from fedshift.launch.engines.sharing import Sharing, Work
 
 
 class ProcessGrid(PooledGrid):
-    """The workers are dealt to the pool's cards in turn. What they print goes to `log`, if there is one."""
+    """The workers are dealt to the pool's GPUs in turn. What they print goes to `log`, if there is one."""
 
     longest_pull = 0.05  # seconds; the cores are shared out anew at each
 
@@ -75,9 +75,9 @@ class ProcessGrid(PooledGrid):
 class _Worker:
     """A process that is replaced when it dies."""
 
-    def __init__(self, card: int | None) -> None:
+    def __init__(self, gpu: int | None) -> None:
         self.count = FORKS.RawValue(c_int64)  # in memory that it shares with us
-        self._card = card
+        self._gpu = gpu
         self._is_dismissed = False
         self._start()
 
@@ -113,19 +113,19 @@ class _Worker:
 
     def _start(self) -> None:
         self._connection, theirs = FORKS.Pipe()
-        self._process = FORKS.Process(target=_work, args=(theirs, self.count, self._card))
+        self._process = FORKS.Process(target=_work, args=(theirs, self.count, self._gpu))
         with theirs:
             self._process.start()
         self._handle = psutil.Process(self._process.pid)
 
 
-def _work(connection: Connection, count: c_int64, card: int | None) -> None:
+def _work(connection: Connection, count: c_int64, gpu: int | None) -> None:
     def add(images: int) -> None:
         count.value += images
 
     activity.on_advance = add
-    if card is not None:
-        torch.cuda.set_device(card)
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
     with suppress(EOFError, ConnectionError):  # The server has gone.
         while True:
             message, context, log = connection.recv()

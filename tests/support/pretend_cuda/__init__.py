@@ -1,7 +1,7 @@
-"""A pretend CUDA card, on which the CUDA branches of the code run without one.
+"""A pretend CUDA GPU, on which the CUDA branches of the code run without one.
 
-Its tensors say `cuda:0`, also to PyTorch's own C++, and compute on the CPU. It raises where a card would, and counts
-in `waits` each place where the host would wait for the card. It knows nothing of real kernels, memory or speed.
+Its tensors say `cuda:0`, also to PyTorch's own C++, and compute on the CPU. It raises where a GPU would, and counts
+in `waits` each place where the host would wait for the GPU. It knows nothing of real kernels, memory or speed.
 
 `install` cannot be undone and uses PyTorch's private interfaces, so it needs a process of its own.
 """

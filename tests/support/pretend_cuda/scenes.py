@@ -1,4 +1,4 @@
-"""What test_pretend_cuda.py runs in the process that has the pretend card."""
+"""What test_pretend_cuda.py runs in the process that has the pretend GPU."""
 
 from collections import Counter
 from unittest.mock import patch
@@ -38,7 +38,7 @@ def predict(run, data):
 
 
 def command(*words):
-    """Return the exit status, the output, and whether anything was copied to or from the card."""
+    """Return the exit status, the output, and whether anything was copied to or from the GPU."""
     before = waits.total()
     done = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     return done.exit_code, done.output, waits.total() > before

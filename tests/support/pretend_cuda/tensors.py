@@ -1,4 +1,4 @@
-"""Tensors that claim to be on a card, and the rules that a card would hold them to."""
+"""Tensors that claim to be on a GPU, and the rules that a GPU would hold them to."""
 
 import traceback
 from collections import Counter
@@ -20,7 +20,7 @@ _READ_BY_THE_HOST = {
 }
 
 
-class OnCard(torch.Tensor):
+class OnGpu(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
@@ -44,7 +44,7 @@ class OnCard(torch.Tensor):
         return memo.setdefault(id(self), twin)
 
     def coalesce(self):
-        return OnCard(self.on_host.coalesce())
+        return OnGpu(self.on_host.coalesce())
 
     def tolist(self):
         return self.cpu().tolist()
@@ -56,7 +56,7 @@ class OnCard(torch.Tensor):
 
 
 class Factories(TorchDispatchMode):
-    """Sees the calls that make a tensor on the card out of none."""
+    """Sees the calls that make a tensor on the GPU out of none."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return _run(func, args, kwargs or {})
@@ -71,12 +71,12 @@ class Shortcuts(TorchFunctionMode):
             return args[0].clone()
         if func in (torch.tensor, torch.as_tensor) and torch.device(kwargs.get("device") or CPU).type == "cuda":
             return func(*args, **kwargs | {"device": CPU}).to(CUDA)
-        if not (args and _on_card(args[0])):
+        if not (args and _on_gpu(args[0])):
             return func(*args, **kwargs)
         if func is torch.Tensor.new_tensor:
             return torch.tensor(args[1], dtype=args[0].dtype).to(CUDA)
         if func in (torch.sparse_coo_tensor, torch.sparse.mm):
-            return OnCard(func(args[0].on_host, args[1].on_host, *args[2:], **kwargs))
+            return OnGpu(func(args[0].on_host, args[1].on_host, *args[2:], **kwargs))
         if func is torch.Tensor.__setitem__ and isinstance(args[2], int | float):
             return func(args[0], args[1], torch.tensor(args[2], dtype=args[0].dtype))
         if func is torch.Tensor.__getitem__ and isinstance(args[1], list):
@@ -87,27 +87,27 @@ class Shortcuts(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _on_card(value):
-    return isinstance(value, OnCard)
+def _on_gpu(value):
+    return isinstance(value, OnGpu)
 
 
 def _run(func, args, kwargs):
     tensors = [value for value in tree_leaves((args, kwargs)) if isinstance(value, torch.Tensor)]
-    from_card, asked = any(map(_on_card, tensors)), kwargs.get("device")
-    to_card = from_card if asked is None else torch.device(asked).type == "cuda"
-    if not (from_card or to_card):
+    from_gpu, asked = any(map(_on_gpu, tensors)), kwargs.get("device")
+    to_gpu = from_gpu if asked is None else torch.device(asked).type == "cuda"
+    if not (from_gpu or to_gpu):
         return func(*args, **kwargs)
-    _apply_rules(func, args, kwargs, tensors, to_card)
+    _apply_rules(func, args, kwargs, tensors, to_gpu)
 
     host_kwargs = kwargs | {"device": CPU} if asked else kwargs
-    host_args, host_kwargs = tree_map(lambda value: value.on_host if _on_card(value) else value, (args, host_kwargs))
+    host_args, host_kwargs = tree_map(lambda value: value.on_host if _on_gpu(value) else value, (args, host_kwargs))
     result = func(*host_args, **host_kwargs)
     if _returns_its_first_argument(func, kwargs):
         return args[0]
-    if not to_card:
+    if not to_gpu:
         return result
-    result = tree_map(lambda value: OnCard(value) if isinstance(value, torch.Tensor) else value, result)
-    return return_and_correct_aliasing(func, args, kwargs, result) if from_card else result
+    result = tree_map(lambda value: OnGpu(value) if isinstance(value, torch.Tensor) else value, result)
+    return return_and_correct_aliasing(func, args, kwargs, result) if from_gpu else result
 
 
 def _returns_its_first_argument(func, kwargs):
@@ -116,17 +116,17 @@ def _returns_its_first_argument(func, kwargs):
     return in_place and torch.Tag.inplace_view not in func.tags
 
 
-def _apply_rules(func, args, kwargs, tensors, to_card):
+def _apply_rules(func, args, kwargs, tensors, to_gpu):
     operation = func.overloadpacket
-    on_host = [tensor for tensor in tensors if not _on_card(tensor) and tensor.ndim]
-    writes_to_host = func._schema.is_mutable and tensors and not _on_card(tensors[0])
+    on_host = [tensor for tensor in tensors if not _on_gpu(tensor) and tensor.ndim]
+    writes_to_host = func._schema.is_mutable and tensors and not _on_gpu(tensors[0])
     if operation is aten._to_copy:
-        _note_copy(_on_card(args[0]), to_card, kwargs.get("non_blocking"))
+        _note_copy(_on_gpu(args[0]), to_gpu, kwargs.get("non_blocking"))
     elif operation is aten.copy_:
-        _note_copy(_on_card(args[1]), _on_card(args[0]), any(args[2:]))
+        _note_copy(_on_gpu(args[1]), _on_gpu(args[0]), any(args[2:]))
     elif operation in _INDEXING:
         _check_indexing(*args[:3])
-    elif any(map(_on_card, tensors)) and (on_host or writes_to_host):
+    elif any(map(_on_gpu, tensors)) and (on_host or writes_to_host):
         raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {func}")
     elif operation in _READ_BY_THE_HOST:
         _wait(operation.__name__)
@@ -138,25 +138,25 @@ def _apply_rules(func, args, kwargs, tensors, to_card):
         raise RuntimeError(f"{func} is not implemented for {tensors[-1].dtype} on CUDA")
 
 
-def _note_copy(from_card, to_card, non_blocking):
-    if from_card != to_card and not non_blocking:
-        _wait("copy to the card" if to_card else "copy to the host")
+def _note_copy(from_gpu, to_gpu, non_blocking):
+    if from_gpu != to_gpu and not non_blocking:
+        _wait("copy to the GPU" if to_gpu else "copy to the host")
 
 
 def _check_indexing(tensor, indices, values=None):
     indices = [index for index in indices if index is not None]
-    if not _on_card(tensor) and any(map(_on_card, indices)):
+    if not _on_gpu(tensor) and any(map(_on_gpu, indices)):
         raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
-    if values is not None and values.ndim and _on_card(values) != _on_card(tensor):
+    if values is not None and values.ndim and _on_gpu(values) != _on_gpu(tensor):
         raise RuntimeError("Expected all tensors to be on the same device in index_put")
-    if not all(map(_on_card, indices)):
+    if not all(map(_on_gpu, indices)):
         _wait("CPU index")
     elif any(index.dtype == torch.bool for index in indices):
         _wait("boolean index")
 
 
 def _wait(cause):
-    """Count it against the innermost line that belongs neither to a library nor to this card."""
+    """Count it against the innermost line that belongs neither to a library nor to this GPU."""
     for frame, line in traceback.walk_stack(None):
         file = frame.f_code.co_filename
         if file != __file__ and "/lib/python" not in file:
