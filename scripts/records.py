@@ -6,24 +6,28 @@ Usage: python scripts/records.py [SWEEP_OUT ...]     A sweep's folder should be 
 import json
 import re
 import sys
+import tempfile
 import tomllib
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import tomli_w
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 from scipy import stats
 
 import fedshift
-from fedshift.common.results.results_file import RESULTS_FILE, write_results
+from fedshift.common.results.results_file import RESULTS_FILE
+from fedshift.common.storage.formats import RUN_CONFIG
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.report.comparison import comparison_table
 from fedshift.report.figures import STYLE
-from fedshift.report.groups import Benchmark, Group, collect
+from fedshift.report.groups import Benchmark, ReportRow, collect
 from fedshift.report.tables import Table, as_markdown, table_of
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -36,6 +40,7 @@ FULL_SCALE = "reffil-protocols"
 ADAPTED = {"PACS": "pacs-adaptation", "Office-Caltech10": "office-caltech10-adaptation"}
 PARTS = "cdap", "gpl", "dpcl", "mixup"  # of the papers' methods; each is on by default
 VARIANTS = "cautious", "incautious"
+_SCRATCH = tempfile.TemporaryDirectory(prefix="fedshift-records-")
 
 
 def sweep_file(name: str) -> Path:
@@ -43,18 +48,44 @@ def sweep_file(name: str) -> Path:
     return found
 
 
-def keep(run: fedshift.Run, folder: Path) -> None:
-    """With paths that hold in any clone."""
-    folder.mkdir(parents=True, exist_ok=True)
-    method = run.config["method"]
-    paths = {"method": f"../../../sweeps/cpu/{Path(method).name}"} if ":" in method else {}
-    sweep = tomllib.loads(sweep_file(folder.parent.name).read_text(encoding="utf-8"))
-    RunFolder(folder).write_config(run.config | paths | {"data": f"../{sweep['data']}"})
-    write_results(folder, run.results)
+def kept_runs(name: str) -> dict[str, dict[str, Any]]:
+    """A sweep's file has a line for each run: its name, the text of its config.toml, and its results."""
+    file = RECORDS / f"{name}.jsonl"
+    lines = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
+    return {run["name"]: run for run in map(json.loads, lines)}
+
+
+def keep(out: Path) -> None:
+    """The finished runs of the sweep in that folder, with paths that hold in any clone."""
+    name = out.resolve().name
+    kept = kept_runs(name)
+    data = tomllib.loads(sweep_file(name).read_text(encoding="utf-8"))["data"]
+    for run in (fedshift.load(path.parent) for path in out.glob(f"*/{RESULTS_FILE}")):
+        method = run.config["method"]
+        paths = {"data": f"../{data}"} | (
+            {"method": f"../../../sweeps/cpu/{Path(method).name}"} if ":" in method else {}
+        )
+        config = tomli_w.dumps(RUN_CONFIG.stamped(run.config | paths))
+        if run.results["status"] == "completed":
+            kept[run.folder.name] = {"name": run.folder.name, "config": config, "results": run.results}
+    lines = [json.dumps(kept[key], ensure_ascii=False) + "\n" for key in sorted(kept)]
+    (RECORDS / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
+
+
+@cache
+def unpacked(name: str) -> Path:
+    """A sweep's records as run folders, for as long as this process lasts."""
+    sweep = Path(_SCRATCH.name, "records", name)
+    for run in kept_runs(name).values():
+        folder = RunFolder(sweep / run["name"])
+        folder.path.mkdir(parents=True)
+        folder.config.write_text(run["config"], encoding="utf-8")
+        (folder.path / RESULTS_FILE).write_text(json.dumps(run["results"]), encoding="utf-8")
+    return sweep
 
 
 def benchmark(name: str) -> Benchmark:
-    (only,), left_out = collect([RECORDS / name])
+    (only,), left_out = collect([unpacked(name)])
     if left_out:
         sys.exit("\n".join(left_out))
     if only.dataset.endswith(".csv"):  # A manifest goes by its whole path, which differs between clones.
@@ -81,7 +112,7 @@ def accuracies(name: str) -> str:
     return as_markdown(BesidePaper(**vars(table_of(ours)), printed=[paper.get(g.label, []) for g in ours.groups]))
 
 
-def lead(ours: Group, rival: Group, figure: str) -> str:
+def lead(ours: ReportRow, rival: ReportRow, figure: str) -> str:
     """The mean difference and its 95% t-interval. Runs pair up by seed, which fixes their clients and shards."""
     theirs = {record.seed: getattr(record.results, figure) for record in rival.records}
     gaps = [getattr(record.results, figure) - theirs[record.seed] for record in ours.records if record.seed in theirs]
@@ -92,13 +123,13 @@ def lead(ours: Group, rival: Group, figure: str) -> str:
     return f"**{text}**" if abs(fmean(gaps)) > margin else text
 
 
-def short_name(group: Group) -> str:
+def short_name(group: ReportRow) -> str:
     """The method, and the parts that are switched off."""
     off = [key for key, value in group.first.config.get("options", {}).items() if key in PARTS and not value]
     return f"{group.first.results.method} without {' and '.join(off)}" if off else group.first.results.method
 
 
-def from_scratch(name: str) -> dict[str, Group]:
+def from_scratch(name: str) -> dict[str, ReportRow]:
     groups = benchmark(name).groups
     return {short_name(g): g for g in groups if g.first.settings["backbone"] in ("resnet10", "random-conv")}
 
@@ -132,7 +163,7 @@ def protocols() -> str:
     return markdown(lines)
 
 
-def _by_task(group: Group) -> list[str]:
+def _by_task(group: ReportRow) -> list[str]:
     config = group.first.config
     protocol = "cliff" if config["retain"] == "none" else "described"
     tasks = zip(*(record.results.steps for record in group.records), strict=True)
@@ -258,7 +289,7 @@ def mean_over_targets(name: str) -> dict[str, float]:
 
 
 def rebuilt(page: str) -> str:
-    """Fill each `<!-- records/NAME -->` block with that folder's table, and the others by the function of that name."""
+    """Fill each `<!-- records/NAME -->` block with that sweep's table, and the others by the function of that name."""
     makers = leads, protocols, comparisons, arrivals, harm, starts, warnings, malignant, headlines
     tables = {table.__name__: table for table in makers}
 
@@ -296,9 +327,7 @@ def picture() -> Figure:
 
 if __name__ == "__main__":
     for sweep in map(Path, sys.argv[1:]):
-        for run in (fedshift.load(path.parent) for path in sweep.glob(f"*/{RESULTS_FILE}")):
-            if run.results["status"] == "completed":
-                keep(run, RECORDS / sweep.resolve().name / run.folder.name)
+        keep(sweep)
     for page in PAGES:
         page.write_text(rebuilt(page.read_text(encoding="utf-8")), encoding="utf-8")
     with rc_context(STYLE):

@@ -17,7 +17,7 @@ from fedshift.strategies import find_method
 from tests.support.helpers import ROOT
 
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/records.py")))
-SWEEPS = sorted(folder.name for folder in script.RECORDS.iterdir() if folder.is_dir())
+SWEEPS = sorted(file.stem for file in script.RECORDS.glob("*.jsonl"))
 
 
 def test_the_pages_are_what_the_records_give():
@@ -30,7 +30,7 @@ def test_the_pages_are_what_the_records_give():
 @pytest.mark.parametrize("name", SWEEPS)
 def test_a_sweep_would_repeat_its_records_settings(name):
     cells = {cell.name: cell for cell in read_sweep(script.sweep_file(name), {})}
-    for folder in (script.RECORDS / name).iterdir():
+    for folder in script.unpacked(name).iterdir():
         record = Record(fedshift.load(folder))
         today = plan(Request([cells[folder.name].settings]), find_method).config.as_table()
         written = tomllib.loads((folder / "config.toml").read_text())["options"]
