@@ -34,6 +34,7 @@ nav:
       - reference/settings.md
       - reference/command-line.md
       - reference/python-interface.md
+      - reference/method-interface.md
       - results.md
       - reference/speed.md
   - Explanation:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedshift.common.evaluation.unlabelled import evidence_of, observe
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.strategies.closed_form.fedridge_adapt import Options, self_train, self_train_cautiously
 from fedshift.strategies.closed_form.solver import solve
 

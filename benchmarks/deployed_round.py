@@ -59,7 +59,8 @@ def time_fedshift(rig: Rig, out: Path, chosen: dict[str, object], rounds: int = 
     printed = run.communicate()[0]
     assert run.returncode == 0, printed
     rows = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    assert all(len(row["stages"][0]["clients"]) == len(rig.sites) for row in rows) and rows[0]["bytes_down"] > 2 * 19e6
+    assert all(len(row["stages"][0]["clients"]) == len(rig.sites) for row in rows)
+    assert rows[0]["bytes_down"] > 2 * 19e6
     return durations([row["seconds"] for row in rows[:-1]])
 
 

@@ -1,1 +1,4 @@
-"""The Flower ClientApp: the data and state of a site, and dispatch to the client half of a method."""
+"""The ClientApp. app.py hands each message to train.py, evaluate.py or evidence.py.
+
+May import: common, datasets, strategies.
+"""

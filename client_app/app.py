@@ -29,8 +29,9 @@ from fedshift.common.config.validation import validate
 from fedshift.common.errors import DiskFullError, RefusalError, UserError
 from fedshift.common.flower import codes
 from fedshift.common.method import Tensors
+from fedshift.common.protocol.records import EVIDENCE, SUMMARY, WEIGHTS
 from fedshift.common.protocol.site_messages import RunPlan, Software
-from fedshift.common.protocol.wire import EVIDENCE, REFUSAL, SUMMARY, WEIGHTS, unpack_all
+from fedshift.common.protocol.wire import unpack_all
 from fedshift.strategies import find_method
 
 app = ClientApp()
@@ -165,15 +166,16 @@ def _answer(message: Message, context: Context, handle: Handler) -> Message:
         reply = Message(handle(site, request, site.on_device(unpack_all(message.content))), reply_to=message)
     except Exception as error:
         is_a_real_site = "site" in context.node_config
-        reason = discreet(error) if is_a_real_site else _in_full(error)
-        reply = Message(Error(codes.CLIENT_RAISED, reason), reply_to=message)
+        reply = Message(discreet(error) if is_a_real_site else _in_full(error), reply_to=message)
     if node is not None:
         log_reply(node, request, reply)
     return reply
 
 
-def _in_full(error: Exception) -> str:
-    return f"{REFUSAL}{error}" if isinstance(error, UserError | DiskFullError) else traceback.format_exc()
+def _in_full(error: Exception) -> Error:
+    if isinstance(error, UserError | DiskFullError):
+        return Error(codes.REFUSED, str(error))
+    return Error(codes.CLIENT_RAISED, traceback.format_exc())
 
 
 def _describe(site: ClientRuntime, config: dict[str, Any], context: Context) -> RecordDict:

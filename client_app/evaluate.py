@@ -18,7 +18,8 @@ from fedshift.common.evaluation.counts import Counts, add_to, count
 from fedshift.common.evaluation.tally import Tally
 from fedshift.common.privacy.rules import SCORES
 from fedshift.common.protocol.activity import activity
-from fedshift.common.protocol.wire import CALIBRATE, FIGURES, WEIGHTS, Tensors, pack
+from fedshift.common.protocol.records import CALIBRATE, FIGURES, WEIGHTS, Tensors
+from fedshift.common.protocol.wire import pack
 from fedshift.common.training.seeds import seeded
 from fedshift.datasets.partition.clients import Rows
 

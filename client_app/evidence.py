@@ -15,7 +15,8 @@ from fedshift.common.evaluation.unlabelled import observe
 from fedshift.common.method import Images, Method
 from fedshift.common.privacy.rules import SCORES
 from fedshift.common.protocol.activity import activity
-from fedshift.common.protocol.wire import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors, pack
+from fedshift.common.protocol.records import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors
+from fedshift.common.protocol.wire import pack
 from fedshift.common.training.seeds import seeded
 from fedshift.common.training.statistics import Statistics, on_grid
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedshift.common.errors import RefusalError
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.storage.files import flush, name_for_a_file, naming_a_full_disk
 from fedshift.common.storage.tensor_files import load_groups, save_groups
 

@@ -13,7 +13,8 @@ from fedshift.common.errors import RefusalError, UserError
 from fedshift.common.method import Method, Tensors, Turn, Update
 from fedshift.common.method.server import makes_up_its_stages
 from fedshift.common.protocol.activity import activity
-from fedshift.common.protocol.wire import LEFT_OUT, WEIGHTS, all_finite, mismatch, pack
+from fedshift.common.protocol.records import LEFT_OUT, WEIGHTS, all_finite, mismatch
+from fedshift.common.protocol.wire import pack
 from fedshift.common.training.devices import describe_device
 from fedshift.common.training.seeds import seeded
 from fedshift.datasets.partition.clients import count

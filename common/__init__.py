@@ -1,1 +1,4 @@
-"""What methods, the server and the sites share. Method authors import `fedshift.common.method`."""
+"""What the server and the clients share. Errors, names and text lie at the top.
+
+May import: nothing else of ours.
+"""

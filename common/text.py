@@ -3,7 +3,7 @@
 import io
 import sys
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
 
@@ -48,7 +48,16 @@ def listed(heading: str, lines: Iterable[str], most: int = 10) -> str:
     return "\n  ".join([heading, *map(shown, lines[:most]), *rest])
 
 
-def aligned(table: list[list[str]]) -> list[str]:
-    """A table's lines, for a log."""
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in table]
+def aligned(table: Sequence[Sequence[str]], figures_right: bool = False) -> list[str]:
+    """A table's lines. No cell is cut or wrapped."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    for place in range(len(table[0])):
+        grid.add_column(justify="right" if place and figures_right else "left", no_wrap=True)
+    for line in table:
+        grid.add_row(*map(Text, line))
+    rendered = Console(width=10**6).render_lines(grid, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in rendered]

@@ -8,12 +8,14 @@ from pydantic import Field
 from torch import Tensor
 
 from fedshift.common.method import (
+    OWN_WEIGHTS,
     AdaptationClient,
     AdaptationMethod,
     AdaptationServer,
     Batch,
     MethodOptions,
     Sent,
+    Stage,
     Tensors,
     Update,
     average,
@@ -39,6 +41,12 @@ class EntropyClient(AdaptationClient):
 
 
 class EntropyServer(AdaptationServer):
+    doubt = Sent("each source model's mean entropy on the target's images")
+    declared_stages = (
+        Stage("train", "sources", returns=OWN_WEIGHTS),
+        Stage("adapt", "target", returns=OWN_WEIGHTS | {"doubt": doubt}),
+    )
+
     def merge(self, sources: list[Update], target: Update) -> Tensors:
         doubt = torch.stack([target.records["doubt"][source.client] for source in sources])
         shares = len(sources) * (-doubt).softmax(0)
@@ -52,4 +60,3 @@ class MinEntropy(AdaptationMethod):
     options = Options
     server = EntropyServer
     client = EntropyClient
-    sends = {"doubt": Sent("each source model's mean entropy on the target's images")}

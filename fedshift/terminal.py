@@ -1,11 +1,11 @@
 """Printing to a terminal. Nothing here imports torch."""
 
-from rich.cells import cell_len, set_cell_size
+from rich.cells import cell_len
 from rich.console import Console
 
 from fedshift.common.evaluation.verdict import CAPTION, scores_table, warnings_about
 from fedshift.common.results.scores import Evaluation
-from fedshift.common.text import escape_what_cannot_be_shown, shown
+from fedshift.common.text import aligned, escape_what_cannot_be_shown, shown
 
 _GAP = 2
 
@@ -26,12 +26,9 @@ def print_table(console: Console, lines: list[list[str]]) -> None:
             blocks.append([])
         blocks[-1].append(place)
     for block in blocks:
-        for row, name in enumerate(columns[0]):
-            line = set_cell_size(name, widths[0])
-            for place in block:
-                cell = columns[place][row]
-                line += " " * (_GAP + widths[place] - cell_len(cell)) + cell
-            console.print(line.rstrip(), style="" if row else "bold", soft_wrap=True)
+        rows = list(zip(*(columns[place] for place in (0, *block)), strict=True))
+        for number, line in enumerate(aligned(rows, figures_right=True)):
+            console.print(line, style="" if number else "bold", soft_wrap=True)
         if block is not blocks[-1]:
             console.print()
 

@@ -62,9 +62,9 @@ def keep(out: Path) -> None:
     data = tomllib.loads(sweep_file(name).read_text(encoding="utf-8"))["data"]
     for run in (fedshift.load(path.parent) for path in out.glob(f"*/{RESULTS_FILE}")):
         method = run.config["method"]
-        paths = {"data": f"../{data}"} | (
-            {"method": f"../../../sweeps/cpu/{Path(method).name}"} if ":" in method else {}
-        )
+        paths = {"data": f"../{data}"}
+        if ":" in method:
+            paths["method"] = f"../../../sweeps/cpu/{Path(method).name}"
         config = tomli_w.dumps(RUN_CONFIG.stamped(run.config | paths))
         if run.results["status"] == "completed":
             kept[run.folder.name] = {"name": run.folder.name, "config": config, "results": run.results}

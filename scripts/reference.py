@@ -3,9 +3,11 @@
 Usage: python scripts/reference.py
 """
 
+import ast
 import inspect
 import os
 import re
+import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from pydantic.fields import FieldInfo
 
 import fedshift
 from fedshift.cli import app
+from fedshift.common import method
 from fedshift.common.config.options import Role, SettingGroup, dashed, roles_of
 from fedshift.common.config.settings import IN_EVERY_SCENARIO
 from fedshift.common.scenarios import SCENARIOS
@@ -97,10 +100,44 @@ def python_interface() -> Iterator[str]:
     yield described("fedshift.testing.check_method", check_method)
 
 
+def signature(function: Any) -> str:
+    """With the annotations as they are written."""
+    (node,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    assert isinstance(node, ast.FunctionDef)
+    returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
+    return f"def {node.name}({ast.unparse(node.args)}){returns}"
+
+
+def declaration(thing: Any) -> str:
+    """A class with its public fields and methods, or a function."""
+    if inspect.isfunction(inspect.unwrap(thing)):
+        return signature(thing)
+    (node,) = ast.parse(inspect.getsource(thing)).body
+    assert isinstance(node, ast.ClassDef)
+    bases = [name for base in node.bases if not (name := ast.unparse(base).partition("[")[0]).startswith("Generic")]
+    lines = [f"class {node.name}" + (f"({', '.join(bases)})" if bases else "")]
+    for member in node.body:
+        if isinstance(member, ast.AnnAssign) and not ast.unparse(member.target).startswith("_"):
+            lines.append(f"    {ast.unparse(member)}")
+        elif isinstance(member, ast.FunctionDef) and not member.name.startswith("_"):
+            found = inspect.getattr_static(thing, member.name)
+            lines.append(f"    {signature(getattr(found, 'fget', None) or getattr(thing, member.name))}")
+    return "\n".join(lines)
+
+
+def method_interface() -> Iterator[str]:
+    for name in sorted(method.__all__, key=lambda name: (name[0].islower(), name)):
+        if getattr(thing := getattr(method, name), "__module__", "").startswith("fedshift"):
+            summary = (thing.__doc__ or "").strip().partition("\n")[0]
+            described = "" if summary.startswith(f"{name}(") or not summary else f"{summary}\n\n"
+            yield f"## {name}\n\n{described}```python\n{declaration(thing)}\n```"
+
+
 PAGES: dict[Path, Callable[[], Iterator[str]]] = {
     REFERENCE / "settings.md": settings,
     REFERENCE / "command-line.md": command_line,
     REFERENCE / "python-interface.md": python_interface,
+    REFERENCE / "method-interface.md": method_interface,
 }
 
 

@@ -1,1 +1,4 @@
-"""The Flower ServerApp: roster, schedules and checkpoints. It never opens an image."""
+"""The ServerApp. run.py takes a run from start to end, and rounds.py plays one round. It never opens an image.
+
+May import: common, strategies.
+"""

@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from fedshift.common.errors import UserError
 from fedshift.common.method import Server
+from fedshift.common.protocol.records import WEIGHTS, Tensors, mismatch
 from fedshift.common.protocol.roster import CHANGED_IMAGES
-from fedshift.common.protocol.wire import WEIGHTS, Tensors, mismatch
 from fedshift.common.results.history import Event
 from fedshift.common.results.results_file import Accuracy, history_of, load_results
 from fedshift.common.scenarios import find_scenario
@@ -108,11 +108,9 @@ def inherit_checkpoint(
         raise UserError(f"These settings give another network than the run in --init-from has: {problem}.{hint}")
     unchanged = earlier.images == earlier_images  # That vouches for a domain even if `cut` lacks it.
     new = {name: value for name, value in fresh.cut.items() if unchanged or name not in server.settings.earlier_domains}
-    if not find_scenario(load_results(path.parent).scenario).has_tasks:  # Its one task was all its domains.
-        earlier.scores = [
-            s.model_copy(update={"task": len(server.settings.earlier_domains) - 1}) for s in earlier.scores
-        ]
-    carried = {"scores": earlier.scores, "withheld": earlier.withheld, "cut": earlier.cut | new}
+    scenario = find_scenario(load_results(path.parent).scenario)
+    scores = scenario.carried_scores(earlier.scores, len(server.settings.earlier_domains))
+    carried = {"scores": scores, "withheld": earlier.withheld, "cut": earlier.cut | new}
     carried |= {"contributions": earlier.contributions, "history": history_of(path.parent)}
     carried["stored"] = earlier.stored if same_clients else {}
     return fresh.model_copy(update={"earlier_rounds": earlier.earlier_rounds + earlier.rounds, **carried})

@@ -9,13 +9,14 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedshift.common.errors import RunError
 from fedshift.common.method import Server, Stage
-from fedshift.common.method.server import is_closed_form
+from fedshift.common.method.server import can_withdraw, takes_whole_replies
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.privacy.rules import is_protected
-from fedshift.common.protocol.wire import LEFT_OUT, pack
+from fedshift.common.protocol.records import LEFT_OUT
+from fedshift.common.protocol.wire import pack
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.training.seeds import seeded
-from fedshift.server_app.aggregation.aggregator import Aggregator
+from fedshift.server_app.aggregation.aggregator import Aggregator, WholeReplyAggregator
 from fedshift.server_app.aggregation.contributions import ContributionStore
 from fedshift.server_app.aggregation.masked_aggregator import MaskedAggregator
 from fedshift.server_app.evaluation.accuracy import score
@@ -77,10 +78,7 @@ class Round:
                 return 0
             return max(1, asked if self._needs_all(stage) else requester.quorum(asked))
 
-        kind = (
-            MaskedAggregator if is_protected(stage) and self.plan.masks(stage.name, requester.turn.task) else Aggregator
-        )
-        aggregator = kind(server, stage, clients, federation, self._store(stage))
+        aggregator = self._kind_of_aggregator(stage)(server, stage, clients, federation, self._store(stage))
         order = {"stage": stage.name, "stage-number": place, "audience": stage.to}
         exchange = aggregator.ask(
             requester, ClientRequest(clients, order, write, aggregator.take, needed, stage.attempts)
@@ -105,17 +103,22 @@ class Round:
             "loss": loss if isinstance(loss, float) and math.isfinite(loss) else None,
         }
 
+    def _kind_of_aggregator(self, stage: Stage) -> type[Aggregator]:
+        if is_protected(stage) and self.plan.masks(stage.name, self.requester.turn.task):
+            return MaskedAggregator
+        return WholeReplyAggregator if takes_whole_replies(type(self.server)) else Aggregator
+
     def _needs_all(self, stage: Stage) -> bool:
         """A site that misses a stage that happens once is missing for good. Only a chosen `quorum` allows that."""
-        happens_once = stage.to == "arrivals" or is_closed_form(type(self.server))
+        happens_once = stage.to == "arrivals" or self.server.closed_form
         is_allowed = self.schedule.settings.allow_crashes or not self.requester.federation.has_real_sites
         return stage.needs == "all" or (happens_once and not is_allowed)
 
     def _store(self, stage: Stage) -> ContributionStore | None:
         settings, job = self.schedule.settings, self.requester.federation.job
-        if not (settings.keep_contributions and is_closed_form(type(self.server)) and is_protected(stage)):
+        if not (settings.keep_contributions and can_withdraw(type(self.server)) and is_protected(stage)):
             return None
-        domain = self.schedule.tasks[self.requester.turn.task] if job.config.scenario.has_tasks else None
+        domain = job.config.scenario.task_domains(settings).get(self.requester.turn.task)
         folder = RunFolder(job.out)
         own_file = folder.own_sums(self.requester.federation.run_name, self.requester.turn.task).name
         return ContributionStore(folder, settings, self.schedule.roster, domain, own_file)

@@ -164,7 +164,9 @@ class _Run:
         row = Round(requester, self.schedule, self.server, self.plan, saver).play()
         self._note_who_trained(row)
         saver.wait()
-        if requester.turn.round == self.server.rounds and self.config.scenario.has_tasks:
+        if requester.turn.round == self.server.rounds and requester.turn.task in self.config.scenario.task_domains(
+            self.settings
+        ):
             self._save_model(requester.turn.task)
         self.progress.rounds += 1
         collector.note_the_start(self.progress, self.progress.rounds == self.total)

@@ -1,4 +1,7 @@
-"""The built-in methods, and finding any method by what the user calls it."""
+"""The built-in methods, and finding any method by what the user calls it.
+
+May import: common.
+"""
 
 import importlib
 from importlib.metadata import entry_points
@@ -6,7 +9,6 @@ from pathlib import Path
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, MethodOptions
-from fedshift.common.method.server import is_closed_form
 from fedshift.common.plugins.references import load_file
 
 ENTRY_POINT_GROUP = "fedshift.methods"
@@ -49,7 +51,7 @@ def adapter_for(method: type[Method]) -> type[Method]:
     """The default of `fedshift adapt` for a model of this method."""
     if hasattr(method.client, "adapt_alone"):
         return method
-    return find_method("fedridge-adapt" if is_closed_form(method.server) else "shot")
+    return find_method("fedridge-adapt" if method.server.closed_form else "shot")
 
 
 def reference_to(method: object) -> str:

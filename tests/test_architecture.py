@@ -2,8 +2,11 @@
 
 import ast
 import re
+import subprocess
+import sys
 
 import pytest
+from flwr.serverapp.strategy import Strategy
 
 from fedshift.common import method
 from fedshift.common.scenarios import SCENARIOS
@@ -31,13 +34,38 @@ def our_imports(path):
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_folders_import_only_what_they_may(folder):
     used = {module.split(".")[1] for path in (ROOT / folder).rglob("*.py") for module, _ in our_imports(path)}
-    assert used and used <= MAY_IMPORT[folder]
+    assert used
+    assert used <= MAY_IMPORT[folder]
+
+
+PACKAGES = sorted(
+    str(path.parent.relative_to(ROOT))
+    for folder in (*MAY_IMPORT, "fedshift")
+    for path in (ROOT / folder).rglob("__init__.py")
+    if path.parent != ROOT / "fedshift"
+)
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_package_imports_only_what_its_docstring_allows(package):
+    docstring = ast.get_docstring(ast.parse((ROOT / package / "__init__.py").read_text()))
+    listed = re.findall(r"[\w.]*\w", docstring.partition("May import:")[2])
+    assert listed
+    allowed = tuple(f"fedshift.{name}." for name in (package.removeprefix("fedshift/").replace("/", "."), *listed))
+    used = {f"{module}.{name}." for path in (ROOT / package).glob("*.py") for module, name in our_imports(path)}
+    assert {name for name in used if not name.startswith(allowed)} == set()
 
 
 def test_built_in_methods_use_only_the_public_interface():
-    imports = {pair for path in ROOT.glob("strategies/*/*.py") for pair in our_imports(path)}
+    imports = {
+        pair
+        for path in ROOT.glob("strategies/**/*.py")
+        if path != ROOT / "strategies/__init__.py"
+        for pair in our_imports(path)
+    }
     common = {pair for pair in imports if not pair[0].startswith("fedshift.strategies")}
-    assert common and common <= {("fedshift.common.method", name) for name in method.__all__}
+    assert common
+    assert common <= {("fedshift.common.method", name) for name in method.__all__}
 
 
 def test_nothing_outside_strategies_names_a_method():
@@ -83,14 +111,15 @@ def scenario_tests(source):
             guesses = "None" in sides and any(side.endswith((".target", ".hold_out")) for side in sides)
             if names_one or guesses or any(side.endswith(".scenario") for side in sides):
                 yield node.lineno
-        elif isinstance(node, ast.If | ast.IfExp) and re.fullmatch(
-            r"[\w. ]+\.(target|hold_out)", ast.unparse(node.test)
+        elif (isinstance(node, ast.Attribute) and node.attr == "has_tasks") or (
+            isinstance(node, ast.If | ast.IfExp) and re.fullmatch(r"[\w. ]+\.(target|hold_out)", ast.unparse(node.test))
         ):
             yield node.lineno
 
 
 def test_only_a_scenarios_own_modules_branch_on_it():
     branches = ['x = a if s.scenario == "adaptation" else b', "if settings.target is None: pass", "if s.target: pass"]
+    branches.append("x = scenario.has_tasks")
     assert all(list(scenario_tests(line)) for line in branches)
     others = [path for path in source_files() if path.parent.name != "scenarios"]
     assert [(path, line) for path in others for line in scenario_tests(path.read_text())] == []
@@ -106,15 +135,37 @@ def test_no_method_knows_the_engine_or_takes_whole_replies():
     assert [path for path in (ROOT / "strategies").rglob("*.py") if forbidden.search(path.read_text())] == []
 
 
+PUBLIC_IN_FLOWER = re.compile(r"flwr\.((app|clientapp|serverapp|serverapp\.strategy)\.\w+|common\.log)")
+
+
+def private_imports():
+    imports = [(path, module) for path in source_files() for module in imported_modules(path)]
+    return [
+        (path, name)
+        for path, name in imports
+        if name.split(".")[0] in ("flwr", "ray") and not PUBLIC_IN_FLOWER.fullmatch(name)
+    ]
+
+
 def test_internals_of_flower_and_ray_are_imported_in_one_place():
-    public = re.compile(r"flwr\.((app|clientapp|serverapp|serverapp\.strategy)\.\w+|common\.log)")
-    users = {
-        path.parent
-        for path in source_files()
-        for module in imported_modules(path)
-        if module.split(".")[0] in ("flwr", "ray") and not public.fullmatch(module)
-    }
-    assert users == {ROOT / "common/flower"}
+    assert {path.parent for path, _ in private_imports()} == {ROOT / "common/flower"}
+
+
+def test_the_list_of_flowers_private_names_does_not_grow():
+    """Each may break with any release of Flower. Take out those that go, and think before adding one."""
+    listed = (ROOT / "tests/common/flower/private_names.txt").read_text().split()
+    assert sorted({name for _, name in private_imports() if name.startswith("flwr")}) == listed
+
+
+@pytest.mark.runs
+def test_predicting_imports_no_flower(run, digits):
+    script = "import sys, fedshift; fedshift.load(sys.argv[1]).predict([sys.argv[2]]); print('flwr' in sys.modules)"
+    words = [sys.executable, "-c", script, run("reffil").folder, digits / "plain/0"]
+    assert subprocess.check_output(words, text=True) == "False\n"
+
+
+def test_a_server_half_is_a_flower_strategy():
+    assert issubclass(method.Server, Strategy)
 
 
 def test_no_test_imports_another_or_a_benchmark():

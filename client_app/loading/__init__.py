@@ -1,0 +1,4 @@
+"""From rows of a corpus to batches on the device.
+
+May import: common, datasets.
+"""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -13,12 +12,12 @@ from fedshift.client_app.privacy.releases import Releases
 from fedshift.client_app.privacy.secagg_client import SecAggClient
 from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.errors import RefusalError, UserError
-from fedshift.common.method import Sent, Update
-from fedshift.common.method.server import is_closed_form
+from fedshift.common.method import Stage, Update
+from fedshift.common.method.server import can_withdraw
 from fedshift.common.privacy import codec, protocol
 from fedshift.common.privacy.primitives import digest_of
 from fedshift.common.privacy.rules import SCORES, is_protected, masks_scores, shares_noise
-from fedshift.common.protocol.wire import CALIBRATE, SUMMARY, WITHHELD, Tensors
+from fedshift.common.protocol.records import CALIBRATE, SUMMARY, WITHHELD, Tensors
 from fedshift.datasets.partition.clients import Rows
 
 # Sums at the end of a run that may be over other clients than its scores. The ledger has the values.
@@ -59,7 +58,7 @@ class OutgoingFilter:
         request, policy = self.request, self.site.policy
         place = [self.site.run_name, request.server_round, request.stage_number, _APART.get(request.stage, False)]
         asked = request.model_dump(mode="json", include={"task", "round", "stage", "audience", "calibration", "shared"})
-        returns = self._returns() if request.audience else {}
+        returns = self._stage().returns if request.audience else {}
         summed = {name for name, sent in returns.items() if sent.reduce != "gather"} or {self._kind}
         return SecAggClient(
             name=request.client,
@@ -102,7 +101,7 @@ class OutgoingFilter:
         settings = self.settings
         if not self._is_protected:
             return
-        self._returns()
+        self._stage()
         if not self.request.audience:
             raise RefusalError("the server does not say whom the stage is for")
         if settings.epsilon and self.received:  # With weights of the server's choosing, no sensitivity would hold.
@@ -117,7 +116,7 @@ class OutgoingFilter:
             self.site.check_announced(update.records, self.request.task)
             return update.records, plain
 
-        returns = self._returns()
+        returns = self._stage().returns
         records = dict(update.records)
         summed = [name for name in records if name in returns and returns[name].reduce != "gather"]
         is_limited = settings.epsilon or settings.secure_aggregation is True
@@ -138,7 +137,7 @@ class OutgoingFilter:
         told = self.site.count_to_tell(rows)  # The server knows that number already.
         if self.is_masked and summed:
             sums = {name: records.pop(name) for name in summed}
-            if is_closed_form(self.site.config.method.server) and settings.keep_contributions:
+            if can_withdraw(self.site.config.method.server) and settings.keep_contributions:
                 self.site.keep_own_sums(self.request.task, sums)
             examples = told if settings.epsilon else int(update.examples)
             numbers = {"examples": examples, "loss": loss or 0.0, "losses": int(loss is not None)}
@@ -171,13 +170,13 @@ class OutgoingFilter:
         trains = bool(self.request.audience)
         kind = self.request.stage if trains or self.request.stage in _APART else SCORES
         run = self.site.run_name if trains and self.settings.epsilon else ""
-        # A closed-form sum depends on the images alone, so no record that comes with the question makes it new.
-        model = "" if trains and is_closed_form(self.site.config.method.server) else self.model.hex()
+        # A stage without weights depends on the images alone, so no record that comes with it makes it new.
+        model = "" if trains and not self._stage().send_weights else self.model.hex()
         content = json.dumps([model, kind, sorted(self.site.own_names(rows)), run])
         return hashlib.sha256(content.encode()).hexdigest()
 
-    def _returns(self) -> Mapping[str, Sent]:
+    def _stage(self) -> Stage:
         for stage in self.site.config.method.server.declared_stages:
             if stage.name == self.request.stage and is_protected(stage):
-                return stage.returns
+                return stage
         raise RefusalError(f"the stage {self.request.stage!a} is not declared, so it cannot be protected")

@@ -11,7 +11,7 @@ from fedshift.client_app.privacy.policy import Policy
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import RefusalError
 from fedshift.common.privacy.noise import deviation, epsilon_of, release_cost, with_noise
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.storage.tensor_files import load_tensors, save_tensors
 
 _ROUNDING = 1 + 1e-6

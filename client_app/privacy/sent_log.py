@@ -6,26 +6,29 @@ import traceback
 from datetime import UTC, datetime
 from typing import Any
 
-from flwr.app import Message
+from flwr.app import Error, Message
 
 from fedshift.client_app.privacy.releases import Releases
 from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.common.errors import DiskFullError, RefusalError
+from fedshift.common.flower import codes
 from fedshift.common.privacy import protocol
-from fedshift.common.protocol.wire import REFUSAL, layout_of
+from fedshift.common.protocol.wire import layout_of
 from fedshift.common.storage import formats
 from fedshift.common.storage.files import make_private
 
 SENT_LOG = "sent.jsonl"
 
 
-def discreet(error: Exception) -> str:
+def discreet(error: Exception) -> Error:
     """What the server may know of an error. Its text, and even its type, could tell of file names or values."""
     if isinstance(error, RefusalError):
         print(f"Refused: {error}", file=sys.stderr)
-        return f"{REFUSAL}{error}"
+        return Error(codes.REFUSED, str(error))
     traceback.print_exception(error)
-    return f"{REFUSAL}its disk is full" if isinstance(error, DiskFullError) else "it failed; its own log says why"
+    if isinstance(error, DiskFullError):
+        return Error(codes.REFUSED, "its disk is full")
+    return Error(codes.CLIENT_RAISED, "it failed; its own log says why")
 
 
 def log_reply(node: SiteConfig, request: dict[str, Any], reply: Message) -> None:

@@ -21,7 +21,7 @@ from fedshift.common.config.config import Config
 from fedshift.common.method import Setup, Trunk
 from fedshift.common.method.weights import copy_of
 from fedshift.common.models.axes import hide_classes
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import save_tensors
 from fedshift.common.training.devices import can_compile, device_warning

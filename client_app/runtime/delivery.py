@@ -13,7 +13,7 @@ from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.metrics import evaluation_of
 from fedshift.common.evaluation.verdict import scores_table
 from fedshift.common.protocol.activity import activity
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.results.predictions import as_csv, labelled
 from fedshift.common.results.results_file import write_results
 from fedshift.common.results.scores import Evaluation

@@ -26,9 +26,9 @@ from fedshift.common.plugins.trusted_code import check_code
 from fedshift.common.privacy.noise import multiplier
 from fedshift.common.privacy.rules import meanings_of, shares_noise
 from fedshift.common.protocol.activity import activity
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.protocol.roster import CHANGED_IMAGES
 from fedshift.common.protocol.site_messages import DomainReport, RunPlan, SiteReport, Software
-from fedshift.common.protocol.wire import Tensors
 from fedshift.common.results.trained_images import load_trained, save_trained
 from fedshift.common.storage import migrations
 from fedshift.common.storage.files import make_private, write_atomically
@@ -189,11 +189,11 @@ class RealRuntime(ClientRuntime):
             match_domain(name or "", [node.site, *self.data.domains]) for name in (settings.target, settings.hold_out)
         )
         may_use_fewer_domains = settings.domains and len(self.data.domains) > 1
-        pays_by_task = self._has_groups and self.config.scenario.has_tasks
-        if not (is_spared or may_use_fewer_domains or pays_by_task):
+        share = self.config.scenario.least_share_of_the_budget(self._has_groups)
+        if not (is_spared or may_use_fewer_domains):
             sharers = settings.min_group if shares_noise(settings) else 1
             cost = sharers / min(sharers, node.noise_sharers) / multiplier(settings.epsilon, settings.delta) ** 2
-            least = Release(run="", domains=list(self.data.domains), by_group=self._has_groups, cost=cost)
+            least = Release(run="", domains=list(self.data.domains), by_group=self._has_groups, cost=share * cost)
             Releases(node.private_folder, node, "").charge("", least)
 
     def describe(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.method import Method
 from fedshift.common.privacy.rules import check_privacy
-from fedshift.common.protocol.wire import RESERVED
+from fedshift.common.protocol.records import RESERVED
 
 
 def check_config(config: Config) -> None:

@@ -11,9 +11,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.results.results_file import load_results
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.scenarios.incremental import Incremental
-from fedshift.common.storage.run_folder import RunFolder
 
-_ONE_CLIENT = {"clients": 1, "clients-per-round": 1, "new-clients": 1, "transition": 0}  # for each domain, as before
 _OFF = {"epsilon": "none", "folds": "none"}  # A stored config leaves these out when they are not in use.
 
 
@@ -24,12 +22,6 @@ def continuing(request: Request) -> Request:
     run = Path(request.get("init-from"))
     results = load_results(run)
     scenario = find_scenario(results.scenario)
-    if scenario.family != Incremental.family:
-        raise UserError(
-            f"--init-from continues an incremental or cross-silo run, but the scenario of {run} is {scenario.name}."
-        )
-    if RunFolder(run).site_weights.exists() and not scenario.has_tasks:
-        raise UserError(f"The sites of the simulation in {run} have weights of their own, so it cannot be continued.")
     if results.status != "completed":
         raise UserError(f"The run in {run} has not finished. Continue it with --resume first.")
     earlier = read_run_config(run)
@@ -59,8 +51,7 @@ def continuing(request: Request) -> Request:
         raise UserError(f"The run in --init-from used {earlier['method']}, so it cannot go on with {method}.")
     inherited = {key: value for key, value in earlier.items() if key not in stale}
     inherited |= {"scenario": Incremental.name, "growing-classes": True}
-    if not scenario.has_tasks and (request.get("engine") or inherited.get("engine")) != "deployment":
-        inherited |= _ONE_CLIENT
+    inherited |= scenario.continued(run, (request.get("engine") or inherited.get("engine")) != "deployment")
     trained = [name for name in results.domains if name != results.hold_out]
     learnt = {"earlier-domains": trained, "earlier-classes": list(results.classes)}
     return replace(request, layers=[inherited, *request.layers, learnt])

@@ -9,7 +9,6 @@ from fedshift.common.config.request import WRITTEN_BY, Request, is_stored
 from fedshift.common.config.settings import Settings, is_pretrained
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method
-from fedshift.common.method.server import is_closed_form
 from fedshift.common.scenarios import SCENARIOS, Scenario, find_scenario, scenarios_of
 
 _NO_SETTINGS = ("options", WRITTEN_BY)  # the other keys of a config file
@@ -34,7 +33,7 @@ def _for_masks(method: type[Method], request: Request) -> list[str]:
         OWN_DATA,
     )
     has_enough_sites = request.get("engine") == "deployment" and len(split_names(request.get("sites") or ())) >= 3
-    if not (is_closed_form(method.server) and wants_masks and has_enough_sites):
+    if not (method.server.closed_form and wants_masks and has_enough_sites):
         return []
     chosen = {key for layer in request.layers for key in layer}
     scenarios = [SCENARIOS[name] for name in scenarios_of(method.scenario)]

@@ -10,7 +10,7 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.evaluation.coarse import CoarseCounts
 from fedshift.common.evaluation.counts import Counts
 from fedshift.common.evaluation.metrics import AnyCounts
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.storage.tensor_files import load_groups, save_groups
 
 _DTYPES = {"ranks": torch.int32, "resampled_ranks": torch.int32}  # These are most of its size.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.training.statistics import Statistics
 
 UNFAMILIAR = 2.0  # From this distance on, an image counts as unlike any seen in training.

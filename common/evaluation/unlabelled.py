@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedshift.common.evaluation.familiarity import UNFAMILIAR, Familiarity
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.results.evidence import Evidence
 from fedshift.common.text import some
 from fedshift.common.training.neighbours import agreement, nearest

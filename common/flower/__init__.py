@@ -1,1 +1,4 @@
-"""All use of Flower's and Ray's internals, which may change with any minor version. Each use has a contract test."""
+"""All use of Flower's and Ray's internals. tests/test_architecture.py lists their private names.
+
+May import: common.errors, common.protocol.
+"""

@@ -1,20 +1,24 @@
-"""Everything that a method is written against. The built-in methods import nothing else of ours."""
+"""Everything that a method is written against. The built-in methods import nothing else of ours.
+
+May import: common.
+"""
 
 from fedshift.common.config.options import Before, Limit, MethodOptions
 from fedshift.common.errors import UserError
 from fedshift.common.method.client import AdaptationClient, Client
 from fedshift.common.method.context import Setup, Turn
 from fedshift.common.method.definition import AdaptationMethod, IncrementalMethod, Method
-from fedshift.common.method.server import AdaptationServer, Server
-from fedshift.common.method.stock import flower_server
+from fedshift.common.method.server import AdaptationServer, Server, flower_server
 from fedshift.common.method.traffic import MEAN_WEIGHTS, OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average, frozen_copy, select
 from fedshift.common.models.cosine_net import CosineNet
 from fedshift.common.models.token_net import TokenNet
 from fedshift.common.models.trunk import Trunk
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.training.devices import to_device
 from fedshift.common.training.images import Batch, Images
+from fedshift.common.training.neighbours import agreement, nearest
+from fedshift.common.training.statistics import Statistics, on_grid
 
 __all__ = [
     "MEAN_WEIGHTS",
@@ -36,15 +40,19 @@ __all__ = [
     "Server",
     "Setup",
     "Stage",
+    "Statistics",
     "Tensors",
     "TokenNet",
     "Trunk",
     "Turn",
     "Update",
     "UserError",
+    "agreement",
     "average",
     "flower_server",
     "frozen_copy",
+    "nearest",
+    "on_grid",
     "select",
     "to_device",
 ]

@@ -13,7 +13,7 @@ from fedshift.common.method.context import Model, Options, Setup, Turn
 from fedshift.common.method.traffic import Update
 from fedshift.common.method.weights import frozen_copy
 from fedshift.common.models.trunk import Trunk
-from fedshift.common.protocol.wire import WEIGHTS, Tensors
+from fedshift.common.protocol.records import WEIGHTS, Tensors
 from fedshift.common.training.devices import mixed_precision
 from fedshift.common.training.images import Batch, Images
 

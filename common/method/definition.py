@@ -14,7 +14,7 @@ from fedshift.common.method.traffic import Sent
 from fedshift.common.models.cosine_net import CosineNet
 from fedshift.common.models.token_net import TokenNet
 from fedshift.common.models.trunk import Trunk
-from fedshift.common.protocol.wire import WEIGHTS
+from fedshift.common.protocol.records import WEIGHTS
 
 
 class Method:

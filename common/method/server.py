@@ -1,26 +1,28 @@
-"""The server half of a method."""
+"""The server half of a method.
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from logging import INFO
-from typing import ClassVar, Generic
+A finished model is opened through its method, and must not wait for Flower. So the hooks import that when they run.
+"""
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
-from flwr.common import log
-from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from __future__ import annotations
 
-from fedshift.common.errors import UserError
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Generic
+
 from fedshift.common.method.context import Model, Options, Setup, Turn
 from fedshift.common.method.reduction import Reducer
 from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average
 from fedshift.common.models.axes import declared_axes, extended
-from fedshift.common.protocol.wire import WEIGHTS, Tensors, addressed, pack, unpack_all
+from fedshift.common.protocol.records import WEIGHTS, Tensors
+
+if TYPE_CHECKING:
+    from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+    from flwr.serverapp import Grid
+    from flwr.serverapp.strategy import Strategy
 
 
-class Server(Strategy, Generic[Options, Model]):
-    """Federated averaging, weighted by image counts.
+class Server(Generic[Options, Model]):
+    """A Flower strategy that averages the clients' weights, by their numbers of images.
 
     Most methods declare their stages, and override `broadcast` and `finish_stage`. Sums and means then accumulate as
     the replies arrive. A method that overrides `aggregate` or `aggregate_train` gets every reply whole instead.
@@ -28,6 +30,7 @@ class Server(Strategy, Generic[Options, Model]):
     """
 
     declared_stages: ClassVar[tuple[Stage, ...]] = (Stage("train", "sampled"),)
+    closed_form: ClassVar[bool] = False  # whether it takes no gradient step, and gets each image's part only once
 
     def __init__(self, setup: Setup[Options], model: Model) -> None:
         self.setup = setup
@@ -118,36 +121,36 @@ class Server(Strategy, Generic[Options, Model]):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        records = {name: pack(tensors) for name, tensors in self.broadcast().items()}
-        if "config" in records:
-            raise UserError("`broadcast` returns a record 'config', a name that fedshift uses itself. Rename it.")
-        return self._messages(MessageType.TRAIN, config, {WEIGHTS: arrays, **records} if arrays else records)
+        from fedshift.common.method import messages
+
+        return messages.to_train(self.recipients, config, arrays, self.broadcast())
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        from fedshift.common.method import messages
+
         contents = [reply.content for reply in replies]
-        weights = self.aggregate([read_update(content) for content in contents])
-        return None if weights is None else pack(weights), mean_loss(contents)
+        weights = self.aggregate([messages.read_update(content) for content in contents])
+        return None if weights is None else messages.pack(weights), messages.mean_loss(contents)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        return self._messages(MessageType.EVALUATE, config, {WEIGHTS: arrays})
+        from fedshift.common.method import messages
+
+        return messages.to_evaluate(self.recipients, config, arrays)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         """Add up the clients' counts."""
-        counts: Counter[str] = Counter()
-        for reply in replies:
-            counts.update({key: int(_number(reply.content, key)) for key in reply.content["metrics"]})
-        return MetricRecord(dict(counts))
+        from fedshift.common.method import messages
+
+        return messages.summed_counts(reply.content for reply in replies)
 
     def summary(self) -> None:
-        for key, value in self.options.model_dump(by_alias=True).items():
-            log(INFO, "\t%s = %s", key, value)
+        from fedshift.common.method import messages
 
-    def _messages(self, kind: str, config: ConfigRecord, records: dict[str, ArrayRecord]) -> list[Message]:
-        return addressed(self.recipients, kind, config, records)
+        messages.log_options(self.options)
 
 
 class AdaptationServer(Server[Options, Model]):
@@ -181,7 +184,7 @@ def returns_of(server: type[Server], stage: str) -> Mapping[str, Sent]:
     return (named or server.declared_stages)[0].returns
 
 
-def is_closed_form(server: type[Server]) -> bool:
+def can_withdraw(server: type[Server]) -> bool:
     return server.withdraw is not Server.withdraw
 
 
@@ -195,17 +198,13 @@ def takes_whole_replies(server: type[Server]) -> bool:
     return server.aggregate is not Server.aggregate or server.aggregate_train is not Server.aggregate_train
 
 
-def mean_loss(contents: Iterable[RecordDict]) -> MetricRecord | None:
-    losses = [_number(content, "loss") for content in contents if "loss" in content["metrics"]]
-    return MetricRecord({"loss": sum(losses) / len(losses)}) if losses else None
+def flower_server(make: Callable[[], Strategy]) -> type[Server]:
+    """A server half that aggregates as the strategy does, as in `flower_server(lambda: FedAdam(eta=0.01))`.
 
+    fedshift still chooses the clients. A strategy that sends them instructions is refused, as they would not follow.
+    """
+    from fedshift.common.method.stock import StockServer
 
-def read_update(content: RecordDict) -> Update:
-    return Update(str(content["config"]["client"]), int(_number(content, "examples")), unpack_all(content))
-
-
-def _number(content: RecordDict, key: str) -> float:
-    value = content["metrics"][key]
-    if not isinstance(value, int | float):
-        raise ValueError(f"its metric '{key}' is not a number")
-    return value
+    if not callable(make):
+        raise TypeError("flower_server takes a function that makes the strategy, as in lambda: FedAdam(eta=0.01)")
+    return type("FlowerServer", (StockServer,), {"make": staticmethod(make)})

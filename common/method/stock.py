@@ -13,7 +13,7 @@ from fedshift.common.method.context import Setup
 from fedshift.common.method.server import Server
 from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Stage
 from fedshift.common.method.weights import average
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 
 _ROBUST = (FedMedian, FedTrimmedAvg, MultiKrum, Bulyan)  # Krum is a MultiKrum.
 _MEMORY = "flower/"
@@ -62,13 +62,3 @@ class StockServer(Server):
 
 def _median(models: list[Tensors]) -> Tensors:
     return {name: torch.stack([model[name] for model in models]).long().median(0).values for name in models[0]}
-
-
-def flower_server(make: Callable[[], Strategy]) -> type[Server]:
-    """A server half that aggregates as the strategy does, as in `flower_server(lambda: FedAdam(eta=0.01))`.
-
-    fedshift still chooses the clients. A strategy that sends them instructions is refused, as they would not follow.
-    """
-    if not callable(make):
-        raise TypeError("flower_server takes a function that makes the strategy, as in lambda: FedAdam(eta=0.01)")
-    return type("FlowerServer", (StockServer,), {"make": staticmethod(make)})

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fedshift.common.protocol.wire import WEIGHTS, Tensors
+from fedshift.common.protocol.records import WEIGHTS, Tensors
 
 Audience = Literal["sampled", "arrivals", "sources", "one-source", "target"]
 Reduction = Literal["sum", "mean", "equal-mean", "gather"]

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 
 Module = TypeVar("Module", bound=nn.Module)
 

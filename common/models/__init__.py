@@ -1,1 +1,4 @@
-"""Backbones and the networks built on them."""
+"""The backbones, and the small networks that methods put on top of them.
+
+May import: common.
+"""

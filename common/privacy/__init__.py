@@ -1,1 +1,4 @@
-"""Secure aggregation and differential privacy: what the server and the sites share of them."""
+"""What both sides need for masks and noise: the protocol, its primitives, and the rules for what is masked.
+
+May import: common.
+"""

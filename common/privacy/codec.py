@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 
 
 class OutOfRangeError(ValueError):

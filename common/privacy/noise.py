@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fedshift.common.config.settings import Settings
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.scenarios import find_scenario
 
 GRID = 2**32  # Values and noise are whole multiples of one over this, so no pattern of rounding can leak.
@@ -32,7 +32,7 @@ def epsilon_of(cost: float, delta: float) -> float:
 def release_cost(settings: Settings) -> float:
     """Of one sum with all its noise. A group may be in the sum of every task, and an image only in one."""
     assert settings.epsilon
-    tasks = len(settings.domains) - len(settings.earlier_domains) if find_scenario(settings.scenario).has_tasks else 1
+    tasks = len(find_scenario(settings.scenario).task_domains(settings)) or 1
     return 1 / multiplier(settings.epsilon, settings.delta) ** 2 / (tasks if settings.privacy_unit == "group" else 1)
 
 

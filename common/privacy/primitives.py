@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 
 SEED_BYTES = 16  # the size of a secret in PyCryptodome's Shamir
 _CHUNK = 2**14  # numbers, which stay in the processor's cache

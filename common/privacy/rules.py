@@ -7,7 +7,7 @@ from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, Server, Stage
 from fedshift.common.method.server import makes_up_its_stages, takes_whole_replies
 from fedshift.common.privacy.plan import MaskingPlan
-from fedshift.common.protocol.wire import SUMMARY, WEIGHTS
+from fedshift.common.protocol.records import SUMMARY, WEIGHTS
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.text import some
 

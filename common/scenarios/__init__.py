@@ -1,4 +1,7 @@
-"""The scenarios. Each also has a module in datasets/scenarios/ and in server_app/scenarios/."""
+"""The scenarios' settings, presets and figures. Only these modules, and their like on each side, know which one runs.
+
+May import: common.
+"""
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.scenarios.adaptation import Adaptation

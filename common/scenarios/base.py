@@ -37,7 +37,7 @@ class Scenario(ABC):
     presets: ClassVar[Mapping[str, Values]]
     pretrained: ClassVar[Mapping[str, Values]]  # what changes in each preset when the backbone is pretrained
     headline: ClassVar[tuple[str, ...]]  # the keys of results.json that sum a run up
-    has_tasks: ClassVar[bool] = False  # whether each domain is a task, so that their order matters
+    between_domains: ClassVar[str] = ", "  # in a title
     # For `check_method`: settings for learning the demo, and what changes for its short runs.
     trial: ClassVar[Values]
     short_trial: ClassVar[Values] = {}
@@ -89,6 +89,32 @@ class Scenario(ABC):
 
     @abstractmethod
     def conclude(self, results: Results, folder: Path) -> Closing: ...
+
+    def task_domains(self, settings: Settings) -> dict[int, str]:
+        """The domain that each task of this run brings. Empty if all train together."""
+        return {}
+
+    def least_share_of_the_budget(self, has_groups: bool) -> float:
+        """Of a run's whole privacy budget, what a site spends on its first sum, however many domains there are."""
+        return 1.0
+
+    def continued(self, run: Path, is_simulated: bool) -> dict[str, Any]:
+        """The settings under which `--init-from` goes on from such a run."""
+        raise UserError(
+            f"--init-from continues an incremental or cross-silo run, but the scenario of {run} is {self.name}."
+        )
+
+    def carried_scores(self, scores: list[Accuracy], domains: int) -> list[Accuracy]:
+        """The scores of a run on that many domains, as a run that continues it counts their tasks."""
+        return [score.model_copy(update={"task": domains - 1}) for score in scores]
+
+    def ordered(self, domains: Sequence[str]) -> tuple[str, ...]:
+        """Equal for runs that belong in one table."""
+        return tuple(sorted(domains))
+
+    def task_names(self, domains: Sequence[str]) -> Sequence[str]:
+        """For a figure of the accuracy after each task. Empty if there is only one."""
+        return ()
 
     def unprotected(self, settings: Settings) -> list[str]:
         """What lies outside a run's privacy guarantee in this scenario alone."""

@@ -11,6 +11,7 @@ from fedshift.common.names import match_domain
 from fedshift.common.results.results_file import Accuracy, Results
 from fedshift.common.scenarios.base import Closing, Columns, apart
 from fedshift.common.scenarios.supervised import SupervisedScenario
+from fedshift.common.storage.run_folder import RunFolder
 
 TASK = "all sites"
 
@@ -35,6 +36,14 @@ class CrossSilo(SupervisedScenario):
     def as_methods_see(self, settings: Settings) -> Settings:
         """Methods take each domain for a task, and here there is only one."""
         return settings.model_copy(update={"domains": (TASK,)})
+
+    def continued(self, run: Path, is_simulated: bool) -> dict[str, Any]:
+        """A simulation keeps one client for each domain."""
+        if RunFolder(run).site_weights.exists():
+            raise UserError(
+                f"The sites of the simulation in {run} have weights of their own, so it cannot be continued."
+            )
+        return {"clients": 1, "clients-per-round": 1, "new-clients": 1, "transition": 0} if is_simulated else {}
 
     def busy_clients(self, settings: Settings) -> int:
         return len(settings.domains)

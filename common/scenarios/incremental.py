@@ -46,7 +46,7 @@ class Incremental(SupervisedScenario):
     groups = (Supervised, Arrivals)
     implied_by = ("init-from",)
     headline = ("avg", "last", "forgetting")
-    has_tasks = True
+    between_domains = " > "
     short_trial = {"clients": 2, "clients-per-round": 2}
 
     def defaults(self, preset: str, dataset: str, asked: Callable[[str], Any]) -> dict[str, Any]:
@@ -72,6 +72,25 @@ class Incremental(SupervisedScenario):
         if chosen_in("clients") > chosen_in("clients-per-round"):
             return settings.model_copy(update={"clients_per_round": settings.clients})
         raise UserError(f"clients-per-round={settings.clients_per_round} is more than clients={settings.clients}.")
+
+    def task_domains(self, settings: Settings) -> dict[int, str]:
+        return dict(list(enumerate(settings.domains))[len(settings.earlier_domains) :])
+
+    def least_share_of_the_budget(self, has_groups: bool) -> float:
+        """A group may be in every task, so the tasks share the budget."""
+        return 0.0 if has_groups else 1.0
+
+    def continued(self, run: Path, is_simulated: bool) -> dict[str, Any]:
+        return {}
+
+    def carried_scores(self, scores: list[Accuracy], domains: int) -> list[Accuracy]:
+        return scores
+
+    def ordered(self, domains: Sequence[str]) -> tuple[str, ...]:
+        return tuple(domains)
+
+    def task_names(self, domains: Sequence[str]) -> Sequence[str]:
+        return domains
 
     def busy_clients(self, settings: Settings) -> int:
         return settings.clients_per_round

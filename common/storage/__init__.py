@@ -1,1 +1,4 @@
-"""The versions of stored files, and the migrations between them."""
+"""Files: the run folder, tensor files, the cache, and every stored format with its migrations.
+
+May import: common.
+"""

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from fedshift.common.errors import UserError
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.models.architecture import Architecture
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.storage.tensor_files import load_tensors, save_tensors
 
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from fedshift.common.errors import UserError
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.storage.files import write_atomically
 from fedshift.common.storage.formats import TENSORS
 

@@ -1,1 +1,4 @@
-"""Batches, devices and seeds."""
+"""What training needs besides a network: batches of images, devices, seeds and sums of features.
+
+May import: common.config, common.errors, common.protocol.
+"""

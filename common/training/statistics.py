@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 
 _GRID = 2**16
 

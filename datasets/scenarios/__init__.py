@@ -1,4 +1,7 @@
-"""Each scenario's side of the data."""
+"""Each scenario's way of giving images to clients.
+
+May import: common, datasets.partition.
+"""
 
 from fedshift.common.config.settings import Settings
 from fedshift.datasets.partition.clients import Partitioner

@@ -1,0 +1,4 @@
+"""Reading tables: CSV, workbooks and Parquet, with one choice of columns for all.
+
+May import: common, datasets.patients, datasets.reading.
+"""

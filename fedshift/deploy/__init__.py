@@ -1,1 +1,4 @@
-"""Real sites on separate machines: keys and bundles, the server's and a site's processes, and submitting a run."""
+"""Real sites on separate machines, and what their services share.
+
+May import: common, launch.
+"""

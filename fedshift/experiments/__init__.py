@@ -1,0 +1,4 @@
+"""Many runs as one: sweeps, and the comparison of a study.
+
+May import: common, datasets, strategies, launch, report.
+"""

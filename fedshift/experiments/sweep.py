@@ -27,7 +27,6 @@ from fedshift.common.config.resolve import plan
 from fedshift.common.config.stored import refuse_changes
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Method
-from fedshift.common.method.server import is_closed_form
 from fedshift.common.results.results_file import RESULTS_FILE, flaws, load_results, read_results
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.storage.files import read_json, write_json
@@ -81,7 +80,7 @@ def read_sweep(path: Path, overrides: dict[str, Any]) -> list[Cell]:
 def _in_one_precision(cells: list[Cell], methods: dict[str, type[Method]]) -> list[Cell]:
     """Methods that are compared should round alike. So if one does not take mixed precision by default, none does."""
     left_open = [methods[cell.name] for cell in cells if "precision" not in cell.settings]
-    if all(method.mixed_precision or is_closed_form(method.server) for method in left_open):
+    if all(method.mixed_precision or method.server.closed_form for method in left_open):
         return cells
     return [replace(cell, defaults={"precision": "fp32"}) for cell in cells]
 

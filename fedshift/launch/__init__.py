@@ -1,1 +1,4 @@
-"""Starting a run on this machine, and showing its progress."""
+"""Starting a simulation, showing its progress, and ending all its processes.
+
+May import: common, strategies, server_app, client_app, terminal.
+"""

@@ -23,7 +23,7 @@ from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.unlabelled import evidence_of, observe
 from fedshift.common.method import Images, Turn
 from fedshift.common.models.axes import declared_axes
-from fedshift.common.protocol.wire import SUMMARY, WEIGHTS, all_finite
+from fedshift.common.protocol.records import SUMMARY, WEIGHTS, all_finite
 from fedshift.common.results.evidence import Evidence
 from fedshift.common.results.history import Event
 from fedshift.common.results.predictions import as_csv, labelled

@@ -15,10 +15,9 @@ from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.familiarity import Familiarity
-from fedshift.common.method.server import is_closed_form
 from fedshift.common.models.axes import hide_classes
 from fedshift.common.names import match_domain
-from fedshift.common.protocol.wire import Tensors, mismatch
+from fedshift.common.protocol.records import Tensors, mismatch
 from fedshift.common.results.predictions import Prediction, labelled
 from fedshift.common.storage import migrations
 from fedshift.common.storage.model_file import load_model
@@ -86,7 +85,7 @@ class Predictor:
         """The sums of the training images' features."""
         if self.folder.summary.exists():
             return load_tensors(self.folder.summary)[0]
-        if is_closed_form(self.method.server) and self.folder.checkpoint.exists():
+        if self.method.server.closed_form and self.folder.checkpoint.exists():
             return migrations.summary_in(load_groups(self.folder.checkpoint)[0])
         return None
 

@@ -8,10 +8,10 @@ from fedshift.common.config.config import Config
 from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Replies, Server
-from fedshift.common.method.server import is_closed_form
+from fedshift.common.method.server import can_withdraw
 from fedshift.common.names import match_domain
 from fedshift.common.protocol.enrolment import Enrolment
-from fedshift.common.protocol.wire import Tensors, mismatch
+from fedshift.common.protocol.records import Tensors, mismatch
 from fedshift.common.results.history import Event
 from fedshift.common.results.results_file import load_results, read_results, write_results
 from fedshift.common.results.trained_images import load_trained, save_trained
@@ -61,7 +61,7 @@ class _Withdrawal:
     own_sums: Path | None
 
     def carry_out(self) -> list[str]:
-        if not is_closed_form(self.config.method.server):
+        if not can_withdraw(self.config.method.server):
             raise self._refusal(f"{self.config.method.name} mixes every site into all its weights")
         progress, weights, state = load_checkpoint(self.source.checkpoint)
         touched = [] if self.name == self.config.settings.target else self._leaving(progress.contributions)

@@ -1,1 +1,4 @@
-"""Tables and an HTML page from run folders."""
+"""Tables, figures and pages from finished runs.
+
+May import: common, datasets, strategies, client_app, api.
+"""

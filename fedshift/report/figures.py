@@ -54,7 +54,7 @@ def _legend(figure: Figure, benchmark: Benchmark) -> None:
 
 def learning_curves(benchmark: Benchmark) -> Figure | None:
     """Means over seeds and targets. Accuracy is known after each task, and wherever eval-every asked for it."""
-    has_tasks = benchmark.scenario.has_tasks
+    tasks = benchmark.scenario.task_names(benchmark.domains)
     figure, (losses, accuracies) = _panels(2, (5.6, 3.4))
     for number, group in enumerate(benchmark.groups):
         loss_at: dict[float, list[float]] = defaultdict(list)
@@ -62,7 +62,7 @@ def learning_curves(benchmark: Benchmark) -> Figure | None:
         for record in group.records:
             rows = record.run.metrics
             before = len(record.results.earlier_domains)
-            scale = len({row["task"] for row in rows}) / len(rows) if rows and has_tasks else 1
+            scale = len({row["task"] for row in rows}) / len(rows) if rows and tasks else 1
             for row in rows:
                 known = [stage["loss"] for stage in row["stages"] if stage["loss"] is not None]
                 x = before + row["round"] * scale
@@ -70,17 +70,17 @@ def learning_curves(benchmark: Benchmark) -> Figure | None:
                     loss_at[x].append(known[-1])
                 if row.get("pooled_accuracy") is not None:
                     accuracy_at[x].append(row["pooled_accuracy"])
-            if has_tasks and not rows:
+            if tasks and not rows:
                 for task, step in enumerate(record.results.steps, 1):
                     accuracy_at[task].append(step.pooled_accuracy)
         for axes, curve, marker in ((losses, loss_at, "."), (accuracies, accuracy_at, "o")):
             if places := sorted(curve):
                 axes.plot(places, [fmean(curve[x]) for x in places], marker=marker, ms=4, color=_colour(number))
     for axes, label in ((losses, "Loss of the round's last stage (each method's own)"), (accuracies, "Accuracy (%)")):
-        axes.set(title=label, xlabel="end of task" if has_tasks else "round")
+        axes.set(title=label, xlabel="end of task" if tasks else "round")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        if has_tasks:
-            axes.set_xticks(range(1, len(benchmark.domains) + 1), benchmark.domains)
+        if tasks:
+            axes.set_xticks(range(1, len(tasks) + 1), tasks)
     if not (losses.lines or accuracies.lines):
         return None
     if not losses.lines:
@@ -104,7 +104,8 @@ def _grid(axes: Any, values: np.ndarray, names: Any, texts: np.ndarray) -> None:
 def heat_maps(benchmark: Benchmark) -> Figure | None:
     """Accuracy (%) on each domain after each task, as a mean over seeds."""
     records = [record for group in benchmark.groups for record in group.records]
-    if not benchmark.scenario.has_tasks or any(len(r.results.steps) < len(benchmark.domains) for r in records):
+    tasks = benchmark.scenario.task_names(benchmark.domains)
+    if not tasks or any(len(r.results.steps) < len(tasks) for r in records):
         return None
     figure, panels = _panels(len(benchmark.groups), (max(2.9, 0.55 * len(benchmark.domains)),) * 2)
     for axes, group in zip(panels, benchmark.groups, strict=True):

@@ -66,8 +66,7 @@ class Record:
     def benchmark(self) -> tuple[str, str, tuple[str, ...], str]:
         results = self.results
         name = self.config.get("data", "sites") if results.dataset == "folder" else results.dataset
-        domains = results.domains if self.scenario.has_tasks else sorted(results.domains)
-        return results.scenario, name, tuple(domains), self.scenario.scored_on(results)
+        return results.scenario, name, self.scenario.ordered(results.domains), self.scenario.scored_on(results)
 
 
 @dataclass
@@ -99,8 +98,7 @@ class Benchmark:
 
     @property
     def title(self) -> str:
-        between = " > " if self.scenario.has_tasks else ", "
-        return f"{self.dataset}, {self.scenario.name}: {between.join(self.domains)}"
+        return f"{self.dataset}, {self.scenario.name}: {self.scenario.between_domains.join(self.domains)}"
 
 
 def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:

@@ -55,10 +55,10 @@ def inspect(record: Record, device: str = "auto", trust_code: bool = False) -> I
         raise UserError("it ran under privacy settings")
     if site.local:
         raise UserError("each of its sites has a model of its own")
-    models = {0: ("the last round", folder.model)}
-    if record.scenario.has_tasks:
-        tasks = list(enumerate(settings.domains))[len(settings.earlier_domains) :]
-        models = {task: (domain, folder.task_model(task)) for task, domain in tasks}
+    models = {
+        task: (domain, folder.task_model(task)) for task, domain in record.scenario.task_domains(settings).items()
+    }
+    models = models or {0: ("the last round", folder.model)}
 
     embeddings = []
     model = site.fresh_model()

@@ -7,9 +7,8 @@ import re
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from rich.cells import cell_len, set_cell_size
-
 from fedshift.common.results.predictions import inert
+from fedshift.common.text import aligned
 from fedshift.report.groups import Benchmark, ReportRow
 
 _DESCRIBING = ("Method", "Backbone", "Preset", "Seeds", "Departures")
@@ -66,9 +65,7 @@ def _describe(group: ReportRow) -> list[str]:
 def as_text(table: Table) -> str:
     """No cell is cut or wrapped, however narrow the terminal."""
     lines = [["".join(filter(str.isprintable, cell)) for cell in line] for line in table.cells()]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    rows = ["  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines]
-    return "\n".join([table.title, *rows, table.caption, ""])
+    return "\n".join([table.title, *aligned(lines), table.caption, ""])
 
 
 def as_markdown(table: Table) -> str:

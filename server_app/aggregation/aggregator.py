@@ -8,11 +8,13 @@ from flwr.app import Message, MetricRecord
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.method import MEAN_WEIGHTS, Replies, Server, Stage, Update
+from fedshift.common.method.messages import mean_loss, read_update
 from fedshift.common.method.reduction import Reducer
-from fedshift.common.method.server import mean_loss, read_update, returns_of, takes_whole_replies
+from fedshift.common.method.server import returns_of
 from fedshift.common.privacy.noise import deviation
 from fedshift.common.privacy.rules import is_protected
-from fedshift.common.protocol.wire import LEFT_OUT, WITHHELD, Tensors, all_finite, mismatch, pack, unpack
+from fedshift.common.protocol.records import LEFT_OUT, WITHHELD, Tensors, all_finite, mismatch
+from fedshift.common.protocol.wire import pack, unpack
 from fedshift.server_app.aggregation.contributions import Contribution, ContributionStore
 from fedshift.server_app.aggregation.name_order import InOrder
 from fedshift.server_app.messaging.exchange import Exchange
@@ -40,7 +42,6 @@ class Aggregator:
             raise UserError(f"The stage '{stage.name}' says what it returns, so it must be in `declared_stages`.")
         self._settings = federation.job.config.settings
         self._is_noisy = bool(self._settings.epsilon) and is_protected(stage)
-        self._accumulates = not takes_whole_replies(type(server))
         self._store = store
         self.contributions: list[Contribution] = []
         self._reducer = Reducer(self._returns)
@@ -50,7 +51,7 @@ class Aggregator:
         return requester.ask(request)
 
     def take(self, client: str, reply: Message) -> str | None:
-        """Return why the reply must not be used, if so. A reply that is accumulated keeps only its numbers."""
+        """Return why the reply must not be used, if so."""
         metrics = reply.content["metrics"]
         if WITHHELD in metrics:
             if not isinstance(metrics[WITHHELD], int) or metrics[WITHHELD] != self._images[client]:
@@ -65,31 +66,26 @@ class Aggregator:
         expected = self._expected(client)
         if problem := self._fault(client, update, expected):
             return problem
-        if self._accumulates:
-            for name in list(update.records):
-                del reply.content[name]
-                if name in self._returns and name not in expected:  # Its shapes have not been checked.
-                    del update.records[name]
-            self._keep(client, update)
+        self._accept(client, reply, update, expected)
         return None
 
     def finish(self, number: int, replies: list[Message], settings: Settings) -> MetricRecord | None:
         """Give the server its new weights, and return the stage's metrics. `settings` are completed by the roster."""
-        server = self._server
-        if self._accumulates:
-            reduced, metrics = self._reduced(replies)
-            reduced = replace(reduced, noise=self._noise(settings, len(replies)))
-            if self._store:
-                self.contributions = self._store.finish(reduced, self._sharers)
-            weights = server.finish_stage(reduced)
-            if weights is not None:  # Copies, as from the wire: the method may keep the originals in its state.
-                weights = unpack(pack(weights))
-        else:
-            arrays, metrics = server.aggregate_train(number, replies)
-            weights = None if arrays is None else unpack(arrays)
-        if weights is not None:
-            server.weights = weights
+        reduced, metrics = self._reduced(replies)
+        reduced = replace(reduced, noise=self._noise(settings, len(replies)))
+        if self._store:
+            self.contributions = self._store.finish(reduced, self._sharers)
+        if (weights := self._server.finish_stage(reduced)) is not None:
+            self._server.weights = unpack(pack(weights))  # Copies: the method may keep the originals in its state.
         return metrics
+
+    def _accept(self, client: str, reply: Message, update: Update, expected: dict[str, Tensors | None]) -> None:
+        """The reply keeps only its numbers."""
+        for name in list(update.records):
+            del reply.content[name]
+            if name in self._returns and name not in expected:  # Its shapes have not been checked.
+                del update.records[name]
+        self._keep(client, update)
 
     @property
     def _sharers(self) -> int:
@@ -142,3 +138,16 @@ class Aggregator:
             if sent.audit and name in update.records and (problem := sent.audit(update.records[name], update.examples)):
                 return problem
         return None
+
+
+class WholeReplyAggregator(Aggregator):
+    """For a server half that overrides `aggregate` or `aggregate_train`. It gets every checked reply at once."""
+
+    def finish(self, number: int, replies: list[Message], settings: Settings) -> MetricRecord | None:
+        arrays, metrics = self._server.aggregate_train(number, replies)
+        if arrays is not None:
+            self._server.weights = unpack(arrays)
+        return metrics
+
+    def _accept(self, client: str, reply: Message, update: Update, expected: dict[str, Tensors | None]) -> None:
+        """It stays whole."""

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from fedshift.common.config.settings import Settings
 from fedshift.common.method import Replies, Update
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.protocol.roster import Roster
-from fedshift.common.protocol.wire import Tensors
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import save_groups
 

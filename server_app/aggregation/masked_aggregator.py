@@ -8,7 +8,7 @@ from fedshift.common.errors import RunError
 from fedshift.common.method import Replies, Update
 from fedshift.common.privacy.protocol import NUMBERS
 from fedshift.common.privacy.rules import shares_noise, threshold_for
-from fedshift.common.protocol.wire import Tensors
+from fedshift.common.protocol.records import Tensors
 from fedshift.server_app.aggregation.aggregator import Aggregator
 from fedshift.server_app.messaging.collect import secure_sum
 from fedshift.server_app.messaging.exchange import Exchange

@@ -6,7 +6,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.method import Method, Stage, Turn
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.privacy.rules import LARGEST_GROUP, can_be_masked, is_protected, masks_scores, masks_sum
-from fedshift.common.protocol.wire import SUMMARY, WEIGHTS
+from fedshift.common.protocol.records import SUMMARY, WEIGHTS
 from fedshift.server_app.schedule import Schedule
 
 

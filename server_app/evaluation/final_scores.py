@@ -19,7 +19,8 @@ from fedshift.common.evaluation.metrics import AnyCounts, scores_of
 from fedshift.common.evaluation.positive_class import positive_class
 from fedshift.common.names import match_domain
 from fedshift.common.privacy.rules import SCORES, masks_scores, masks_sum
-from fedshift.common.protocol.wire import CALIBRATE, FIGURES, WEIGHTS, Tensors, addressed, mismatch, pack, unpack_all
+from fedshift.common.protocol.records import CALIBRATE, FIGURES, WEIGHTS, Tensors, mismatch
+from fedshift.common.protocol.wire import addressed, pack, unpack_all
 from fedshift.common.results.scores import Evaluation, OwnFigures
 from fedshift.server_app.evaluation.accuracy import can_mask_scores, scorable
 from fedshift.server_app.messaging.collect import collect

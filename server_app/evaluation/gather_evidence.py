@@ -11,18 +11,8 @@ from fedshift.common.evaluation.unlabelled import evidence_of, template
 from fedshift.common.method import Server, Turn, average
 from fedshift.common.method.weights import RunningSum
 from fedshift.common.privacy.plan import MaskingPlan
-from fedshift.common.protocol.wire import (
-    EVIDENCE,
-    START,
-    SUMMARY,
-    WEIGHTS,
-    Tensors,
-    addressed,
-    all_finite,
-    mismatch,
-    pack,
-    unpack_all,
-)
+from fedshift.common.protocol.records import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors, all_finite, mismatch
+from fedshift.common.protocol.wire import addressed, pack, unpack_all
 from fedshift.common.results.evidence import Evidence
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import load_tensors, save_tensors

@@ -14,7 +14,8 @@ from fedshift.common.errors import RunError
 from fedshift.common.privacy import codec, primitives, protocol
 from fedshift.common.privacy.protocol import Answer, Call, Keys
 from fedshift.common.privacy.rules import threshold_for
-from fedshift.common.protocol.wire import Tensors, addressed, mismatch, unpack, unpack_all
+from fedshift.common.protocol.records import Tensors, mismatch
+from fedshift.common.protocol.wire import addressed, unpack, unpack_all
 from fedshift.server_app.messaging.exchange import Exchange, Fault, is_withheld
 from fedshift.server_app.messaging.requests import ClientRequest, Requester
 

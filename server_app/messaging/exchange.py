@@ -11,8 +11,9 @@ from flwr.serverapp import Grid
 
 from fedshift.common.flower import codes
 from fedshift.common.flower.inbox import Inbox
+from fedshift.common.protocol.records import WITHHELD
 from fedshift.common.protocol.wake_up import wake_up
-from fedshift.common.protocol.wire import REFUSAL, WITHHELD, size_of
+from fedshift.common.protocol.wire import size_of
 
 Fault = Callable[[str, Message], str | None]  # why a client's reply must not be used, if there is a reason
 FindLost = Callable[[Mapping[str, str]], dict[str, str]]  # from message ids with their clients, to ids with reasons
@@ -59,11 +60,11 @@ class Exchange:
             return
         if reply.has_error():
             reason = _reason(reply.error)
-            if reason.startswith(REFUSAL):
+            if reply.error.code == codes.REFUSED:
                 self.refused.append(client)
             elif reply.error.code != codes.UNDELIVERED:
                 self.crashed.append(client)
-            printable = "".join(char for char in reason.removeprefix(REFUSAL) if char.isprintable() or char == "\n")
+            printable = "".join(char for char in reason if char.isprintable() or char == "\n")
             self.dropped[client] = printable.strip()
             return
         metrics: Any = reply.content.metric_records.get("metrics") or {}

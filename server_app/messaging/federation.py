@@ -15,8 +15,9 @@ from fedshift.common.config.resolve import Job
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.flower.pooled_grid import PooledGrid
 from fedshift.common.privacy.plan import MaskingPlan
+from fedshift.common.protocol.records import WEIGHTS, Tensors
 from fedshift.common.protocol.roster import Roster
-from fedshift.common.protocol.wire import WEIGHTS, Tensors, addressed, pack
+from fedshift.common.protocol.wire import addressed, pack
 from fedshift.common.results.trained_images import Hashes, load_trained, save_trained
 from fedshift.common.storage.files import write_atomically
 from fedshift.common.storage.run_folder import RunFolder

@@ -1,0 +1,4 @@
+"""Telling the user what a run is doing.
+
+May import: common.
+"""

@@ -1,4 +1,7 @@
-"""Each scenario's side of the server."""
+"""Each scenario's tasks, and who takes part in a stage.
+
+May import: common, server_app.schedule, server_app.sites.
+"""
 
 from fedshift.server_app.scenarios.adaptation import AdaptationSchedule
 from fedshift.server_app.scenarios.cross_silo import CrossSiloSchedule

@@ -18,7 +18,7 @@ class IncrementalSchedule(Schedule):
         for task, domain in enumerate(domains):
             if domain not in settings.earlier_domains and not any(member.arrived[task] for member in members):
                 raise UserError(f"No site has training images of '{domain}'.")
-        return SiteRoles(domains, held, members, sitting_out(reports, held), has_tasks=True)
+        return SiteRoles(domains, held, members, sitting_out(reports, held))
 
     @property
     def tasks(self) -> tuple[str, ...]:

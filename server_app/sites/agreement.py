@@ -25,7 +25,6 @@ class SiteRoles:
     notes: list[str]
     target: str | None = None
     hold_out: str | None = None
-    has_tasks: bool = False
 
 
 def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, roles: SiteRoles) -> Roster:
@@ -73,7 +72,7 @@ def roster_of_sites(reports: dict[str, SiteReport], settings: Settings, roles: S
     ungrouped = {domain for parts in held.values() for domain, part in parts.items() if not part.has_groups}
     by_image = {domain for parts in held.values() for domain, part in parts.items() if part.by_image}
     return Roster(
-        class_tasks=_arrivals(roles, agreement, settings) if roles.has_tasks else (),
+        class_tasks=_arrivals(roles, agreement, settings) if settings.growing_classes else (),
         held={name: tuple(parts) for name, parts in held.items()},
         domains=domains,
         classes=agreement.classes,

@@ -21,9 +21,9 @@ from fedshift.common.flower.signing import sign
 from fedshift.common.privacy.keys import read_server_key
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.protocol.enrolment import Enrolment
+from fedshift.common.protocol.records import Tensors
 from fedshift.common.protocol.roster import Roster
 from fedshift.common.protocol.site_messages import SIGNING_KEY_VARIABLE, RunPlan, SiteReport, Software
-from fedshift.common.protocol.wire import Tensors
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.server_app.messaging.exchange import Exchange, Fault, exchange, no_fault
 from fedshift.server_app.messaging.federation import NODE_WAIT, Federation

@@ -1,1 +1,4 @@
-"""Methods by which labelled sources help an unlabelled target."""
+"""FDAC and its baselines: labelled sources help an unlabelled target.
+
+May import: common.method.
+"""

@@ -6,7 +6,7 @@ It follows Zhou et al., "Learning with Local and Global Consistency", NeurIPS 20
 import torch
 from torch import Tensor
 
-from fedshift.common.training.neighbours import agreement, nearest
+from fedshift.common.method import agreement, nearest
 
 _PROPAGATION_STEPS = 15
 

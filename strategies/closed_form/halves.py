@@ -90,6 +90,8 @@ class UploadingClient(Client):
 class SummingServer(Server[RidgeOptions, RidgeNet]):
     """Adds the uploads to those that it has, and solves. Sums and head are checkpointed together."""
 
+    closed_form = True
+
     def implausible(self, update: Update) -> str | None:
         record = update.records.get("statistics")
         if record and ((record["counts"] < 0).any() or record["counts"].sum() != update.examples):

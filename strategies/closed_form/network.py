@@ -13,8 +13,8 @@ from fedshift.common.method import (
     Setup,
     Trunk,
     UserError,
+    on_grid,
 )
-from fedshift.common.training.statistics import on_grid
 
 RANDOM = {"backbone": "random-conv", "backbone-width": 256, "image-size": 96}
 RANDOM |= {"trainable-blocks": 0, "augment": "none", "min-shard": 5}

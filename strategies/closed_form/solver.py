@@ -7,8 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fedshift.common.method import Tensors
-from fedshift.common.training.statistics import Statistics
+from fedshift.common.method import Statistics, Tensors
 
 
 def solve(statistics: Statistics, ridge: float | Literal["auto"]) -> Tensors:

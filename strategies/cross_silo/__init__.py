@@ -1,1 +1,4 @@
-"""Methods for sites that train together from the start."""
+"""The methods for labelled sites that all train together.
+
+May import: common.method.
+"""

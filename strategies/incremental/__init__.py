@@ -1,1 +1,4 @@
-"""Methods for domains that arrive one after another."""
+"""RefFiL and its baselines: domains arrive in turn.
+
+May import: common.method.
+"""

@@ -58,7 +58,8 @@ def test_reffil_names_what_is_not_masked_and_gives_the_simulations_weights(feder
     words = ["--method", "reffil", *set_flags(SHORT | ONE_CLIENT_A_DOMAIN)]
     assert "Not masked: 'lpg'" in federation.run("--out", "reffil", *words)
     deployed, expected = Finished(federation.fetch("reffil", tmp_path / "run")), simulated(folder, "reffil", *words)
-    assert same(expected.weights, deployed.weights) and deployed.results["steps"] == expected.results["steps"]
+    assert same(expected.weights, deployed.weights)
+    assert deployed.results["steps"] == expected.results["steps"]
 
 
 def test_plain_fedridge_is_masked_and_gives_the_simulations_weights(federation, folder, tmp_path):
@@ -98,7 +99,8 @@ def test_fdac_on_a_bundled_backbone_outlives_faults_and_gives_the_simulations_we
     await_round(federation.rounds("fdac"))
     call("docker", "kill", federation.server.container())
     printed = running.communicate()[0]
-    assert running.returncode and "round 8/8  " not in printed, printed
+    assert running.returncode, printed
+    assert "round 8/8  " not in printed, printed
 
     for project in federation.projects:
         project.compose("down")
@@ -155,7 +157,8 @@ def test_a_parquet_file_or_a_manifest_can_be_a_sites_data(federation, folder):
     settings.write_text(f'{original}manifest = "labels.csv"\n')
     printed = check(federation.site("client-0001", data))
     settings.write_text(original)
-    assert "All 30 images can be read" in printed and "The site is ready" in printed
+    assert "All 30 images can be read" in printed
+    assert "The site is ready" in printed
 
 
 def test_a_site_reaches_the_server_through_a_proxy(federation):
@@ -166,11 +169,14 @@ def test_a_site_reaches_the_server_through_a_proxy(federation):
         printed = check(federation.sites["client-0000"], "--env", "https_proxy=http://user:secret@proxy:3128")
     finally:
         call("docker", "rm", "--force", proxy)
-    assert "server:8443 answers, reached through the proxy proxy:3128" in printed and "secret" not in printed
+    assert "server:8443 answers, reached through the proxy proxy:3128" in printed
+    assert "secret" not in printed
 
 
 def test_a_cpu_quota_limits_the_workers_and_a_missing_compiler_is_no_fault():
     confined = ["--rm", "--network", "none", "--cpus", "1", "--read-only", "--tmpfs", "/tmp", "--tmpfs", "/state"]
     words = ["--method", "finetune", "--domains", "plain", "--set", "rounds=1", "--set", "compile=true"]
     printed = call("docker", "run", *confined, IMAGE, "sh", "-c", 'fedshift run "$@" 2>&1', "-", *words)
-    assert "1 worker(s)" in printed and "without compile=true" in printed and "Last" in printed
+    assert "1 worker(s)" in printed
+    assert "without compile=true" in printed
+    assert "Last" in printed

@@ -53,7 +53,8 @@ def test_a_mistake_gives_status_2_and_no_traceback_under_ray(tmp_path):
 def test_other_mistakes(cli, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     result = cli("run", "--engine", "inline", *arguments)
-    assert result.exit_code == 2 and message in result.stderr
+    assert result.exit_code == 2
+    assert message in result.stderr
     assert not list(tmp_path.iterdir())
 
 
@@ -82,9 +83,12 @@ def test_names_stay_text_in_the_terminal_and_in_csv(cli, run, own_digits, tmp_pa
     assert cli("predict", finished.folder, "=1+1", "--csv", tmp_path / "out.csv").exit_code == 0
     with (tmp_path / "out.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
-    assert len(rows) == 6 and list(rows[0]) == ["path", "label", "confidence"]
+    assert len(rows) == 6
+    assert list(rows[0]) == ["path", "label", "confidence"]
     for row in rows:
-        assert row["path"].startswith("./=1+1/") and row["label"][0] == "'" and 0.25 <= float(row["confidence"]) <= 1
+        assert row["path"].startswith("./=1+1/")
+        assert row["label"][0] == "'"
+        assert 0.25 <= float(row["confidence"]) <= 1
         assert row["label"][1:] in finished.results["classes"]
 
 
@@ -103,7 +107,8 @@ def test_predict_agrees_with_scoring_and_explains_bad_input(cli, run, digits, tm
         ([digits, digits], "not a run folder"),
     ]:
         result = cli("predict", *arguments, "--csv", tmp_path / "kept.csv")
-        assert result.exit_code == 2 and message in result.stderr
+        assert result.exit_code == 2
+        assert message in result.stderr
     assert (tmp_path / "kept.csv").read_bytes() == kept
     (moved / "model.safetensors").write_bytes(b"damaged")
     assert "damaged" in cli("predict", moved, digits).stderr

@@ -62,7 +62,8 @@ def test_an_installed_copy_runs_the_demo_beside_hugging_face_datasets(tmp_path, 
 
     code = "import datasets, fedshift.datasets.catalogue.demo as d; print(datasets.load_dataset.__name__, d.__file__)"
     name, ours = call(python, "-c", code, cwd=tmp_path).split(maxsplit=1)
-    assert name == "load_dataset" and Path(ours).is_relative_to(packages)
+    assert name == "load_dataset"
+    assert Path(ours).is_relative_to(packages)
     call(
         python.with_name("fedshift"),
         "run",
@@ -93,7 +94,8 @@ def test_looking_up_flowers_components_imports_nothing_of_ours():
 def test_the_version_and_the_images_packages_agree_with_the_project():
     """The image installs fedshift without looking at its dependencies."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert project["version"] == VERSION and f"\nversion: {VERSION}\n" in (ROOT / "CITATION.cff").read_text()
+    assert project["version"] == VERSION
+    assert f"\nversion: {VERSION}\n" in (ROOT / "CITATION.cff").read_text()
     pins = dict(
         re.findall(
             r"([\w-]+)==([\w.]+)", (ROOT / "docker/requirements.txt").read_text() + (ROOT / "Dockerfile").read_text()

@@ -58,7 +58,8 @@ def test_a_class_that_cannot_be_imported_runs_resumes_and_predicts(digits, tmp_p
     settings = {"method": Idle, "data": {"north": arrays(digits / "plain")}, "rounds": 1, "out": tmp_path / "run"}
     fedshift.run(**settings, **QUICK)
     run = fedshift.run(**settings, resume=True)
-    assert torch.get_num_threads() == 2 and {row.label for row in run.predict(digits / "plain")} == {"2"}
+    assert torch.get_num_threads() == 2
+    assert {row.label for row in run.predict(digits / "plain")} == {"2"}
     with pytest.raises(fedshift.UserError, match="For another engine"):
         fedshift.run(**settings, engine="ray")
 
@@ -69,7 +70,8 @@ def test_the_module_and_images_in_memory_agree_with_files(run, digits, tiny_vit)
     expected = finished.predict(*paths)
     for given in (images, torch.from_numpy(images).permute(0, 3, 1, 2) / 255, list(map(Image.open, paths))):
         found = finished.predict(given)
-        assert [row[1:] for row in found] == [row[1:] for row in expected] and str(found[3].path) == "3"
+        assert [row[1:] for row in found] == [row[1:] for row in expected]
+        assert str(found[3].path) == "3"
 
     model = finished.model()
     assert torch.equal(model.preprocess(paths[0]), model.preprocess(images[0]))
@@ -86,13 +88,15 @@ def test_a_closed_form_model_has_a_true_gradient(run, digits, tiny_vit, backbone
     model(x)[0, 1].backward()
     step = 1e-3 * x.grad / x.grad.norm()
     slope = (model(x + step) - model(x - step))[0, 1] / 2e-3
-    assert x.grad.norm() > 0 and slope.item() == pytest.approx(x.grad.norm().item(), rel=0.05)
+    assert x.grad.norm() > 0
+    assert slope.item() == pytest.approx(x.grad.norm().item(), rel=0.05)
 
 
 def test_a_comparison_and_an_adaptation_take_arrays(digits, tmp_path):
     data = {name: arrays(digits / name) for name in ("plain", "slanted")}
     found = fedshift.compare(data=data, out=tmp_path / "study", folds=2, quiet=True, backbone_width=4, image_size=16)
-    assert found["federated"]["plain"]["images"] == 24 and found["folds_done"] == 2
+    assert found["federated"]["plain"]["images"] == 24
+    assert found["folds_done"] == 2
     with warnings.catch_warnings(action="ignore"):
         adapted = fedshift.load(tmp_path / "study/fold-1/federated").adapt(
             arrays(digits / "tinted")[0], out=tmp_path / "a"

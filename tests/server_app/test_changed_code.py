@@ -61,7 +61,8 @@ def test_the_hash_does_not_depend_on_where_the_file_lies(code):
     hashes = {
         configure(method=f"{file}:FedProx").code_hash() for file in (code / "prox.py", ROOT / "examples/fedprox.py")
     }
-    assert len(hashes) == 1 and hashes != {""}
+    assert len(hashes) == 1
+    assert hashes != {""}
 
 
 def test_the_hash_covers_a_module_that_the_method_imports(code, monkeypatch):

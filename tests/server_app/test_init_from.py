@@ -46,7 +46,8 @@ def test_every_method_goes_on_twice_and_predicts(run, digits, tmp_path, method):
     second = go_on(first, tmp_path / "second", data=only(digits, tmp_path / "b", "slanted"))
     third = go_on(second, tmp_path / "third", data=only(digits, tmp_path / "c", "tinted"))
     assert [step["domain"] for step in third.results["steps"]] == ["plain", "slanted", "tinted"]
-    assert third.results["forgetting"] is None and third.results["dropped_replies"] == 0
+    assert third.results["forgetting"] is None
+    assert third.results["dropped_replies"] == 0
     shutil.rmtree(second.folder)
     assert len(Predictor(third.folder).predict(image_files(digits)[:3])) == 3
 

@@ -36,11 +36,13 @@ def test_every_method_learns_new_classes_within_a_run_and_after_it(run, growing,
     assert (first.results["classes"], first.results["class_tasks"]) == (["1", "2", "3"], [0, 1, 0])
     second = go_on(first, tmp_path / "second", grid={"intercept": (traffic := Traffic())})
     assert (second.results["classes"], second.results["class_tasks"]) == (["1", "2", "3", "0"], [0, 1, 0, 2])
-    assert second.results["dropped_replies"] == 0 and len(second.results["evaluation"]["overall"]["confusion"]) == 4
+    assert second.results["dropped_replies"] == 0
+    assert len(second.results["evaluation"]["overall"]["confusion"]) == 4
     assert {"old_classes_accuracy", "new_classes_accuracy"} <= second.results["steps"][-1].keys()
     for name, tensor in traffic[0][1].get("weights", {}).items():
         if name.startswith(("classifier.", "head.")):
-            assert torch.equal(tensor[:3], first.weights[name]) and len(tensor) == 4
+            assert torch.equal(tensor[:3], first.weights[name])
+            assert len(tensor) == 4
 
 
 class Stubborn(IncrementalMethod):
@@ -56,7 +58,8 @@ def test_a_class_is_never_predicted_before_it_arrives(run, growing, tmp_path):
     method, settings = f"{__file__}:Stubborn", growing | {"rounds": 1, "test-fraction": 0.5, "clients": 2}
     settings |= {"clients-per-round": 2}
     steps = run(method, settings).results["steps"]
-    assert steps[0]["pooled_accuracy"] == 50 and steps[2]["old_classes_accuracy"] == 0
+    assert steps[0]["pooled_accuracy"] == 50
+    assert steps[2]["old_classes_accuracy"] == 0
     assert steps[2]["new_classes_accuracy"] == 100
     assert run(method, settings | {"growing-classes": False}).results["steps"][0]["pooled_accuracy"] == 0
 
@@ -92,12 +95,14 @@ def test_the_closed_form_head_is_the_same_however_the_classes_came(run, growing,
 def test_nothing_holds_or_teaches_a_new_class(run, growing, tmp_path):
     go_on(run("fedewc", growing | {"domains": "plain"}), tmp_path / "b", grid={"intercept": (traffic := Traffic())})
     fisher = traffic[0][1]["fisher"]["classifier.weight"]
-    assert fisher[:2].any() and not fisher[2:].any()
+    assert fisher[:2].any()
+    assert not fisher[2:].any()
 
 
 def test_a_benchmarks_classes_are_dealt_out(run):
     finished = run("fedridge", RIDGE | {"deal-classes": True})
-    assert finished.results["class_tasks"] == [0, 0, 1, 2] and finished.results["unused_images"] == 0
+    assert finished.results["class_tasks"] == [0, 0, 1, 2]
+    assert finished.results["unused_images"] == 0
     statistics = load_groups(finished.folder / "checkpoint.safetensors")[0]["state/statistics"]
     assert statistics["counts"].sum() == 9 + 14 + 19
 
@@ -119,7 +124,8 @@ def test_sites_that_trained_together_learn_a_third_with_a_new_class(sites, metho
     asked = {"init-from": str(first.folder), "engine": "deployment", "sites": list(ONE_EACH)}
     federation.carry_out(gather(None, asked, federation.folder / "second", False))
     results = Finished(federation.folder / "second").results
-    assert results["classes"] == ["0", "2", "3", "1"] and [s["domain"] for s in results["steps"]] == [
+    assert results["classes"] == ["0", "2", "3", "1"]
+    assert [s["domain"] for s in results["steps"]] == [
         "slanted",
         "tinted",
     ]

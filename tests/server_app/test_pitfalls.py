@@ -42,10 +42,12 @@ def test_buffers_are_averaged_by_image_count_and_counters_stay_integers(run):
     weights = run(settings={"domains": "plain", "rounds": 1}, intercept=note).weights
     key = "trunk.stem.0.1.running_mean"
     expected = sum(up["weights"][key] * count for (_, _, up), count in zip(traffic, counts, strict=True)) / sum(counts)
-    assert len(set(counts)) > 1 and expected.abs().sum() > 0
+    assert len(set(counts)) > 1
+    assert expected.abs().sum() > 0
     torch.testing.assert_close(weights[key], expected)
     counter = weights["trunk.stem.0.1.num_batches_tracked"]
-    assert (counter.dtype, counter.shape) == (torch.int64, ()) and counter > 0
+    assert (counter.dtype, counter.shape) == (torch.int64, ())
+    assert counter > 0
 
 
 @given(st.lists(st.integers(1, 5000), min_size=1, max_size=10))
@@ -100,7 +102,8 @@ def test_silent_clients_end_the_run_with_the_reason(run, tmp_path):
     with pytest.raises(RunError, match="client-0002: no reply within"):
         run(settings={"round-timeout": 0.05}, out=tmp_path / "out", intercept=lose)
     results = json.loads((tmp_path / "out" / "results.json").read_text())
-    assert results["status"] == "failed" and "no reply" in results["reason"]
+    assert results["status"] == "failed"
+    assert "no reply" in results["reason"]
     with pytest.raises(RunError, match="No SuperNode"):
         run(settings={"round-timeout": 0.05}, nodes=())
 
@@ -126,7 +129,8 @@ def test_scoring_changes_no_buffer_and_no_result(run):
     _, client = halves("finetune")
     before = {name: tensor.clone() for name, tensor in client.model.state_dict().items()}
     client.data.outputs(client.model)
-    assert same(before, client.model.state_dict()) and client.model.training
+    assert same(before, client.model.state_dict())
+    assert client.model.training
     often = run("reffil", {"eval-every": 1, "augment": "crop-flip"})
     assert all("pooled_accuracy" in row for row in often.metrics)
     assert same(often.weights, run("reffil", {"augment": "crop-flip"}).weights)

@@ -53,7 +53,8 @@ def test_a_crash_fails_a_simulation_unless_there_is_a_quorum_and_then_shows_ever
     with pytest.raises(RunError, match=r"(?s)client-0001, client-0002: ZeroDivisionError.*quorum"):
         run(settings={"domains": "plain"}, out=tmp_path / "failed", intercept=crash)
     resumed = cli("run", "--resume", "--out", tmp_path / "failed", "--engine", "inline", "--set", "quorum=0.3")
-    assert resumed.exit_code == 0 and "allow-crashes = true" in (tmp_path / "failed/config.toml").read_text()
+    assert resumed.exit_code == 0
+    assert "allow-crashes = true" in (tmp_path / "failed/config.toml").read_text()
 
     folder = run(settings={"domains": "plain", "quorum": 0.3}, intercept=crash).folder
     for form in ("terminal", "markdown", "csv", "latex"):
@@ -70,7 +71,8 @@ def test_withheld_and_unused_images_show_in_the_closing_lines_and_the_report(own
         2
     ]
     withheld = Finished(tmp_path / "run").results["withheld_images"]
-    assert f"{withheld} images were withheld" in closing and "not used" in closing
+    assert f"{withheld} images were withheld" in closing
+    assert "not used" in closing
     assert f"{withheld} images withheld, 1 image file not used" in cli("report", tmp_path / "run").stdout
 
 
@@ -87,9 +89,9 @@ def test_runs_on_different_data_are_never_averaged(run, own_digits, tmp_path, me
     run(method, {"data": str(own_digits), "seed": 2, "rounds": 1})
     printed = cli("report", *tmp_path.glob("run-*"), "--format", "markdown").stdout
     rows = [line.split(" | ") for line in printed.splitlines() if line.startswith(f"| {method}")]
-    assert (
-        sorted(row[3] for row in rows) == ["0, 1", "2"] and rows[0][-1] != rows[1][-1] and "different data" in printed
-    )
+    assert sorted(row[3] for row in rows) == ["0, 1", "2"]
+    assert rows[0][-1] != rows[1][-1]
+    assert "different data" in printed
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,8 @@ def test_a_run_with_missing_or_damaged_state_does_not_resume(run, tmp_path, dama
 def test_a_damaged_model_does_not_predict(run, digits):
     zero((folder := run().folder) / "model.safetensors", 64)
     refused = cli("predict", folder, digits)
-    assert refused.exit_code == 2 and "model.safetensors is damaged" in refused.stderr
+    assert refused.exit_code == 2
+    assert "model.safetensors is damaged" in refused.stderr
 
 
 @pytest.mark.parametrize(
@@ -131,7 +134,8 @@ def test_damaged_cache_entries_are_rebuilt(run, digits, tiny_vit, tmp_path, monk
         damaged = [file for entry in cache.entries() for file in entry.files() if f"/{kind}-" in file]
         for file in damaged:
             damage(Path(file))
-        assert damaged and same(expected, run("pl", settings).weights)
+        assert damaged
+        assert same(expected, run("pl", settings).weights)
 
 
 def test_damage_that_leaves_no_trace_in_a_files_times_is_found_at_use(own_digits, monkeypatch):
@@ -148,7 +152,8 @@ def test_the_cache_is_shown_and_pruned_and_nothing_else_is_touched(digits, tmp_p
     assert "14.4 MB  decoded images" in cli("cache").stdout
     assert "Freed 0.0 MB" in cli("cache", "prune", "--unused-for", 1).stdout
     assert "Freed 14.4 MB" in cli("cache", "prune").stdout
-    assert not cache.entries() and (tmp_path / "my-photos/2020/a.png").exists()
+    assert not cache.entries()
+    assert (tmp_path / "my-photos/2020/a.png").exists()
 
 
 def test_the_cache_shows_images_that_came_from_python(tmp_path, monkeypatch):
@@ -216,13 +221,16 @@ def test_only_an_earlier_output_is_replaced_and_a_full_disk_keeps_it(run, own_di
     (manifest := tmp_path / "labels.csv").write_text("path,label,domain\n")
     for precious in (folder / "model.safetensors", manifest, image_files(own_digits)[0]):
         before, refused = precious.read_bytes(), cli(*words, precious)
-        assert refused.exit_code == 2 and "not an earlier output" in refused.stderr and precious.read_bytes() == before
+        assert refused.exit_code == 2
+        assert "not an earlier output" in refused.stderr
+        assert precious.read_bytes() == before
     (output := tmp_path / "out/output.png").parent.mkdir()
     assert cli(*words, output).exit_code == 0
     before = output.read_bytes()
     fill_the_disk(monkeypatch, output.parent)
     assert "The disk is full" in cli(*words, output).stderr
-    assert output.read_bytes() == before and list(output.parent.iterdir()) == [output]
+    assert output.read_bytes() == before
+    assert list(output.parent.iterdir()) == [output]
 
 
 def test_an_unreadable_image_can_be_skipped_in_predicting(run, own_digits):
@@ -231,7 +239,8 @@ def test_an_unreadable_image_can_be_skipped_in_predicting(run, own_digits):
     (own_digits / "plain/0/empty.png").touch()
     assert "skip-unreadable" in cli("predict", folder, own_digits).stderr
     skipping = cli("predict", folder, own_digits, "--skip-unreadable")
-    assert (skipping.exit_code, skipping.stdout) == (0, expected) and "empty.png" in skipping.stderr
+    assert (skipping.exit_code, skipping.stdout) == (0, expected)
+    assert "empty.png" in skipping.stderr
 
 
 @pytest.mark.parametrize(("written", "resume"), [(0.3, []), (0.3, ["--resume"]), (1, ["--resume"])])
@@ -275,4 +284,5 @@ def test_every_figure_of_ten_domains_is_legible_at_80_columns(tmp_path, monkeypa
     steps = Finished(tmp_path / "run").results["steps"]
     figures = [f"{value:.2f}" for step in steps for value in (*step["per_domain"].values(), step["pooled_accuracy"])]
     assert sorted(word for word in table.split() if "." in word) == sorted(figures)
-    assert max(map(len, table.splitlines())) <= 80 and all(table.count(name) >= 3 for name in domains)
+    assert max(map(len, table.splitlines())) <= 80
+    assert all(table.count(name) >= 3 for name in domains)

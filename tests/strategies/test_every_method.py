@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-from fedshift.common.method.server import is_closed_form
 from fedshift.datasets.folders.class_folders import image_files
 from fedshift.strategies import find_method, method_references
 from fedshift.testing import checks_of
@@ -96,7 +95,7 @@ def test_it_trains_in_mixed_precision_and_keeps_its_weights_in_full(case, shared
     computed_in = set()
     with register_module_forward_hook(lambda module, inputs, output: computed_in.add(getattr(output, "dtype", None))):
         mixed = short_run(method, shared.settings | {"precision": "bf16"}, tmp_path / "run")
-    takes_steps = not is_closed_form(find_method(method).server)
+    takes_steps = not find_method(method).server.closed_form
     assert (torch.bfloat16 in computed_in) == takes_steps
     assert same(mixed.weights, shared.finished.weights) != takes_steps
     assert mixed.results["dropped_replies"] == 0

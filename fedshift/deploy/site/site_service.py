@@ -243,11 +243,13 @@ class _Service:
             raise
         except (EOFError, ConnectionError):
             _say(f"Warning: its worker died with status {worker.end()}.")
-            return self._error_reply(message, "its worker died; if memory ran out, lower batch-size")
+            return self._error_reply(
+                message, Error(codes.UNKNOWN, "its worker died; if memory ran out, lower batch-size")
+            )
         return reply
 
-    def _error_reply(self, message: Message, reason: str) -> Message:
-        reply = Message(Error(codes.CLIENT_RAISED, reason), reply_to=message)
+    def _error_reply(self, message: Message, error: Error) -> Message:
+        reply = Message(error, reply_to=message)
         log_reply(self._config, dict(message.content.config_records.get("config") or {}), reply)
         return reply
 

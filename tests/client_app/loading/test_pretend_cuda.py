@@ -52,11 +52,14 @@ def test_every_method_trains_without_waiting_and_predicts_as_a_cpu_does(
     on_gpu, settings, digits, tmp_path, method, more
 ):
     results, steps, waits = on_gpu(scenes.train, method, settings | more | {"augment": "crop-flip"}, tmp_path)
-    assert set(results["devices"].values()) == {"cuda (pretend)"} and results["dropped_replies"] == 0
-    assert waits == {} and (steps > 0 or method.startswith("fedridge"))
+    assert set(results["devices"].values()) == {"cuda (pretend)"}
+    assert results["dropped_replies"] == 0
+    assert waits == {}
+    assert steps > 0 or method.startswith("fedridge")
     device, probabilities = on_gpu(scenes.predict, tmp_path, digits)
     expected = Predictor(tmp_path, "cpu", site="plain").probabilities(image_files(digits)[::6]).numpy()
-    assert device == "cuda" and probabilities == pytest.approx(expected, abs=1e-4)
+    assert device == "cuda"
+    assert probabilities == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_gpu_catches_a_tensor_left_behind_and_a_wait(on_gpu, settings, tmp_path):
@@ -74,7 +77,9 @@ def test_a_cpu_never_reads_the_frozen_outputs_that_a_gpu_cached(on_gpu, run, set
     before = set(cache_root().glob("frozen-*/*/*"))
     _, steps, waits = on_gpu(scenes.train, "fdac", settings, tmp_path / "on-GPU")
     of_the_gpu = set(cache_root().glob("frozen-*/*/*")) - before
-    assert of_the_gpu and steps and not waits
+    assert of_the_gpu
+    assert steps
+    assert not waits
     for file in of_the_gpu:
         file.write_bytes(b"\1" * file.stat().st_size)
     assert same(expected, run("fdac", settings | {"device": "cpu"}).weights)

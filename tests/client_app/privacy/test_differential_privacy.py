@@ -46,7 +46,8 @@ def test_the_noise_has_the_size_for_which_another_accountant_gives_the_epsilon(e
     accountant.compose(GaussianDpEvent(deviation / 2))
     assert 0.995 * epsilon < accountant.get_epsilon(delta) <= epsilon
     drawn = noise.with_noise({"x": torch.full((20_000,), 5.0, dtype=torch.float64)}, deviation)["x"]
-    assert float(drawn.std()) == pytest.approx(deviation, rel=0.03) and abs(drawn.mean() - 5) < deviation / 25
+    assert float(drawn.std()) == pytest.approx(deviation, rel=0.03)
+    assert abs(drawn.mean() - 5) < deviation / 25
 
 
 def released(x, labels, groups, balanced):
@@ -153,7 +154,8 @@ def test_shards_are_by_lot_too_and_a_real_sites_lots_are_its_secret(tmp_path, si
         reports.append(json.loads((federation.folder / f"run-{number}/sites.json").read_text())["reports"])
         for salt in federation.folder.glob("*/privacy/salt.json") if number else ():
             salt.unlink()
-    assert reports[0] == reports[1] and not reports[1] == reports[2] == reports[3]
+    assert reports[0] == reports[1]
+    assert not reports[1] == reports[2] == reports[3]
 
 
 def test_a_group_that_may_be_in_every_task_gets_the_budget_once(tmp_path):
@@ -161,7 +163,8 @@ def test_a_group_that_may_be_in_every_task_gets_the_budget_once(tmp_path):
         noise.release_cost(configure(method="fedridge", epsilon=1, privacy_unit=unit).settings)
         for unit in ("image", "group")
     ]
-    assert costs[0] == pytest.approx(4 * costs[1]) and noise.epsilon_of(costs[0], 1e-5) == pytest.approx(1)
+    assert costs[0] == pytest.approx(4 * costs[1])
+    assert noise.epsilon_of(costs[0], 1e-5) == pytest.approx(1)
 
 
 def test_what_cannot_be_private_is_refused_and_the_width_follows_the_budget(run):
@@ -182,7 +185,8 @@ def test_a_retry_repeats_the_first_release_and_a_new_run_spends_the_budget(sites
 
     results = federation.run("fedridge", PRIVATE, intercept=lose_the_first).results
     first, again = (up["statistics"] for _, _, up in traffic.of(client=traffic[0][0]["client"]))
-    assert same(first, again) and (results["last"], results["evaluation"]) == (None, None)
+    assert same(first, again)
+    assert (results["last"], results["evaluation"]) == (None, None)
     assert not [entry for entry in federation.sent("plain") if entry["stage"] in ("evaluate", "score")]
     federation.run("fedridge", PRIVATE, out="second")
     spent = [entry["budget"]["epsilon_spent"] for entry in federation.sent("tinted") if "budget" in entry]
@@ -220,7 +224,8 @@ def test_the_server_can_neither_choose_the_weights_nor_dissolve_the_groups(sites
         path.rename(path.parent / f"w{number // 2}" / path.name)
     federation.configs["plain"] |= {"group-by": "folder", "layout": "domain/class"}
     privacy = federation.run("fedridge", PRIVATE | {"group-by": "none"}, out="b").results["privacy"]
-    assert privacy["unit"] == "group" and "without groups in slanted, tinted" in privacy["statement"][1]
+    assert privacy["unit"] == "group"
+    assert "without groups in slanted, tinted" in privacy["statement"][1]
     with pytest.raises(UserError, match="plain: its budget is for its groups"):
         federation.run("fedridge", PRIVATE | {"privacy-unit": "image"}, out="c")
 
@@ -248,5 +253,6 @@ def test_a_stored_release_enters_no_other_sum(sites):
         for delivered in federation.folder.glob("*/runs/*/model.safetensors"):  # A server need not deliver any.
             delivered.unlink()
     first, second = (up["statistics"] for _, _, up in traffic.of(client="plain"))
-    assert len(set(names)) == 2 and not same(first, second)
+    assert len(set(names)) == 2
+    assert not same(first, second)
     assert len(json.loads((federation.folder / "plain/privacy/budget.json").read_text())["releases"]) == 2

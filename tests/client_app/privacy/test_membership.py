@@ -15,7 +15,8 @@ from fedshift.common.evaluation import count_records
 from fedshift.common.evaluation.coarse import coarsened
 from fedshift.common.evaluation.counts import RESAMPLES, Counts, bin_of, count, log_odds
 from fedshift.common.evaluation.metrics import scores_of
-from fedshift.common.protocol.wire import FIGURES, unpack_all
+from fedshift.common.protocol.records import FIGURES
+from fedshift.common.protocol.wire import unpack_all
 from fedshift.common.results.scores import OwnFigures
 from fedshift.datasets.catalogue.demo import demo_folder
 from fedshift.datasets.folders.class_folders import image_files

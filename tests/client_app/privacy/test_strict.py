@@ -69,7 +69,8 @@ def test_no_setting_makes_a_strict_site_import_download_or_read_anything_else(tm
     Approvals(tmp_path).approve(METHOD)
     asked = configure(method="fedavg", engine="deployment", compile=True).as_table()
     assert node.overrule(asked | {"method": "/x/fedprox.py:FedProx"})["method"] == f"{code}/fedprox.py:FedProx"
-    assert node.overrule(asked)["compile"] is False and "data" not in node.overrule(asked | {"data": "/etc"})
+    assert node.overrule(asked)["compile"] is False
+    assert "data" not in node.overrule(asked | {"data": "/etc"})
     for change in [
         *({"method": name} for name in ("other:FedProx", "an-entry-point", "other.py:FedProx", "../other.py:FedProx")),
         {"method": f"/{tmp_path}/other.py:FedProx"},

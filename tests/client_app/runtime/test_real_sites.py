@@ -56,7 +56,8 @@ def test_incremental_sites_match_simulated_clients_with_the_same_shards(sites, r
     """With a quota of one, both sample the same client."""
     quota = {"clients": 1, "clients-per-round": 1, "augment": "crop"}
     deployed, expected = sites(holdings).run("reffil", quota), run("reffil", quota | simulated)
-    assert same(expected.weights, deployed.weights) and deployed.results["steps"] == expected.results["steps"]
+    assert same(expected.weights, deployed.weights)
+    assert deployed.results["steps"] == expected.results["steps"]
 
 
 def test_the_closed_form_head_is_the_simulations_however_sites_hold_the_domains(sites, run):
@@ -78,9 +79,11 @@ def test_a_flat_folder_is_the_target_and_gets_its_predictions(sites, run):
         folder.rename(source / folder.name)
     (source / "plain").rmdir()
     finished = federation.run("fdac", {"target": None})
-    assert same(run("fdac").weights, finished.weights) and finished.results["target_accuracy"] is None
+    assert same(run("fdac").weights, finished.weights)
+    assert finished.results["target_accuracy"] is None
     (kept,) = (federation.folder / "tinted").glob("runs/*")
-    assert len((kept / "predictions.csv").read_text().splitlines()) == 25 and Predictor(kept).classes == tuple("0123")
+    assert len((kept / "predictions.csv").read_text().splitlines()) == 25
+    assert Predictor(kept).classes == tuple("0123")
     assert not list((federation.folder / "plain").rglob("predictions.csv"))
 
 
@@ -129,7 +132,8 @@ def test_file_names_stay_at_the_site(sites, capsys):
     (federation.data["plain"] / "plain/0/patient-123.png").touch()
     with pytest.raises(UserError, match="plain: its images cannot be read") as raised:
         federation.run("finetune")
-    assert "patient-123" not in str(raised.value) and "patient-123" in capsys.readouterr().err
+    assert "patient-123" not in str(raised.value)
+    assert "patient-123" in capsys.readouterr().err
 
 
 def test_a_site_cannot_take_the_name_of_another(sites, monkeypatch):
@@ -162,7 +166,8 @@ def test_a_slow_garbled_or_dead_site_is_named_and_left_out_down_to_the_quorum(si
 
     federation = sites(ONE_EACH)
     finished = federation.run("finetune", intercept=intercept)
-    assert list(finished.metrics[-1]["stages"][0]["dropped"]) == ["slanted"] and "\\u001b" not in str(finished.metrics)
+    assert list(finished.metrics[-1]["stages"][0]["dropped"]) == ["slanted"]
+    assert "\\u001b" not in str(finished.metrics)
     last = finished.results["steps"][-1]
     assert (list(last["unscored_sites"]), list(last["per_domain"])) == (["slanted"], ["plain", "tinted"])
     with pytest.raises(RunError, match=r"(?s)too few usable replies.*slanted"):
@@ -185,7 +190,8 @@ def test_no_upload_can_end_the_run_or_spoil_the_sums(sites, damage):
     federation = sites(ONE_EACH)
     finished = federation.run("fedridge-adapt", {"backbone": "random-conv", "quorum": 0.5}, intercept=intercept)
     alone = federation.run("fedridge-adapt", {"backbone": "random-conv", "sites": "plain,tinted"}, out="alone")
-    assert list(finished.metrics[0]["stages"][0]["dropped"]) == ["slanted"] and same(alone.weights, finished.weights)
+    assert list(finished.metrics[0]["stages"][0]["dropped"]) == ["slanted"]
+    assert same(alone.weights, finished.weights)
 
 
 def test_a_site_keeps_to_its_role_whatever_the_server_chooses(sites, monkeypatch):
@@ -275,7 +281,8 @@ def test_git_takes_no_key(tmp_path):
     assert deploy("init", tmp_path / "federation", "--host", "h", "--sites", "a").exit_code == 0
     subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
     added = subprocess.check_output(["git", "add", "--dry-run", "."], cwd=tmp_path, text=True)
-    assert "site.toml" in added and ".key" not in added
+    assert "site.toml" in added
+    assert ".key" not in added
 
 
 @pytest.mark.parametrize(("host", "names"), [("h", "a,A"), ("h", "../a"), ("h", ","), ("h:8443", "a"), ('h"', "a")])
@@ -308,7 +315,8 @@ def test_another_version_is_recorded_and_another_protocol_is_refused(sites, capl
 
     federation = sites(TWO_AND_ONE)
     results = federation.run("finetune", intercept=claiming(version="7.1")).results
-    assert results["site_versions"] == {"a": VERSION, "b": "7.1"} and "but b runs 7.1" in caplog.text
+    assert results["site_versions"] == {"a": VERSION, "b": "7.1"}
+    assert "but b runs 7.1" in caplog.text
     with pytest.raises(RunError, match=r"b: The site runs fedshift 8\.0 \(protocol 99\)"):
         federation.run("finetune", out="other", intercept=claiming(version="8.0", protocol=99))
 

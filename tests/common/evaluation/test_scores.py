@@ -33,20 +33,23 @@ def test_counts_of_several_sites_give_the_pooled_figures(classes, spread, seed):
     p = softmax(spread * (rng.normal(size=(90, classes)) + np.eye(classes)[labels]), axis=1)
     first, second = (counts_of(p[rows], labels[rows], rows) for rows in np.split(np.arange(90), [25]))
     names = list("abcdefghij"[:classes])
-    assert first.is_possible() and scores_of(first + second, names) == scores_of(counts_of(p, labels), names)
+    assert first.is_possible()
+    assert scores_of(first + second, names) == scores_of(counts_of(p, labels), names)
     assert_agrees(scores_of(first + second, names).model_dump(), p, labels)
 
 
 def test_what_is_undefined_is_null():
     scores = scores_of(counts_of(np.array([[0.8, 0.2], [0.3, 0.7]]), np.array([0, 0]), np.array([7, 7])), ["a", "b"])
     assert (scores.auc, scores.sensitivity, scores.specificity) == (None, {"a": 50, "b": None}, {"a": None, "b": 50})
-    assert set(scores.intervals.values()) == {None} and scores.calibration_error == pytest.approx(45, abs=1e-4)
+    assert set(scores.intervals.values()) == {None}
+    assert scores.calibration_error == pytest.approx(45, abs=1e-4)
 
 
 def test_a_perfect_score_on_few_groups_is_not_certain():
     labels = np.arange(10) % 2
     low, high = scores_of(counts_of(two(0.1 + 0.8 * labels), labels), ["a", "b"]).intervals["accuracy"]
-    assert 60 < low < 75 and high == 100
+    assert 60 < low < 75
+    assert high == 100
 
 
 @pytest.mark.runs
@@ -79,7 +82,8 @@ def test_a_model_that_always_says_benign_is_warned_of():
     labels = np.repeat([0, 1], [174, 90])
     useless, good = counts_of(two(np.full(264, 0.2)), labels), counts_of(two(0.1 + 0.8 * labels), labels)
     first, second = warnings_about(evaluation_of(["benign", "malignant"], {"north": useless, "south": good}))
-    assert "At north, the model never finds malignant" in first and "on 90 image" in first
+    assert "At north, the model never finds malignant" in first
+    assert "on 90 image" in first
     assert "65.9% is no better than always answering with the largest class, benign" in second
 
 
@@ -91,7 +95,8 @@ def test_two_classes_are_scaled_as_by_logistic_regression_and_keep_their_labels(
     counts, logits = counts_of(two(expit(margin)), labels), torch.tensor(np.stack([0 * margin, margin], axis=1))
     probabilities, decided = fit_two_classes(counts, positive, None).decide(logits)
     oracle = LogisticRegression(C=1e9).fit(margin[:, None], labels).predict_proba(margin[:, None])
-    assert probabilities == pytest.approx(oracle, abs=2e-3) and (decided == (margin > 0)).all()
+    assert probabilities == pytest.approx(oracle, abs=2e-3)
+    assert (decided == (margin > 0)).all()
     _, decided = fit_two_classes(counts, positive, 0.9).decide(logits)
     assert 0.9 <= metrics.recall_score(labels, decided, pos_label=positive) < 0.902
 

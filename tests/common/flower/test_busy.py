@@ -54,7 +54,8 @@ def a_reply(weights=None):
 
 def test_a_site_repeats_a_call(fleet, statuses):
     statuses += [500, 500, 200]
-    assert fleet.poll() is None and not statuses
+    assert fleet.poll() is None
+    assert not statuses
 
 
 def test_a_piece_that_was_not_stored_is_sent_again(fleet, monkeypatch):

@@ -54,16 +54,19 @@ def test_download_assembles_a_message_from_its_pieces():
 @pytest.mark.parametrize(("module", "client"), [(control, ControlHttpClient), (fleet, FleetHttpClient)])
 def test_control_and_fleet_call_only_what_the_clients_have(module, client):
     called = set(re.findall(r"_client\.([A-Z]\w+)", inspect.getsource(module)))
-    assert called and called <= set(dir(client))
+    assert called
+    assert called <= set(dir(client))
 
 
 def test_inbox_finds_the_client_of_a_deployed_grid():
-    assert "_runtime_client" in inspect.getsource(HttpGrid) and "self.node" in inspect.getsource(HttpGrid)
+    assert "_runtime_client" in inspect.getsource(HttpGrid)
+    assert "self.node" in inspect.getsource(HttpGrid)
 
 
 def test_ray_grid_and_cluster_find_their_hooks():
     assert list(inspect.signature(RayBackend.process_message).parameters) == ["self", "message", "context"]
-    assert hasattr(RayBackend, "num_workers") and '"_temp_dir"' in inspect.getsource(ray.init)
+    assert hasattr(RayBackend, "num_workers")
+    assert '"_temp_dir"' in inspect.getsource(ray.init)
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,11 @@ def test_a_module_and_an_entry_point(run, tmp_path, monkeypatch):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: my-lab\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[fedshift.methods]\nlab-prox = my_lab:FedProx\nreffil = my_lab:FedProx\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert "lab-prox" in method_references() and find_method("reffil").name == "reffil"
+    assert "lab-prox" in method_references()
+    assert find_method("reffil").name == "reffil"
     by_name, by_module = (run(method, {"mu": 0.5, "domains": "plain"}) for method in ("lab-prox", "my_lab:FedProx"))
-    assert same(by_name.weights, by_module.weights) and by_name.results["method"] == "fedprox"
+    assert same(by_name.weights, by_module.weights)
+    assert by_name.results["method"] == "fedprox"
     assert "mu = 0.5" in (by_name.folder / "config.toml").read_text()
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedshift.common.method.weights import copy_of
-from fedshift.common.protocol.wire import all_finite
+from fedshift.common.protocol.records import all_finite
 from tests.support.helpers import same
 
 
@@ -18,12 +18,14 @@ def test_a_copy_shares_nothing_with_its_model_and_keeps_its_hooks_and_ties():
     twin = copy_of(model)
     x = torch.ones(1, 2)
     expected = model(x)
-    assert same(model.state_dict(), twin.state_dict()) and torch.equal(twin(x), expected)
+    assert same(model.state_dict(), twin.state_dict())
+    assert torch.equal(twin(x), expected)
     assert twin[0].weight is twin[1].weight is not model[0].weight
 
     twin[1].register_forward_hook(lambda module, inputs, output: 0 * output)
     twin[1].register_buffer("extra", x)
-    assert torch.equal(model(x), expected) and "1.extra" not in model.state_dict()
+    assert torch.equal(model(x), expected)
+    assert "1.extra" not in model.state_dict()
 
 
 @pytest.mark.parametrize(

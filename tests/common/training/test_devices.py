@@ -40,18 +40,21 @@ def test_shards_stay_within_the_budget_and_the_next_batch_is_read_once():
 
     feeds = Feeds(CPU, budget=8 * 25)
     first, second = (feeds.feed(key, read, 10) for key in "ab")
-    assert isinstance(first, Resident) and feeds.feed("a", read, 10) is first
+    assert isinstance(first, Resident)
+    assert feeds.feed("a", read, 10) is first
     feeds.feed("c", read, 10)
-    assert feeds.feed("a", read, 10) is first and feeds.feed("b", read, 10) is not second
+    assert feeds.feed("a", read, 10) is first
+    assert feeds.feed("b", read, 10) is not second
     large = feeds.feed("d", read, 26)
     assert isinstance(large, Prefetching)
     large.ahead(torch.tensor([20, 3]))
-    assert large(torch.tensor([20, 3])).tolist() == [20, 3] and large(torch.tensor([4])).tolist() == [4]
+    assert large(torch.tensor([20, 3])).tolist() == [20, 3]
+    assert large(torch.tensor([4])).tolist() == [4]
     assert reads.count([20, 3]) == 1
 
 
 @pytest.mark.parametrize(
-    ("GPUs", "workers", "share"),
+    ("gpus", "workers", "share"),
     [
         ([], 10, 0),
         ([12], 1, 1),
@@ -90,9 +93,11 @@ def old_driver(tmp_path_factory):
 def test_an_old_driver_is_named_and_auto_takes_the_cpu(old_driver, tmp_path):
     words = ["run", "--method", "finetune", "--domains", "plain", "--set", "rounds=1", "--out", tmp_path]
     refused = fedshift(*words, "--set", "device=cuda", env=old_driver)
-    assert refused.returncode == 2 and "driver on your system is too old" in refused.stderr
+    assert refused.returncode == 2
+    assert "driver on your system is too old" in refused.stderr
     done = fedshift(*words, env=old_driver)
-    assert done.returncode == 0 and (done.stdout + done.stderr).count("too old") == 1, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (done.stdout + done.stderr).count("too old") == 1, done.stdout + done.stderr
     assert set(Finished(tmp_path).results["devices"].values()) == {"cpu"}
 
 
@@ -101,7 +106,8 @@ def test_a_gpu_too_old_for_the_kernels_is_named(monkeypatch):
     gpu |= {"get_device_capability": (7, 0), "get_arch_list": ["sm_75", "sm_100", "compute_120"]}
     for name, answer in gpu.items():
         monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer: answer)
-    assert pick_device("auto") == CPU and "Tesla V100 is too old" in device_warning("auto")
+    assert pick_device("auto") == CPU
+    assert "Tesla V100 is too old" in device_warning("auto")
     with pytest.raises(UserError, match=r"capability is 7\.0, and the kernels need 7\.5"):
         pick_device("cuda")
 
@@ -111,7 +117,8 @@ def test_without_a_compiler_a_run_goes_on_uncompiled(run, digits, tmp_path):
     settings = short_settings("finetune", {"data": digits, "compile": "true", "engine": "inline"})
     env = os.environ | {"CXX": "/no/compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "compiled")}
     done = fedshift("run", "--out", tmp_path / "asked", *set_flags(settings), env=env)
-    assert done.returncode == 0 and "without compile=true" in done.stderr, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "without compile=true" in done.stderr, done.stderr
     assert same(run().weights, Finished(tmp_path / "asked").weights)
 
 
@@ -150,4 +157,5 @@ def test_quotas_limit_the_cores_and_the_memory(monkeypatch, tmp_path, membership
 def test_a_device_that_is_not_there_is_refused(words):
     for device, message in (("cuda", "sees no CUDA device"), ("gpu", "must be auto, cpu or cuda")):
         done = CliRunner().invoke(app, [*words, "--device", device])
-        assert done.exit_code == 2 and message in done.output
+        assert done.exit_code == 2
+        assert message in done.output

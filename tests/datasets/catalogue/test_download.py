@@ -97,11 +97,13 @@ def test_the_command_fetches_a_dataset_from_a_hub(server, tmp_path):
     env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     done = fedshift("data", "download", "pacs", cwd=tmp_path, env=env | {"HF_ENDPOINT": server.url})
     assert done.returncode == 0, done.stderr
-    assert "Terms:" in done.stdout and "checksum verified" in done.stdout
+    assert "Terms:" in done.stdout
+    assert "checksum verified" in done.stdout
     assert list(list_domains(tmp_path / "data" / "pacs")) == ["photo", "sketch"]
 
 
 def test_without_a_stable_source_it_gives_instructions():
     assert "git clone" in CliRunner().invoke(app, ["data", "download", "office-caltech10"]).output
     unknown = CliRunner().invoke(app, ["data", "download", "pac"])
-    assert unknown.exit_code == 2 and "Did you mean 'pacs'" in unknown.output
+    assert unknown.exit_code == 2
+    assert "Did you mean 'pacs'" in unknown.output

@@ -137,7 +137,8 @@ def test_domainnet_and_its_48_classes(tmp_path, form):
     assert_read(load("domainnet", data), DOMAINNET, classes, 6, 3)
     assert list(list_domains(data)) == list(DOMAINNET)
     subset = load("feddomainnet", data, order=2)
-    assert len(subset.classes) == 48 and subset.order[0] == "infograph"
+    assert len(subset.classes) == 48
+    assert subset.order[0] == "infograph"
     assert [subset.classes[label] for label in subset.domains["real"].labels] == [
         "bee",
         "train",
@@ -179,7 +180,8 @@ def test_lists_count_only_as_a_pair_for_a_domain_and_keep_its_class_names(tmp_pa
     assert summary(tmp_path)["north"] == [("dog", True), ("cat", False)]
     assert summary(tmp_path, split_lists=False) == plain
     shutil.make_archive(tmp_path / "west", "zip", tmp_path / "south")
-    assert list(summary(tmp_path)) == ["north", "south"] and summary(tmp_path, "west") == {"west": [("cat", False)]}
+    assert list(summary(tmp_path)) == ["north", "south"]
+    assert summary(tmp_path, "west") == {"west": [("cat", False)]}
 
 
 def test_parquet_folders_name_the_domain_and_the_split_however_they_are_wrapped(tmp_path):

@@ -96,7 +96,8 @@ def test_validation_images_are_never_trained_on_and_are_scored_on_request(tmp_pa
     without = run(settings={"data": str(data)})
     tree(data, "{site}/val/{label}/{n}.png", 3)
     tested, validated = run(settings={"data": str(data)}), run(settings={"data": str(data), "validation": 0.1})
-    assert same(without.weights, tested.weights) and tested.results["steps"][-1]["images"] == dict.fromkeys(SITES, 4)
+    assert same(without.weights, tested.weights)
+    assert tested.results["steps"][-1]["images"] == dict.fromkeys(SITES, 4)
     assert (validated.results["scored_on"], validated.results["steps"][-1]["images"]["north"]) == ("validation", 6)
     config = configure(**short_settings("pl", {"data": str(data), "target": "south"}))
     population = deal(corpus(data, "pl", target="south"), config.settings).population
@@ -128,7 +129,8 @@ def test_every_file_is_used_or_counted_with_its_reason(tmp_path, run):
     report = json.loads(cli("data", "check", data, "--json", *set_flags(chosen)).stdout)
     assert [len(paths) for paths in report["not_used"].values()] == [1] * 8
     finished = run(settings={"data": str(data), **chosen})
-    assert finished.results["unused_images"] == 3 and "Passed over 8 files" in finished.results["warnings"][0]
+    assert finished.results["unused_images"] == 3
+    assert "Passed over 8 files" in finished.results["warnings"][0]
     assert "Passed over 4 files" in cli("predict", finished.folder, data).stderr
 
 
@@ -149,13 +151,13 @@ def test_odd_names_of_files_are_handled_and_those_of_classes_refused(tmp_path, r
     data = put(tree(tmp_path / "study", "{site}/{label}/{n}.png"), f"north/benign/{odd}.png", f"north/{odd}.heic")
     folder = run(settings={"data": str(data)}).folder
     predicted = cli("predict", folder, data)
-    assert (
-        len(predicted.stdout.splitlines()) == 25
-        and "\x1b[2J" not in predicted.output + cli("data", "check", data).output
-    )
+    assert len(predicted.stdout.splitlines()) == 25
+    assert "\x1b[2J" not in predicted.output + cli("data", "check", data).output
     shutil.move(data / "north/benign", data / "north" / odd)
     refused = cli("data", "check", data, "--domains", "north,south")
-    assert refused.exit_code == 2 and ascii(odd)[1:-1] in refused.output and "Rename it" in refused.output
+    assert refused.exit_code == 2
+    assert ascii(odd)[1:-1] in refused.output
+    assert "Rename it" in refused.output
 
 
 SPLITS = [[""], ["train", "test"], ["Training", "Testing"], ["train", "val", "test"], ["test"]]
@@ -192,7 +194,8 @@ def test_the_check_and_a_run_agree_and_no_name_below_a_class_leaves_a_site(names
             assert checked.exit_code == 2
         else:
             report = json.loads(checked.stdout)
-            assert checked.exit_code == 0 and results["classes"] == report["classes"] == list(CLASSES)
+            assert checked.exit_code == 0
+            assert results["classes"] == report["classes"] == list(CLASSES)
             used = sum(domain["images"] for domain in report["domains"].values())
             assert results["domains"] == list(report["domains"])
             assert used + sum(map(len, report["not_used"].values())) == len(set(names))

@@ -52,7 +52,9 @@ def test_pydicoms_samples_agree_across_their_encodings():
         assert stripes == pytest.approx(255 * np.eye(3), abs=6)
     for name in ("CT_small", "693_J2KI", "examples_overlay", "examples_palette", "examples_rgb_color", "image_dfl"):
         image = decode(SAMPLES / f"{name}.dcm", 128)
-        assert image.min() < 20 and image.max() > 200 and image.std() > 15
+        assert image.min() < 20
+        assert image.max() > 200
+        assert image.std() > 15
 
 
 def test_dicom_is_a_class_like_any_other_even_without_an_ending(tmp_path):

@@ -22,7 +22,8 @@ def test_groups_are_dealt_whole_and_no_part_is_empty(patients, parts):
     groups = np.repeat(np.arange(len(patients)), [size for _, size in patients])
     labels, rows = np.array([label for label, _ in patients])[groups], np.arange(len(groups))
     dealt = deal_groups(rows, labels, groups, np.ones(parts), np.random.default_rng(0))
-    assert sorted(np.concatenate(dealt)) == list(rows) and min(map(len, dealt)) > 0
+    assert sorted(np.concatenate(dealt)) == list(rows)
+    assert min(map(len, dealt)) > 0
     assert sum(len(set(groups[part])) for part in dealt) == len(patients)
 
 
@@ -49,9 +50,11 @@ def test_no_patient_is_in_two_places_even_across_domains(tmp_path, more):
     clients = dealt.population.values()
     sides = [[c.train[-1] for c in clients], [c.scored[-1] for c in clients], [c.calibration for c in clients]]
     sides = [set().union(*map(patients, side)) for side in sides]
-    assert sides[1] and sum(map(len, sides)) == len(set().union(*sides))
+    assert sides[1]
+    assert sum(map(len, sides)) == len(set().union(*sides))
     shards = [patients({"new": c.train[-1]["new"]}) for c in clients if "new" in c.train[-1]]
-    assert len(shards) > 1 and sum(map(len, shards)) == len(set().union(*shards))
+    assert len(shards) > 1
+    assert sum(map(len, shards)) == len(set().union(*shards))
 
 
 def test_the_folds_cover_every_image_once_and_shared_names_are_pointed_out(tmp_path):
@@ -79,10 +82,12 @@ def test_where_groups_come_from(tmp_path):
     put(tmp_path, "a.png", "b.png", "c.png")
     rows = "a.png,x,P1,l1,w\nb.png,y, p1,l2,w\nc.png,y,NA,l3,v\n"
     (manifest := tmp_path / "list.csv").write_text(f"path,label,Patient ID,lesion,ward\n{rows}")
-    assert groups_of(manifest) == {"p1", None} and groups_of(manifest, group_by="Ward") == {"w", "v"}
+    assert groups_of(manifest) == {"p1", None}
+    assert groups_of(manifest, group_by="Ward") == {"w", "v"}
     assert groups_of(manifest, group_by="none") == {None}
     below = tree(tmp_path / "below", "{site}/{label}/{label}/{n}/scan.png", count=2)
-    assert groups_of(below, group_by="folder") == {"benign", "malignant"} and groups_of(below) == {None}
+    assert groups_of(below, group_by="folder") == {"benign", "malignant"}
+    assert groups_of(below) == {None}
     above = tree(tmp_path / "above", "{site}/p{n}/{label}/scan.png", count=2)
     assert groups_of(above, layout="domain/group/class") == {"p0", "p1"}
     flat = tree(tmp_path / "flat", "{site}/{label}/{n}.png")

@@ -43,7 +43,8 @@ def originals_by_use(data, **more):
 @pytest.mark.parametrize("more", [{"calibration": 0.2}, {"folds": 3}], ids=str)
 def test_no_picture_is_on_two_sides(tmp_path, copier, more):
     sides = originals_by_use(with_copies(tmp_path, COPIERS[copier]), **more)
-    assert sides[1] and sum(map(len, sides)) == 20
+    assert sides[1]
+    assert sum(map(len, sides)) == 20
 
 
 def test_without_the_rule_these_copies_are_parted(tmp_path):

@@ -180,7 +180,8 @@ def test_compare_draws_a_verdict_only_where_the_patients_are_known(own_digits, t
     settings = set_flags({"backbone-width": 4, "image-size": 16, "threads": 1})
     printed = cli("compare", "--data", own_digits, "--folds", 2, "--out", tmp_path / "out", *settings).stdout
     assert json.loads((tmp_path / "out/comparison.json").read_text())["by_image"] == ["plain"]
-    assert "training alone at tinted." in printed and "No verdict is drawn at plain." in printed
+    assert "training alone at tinted." in printed
+    assert "No verdict is drawn at plain." in printed
 
 
 def test_the_ultrasound_folder_is_read_as_its_manifest(real_data, tmp_path):

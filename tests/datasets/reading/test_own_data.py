@@ -90,7 +90,8 @@ def test_links_litter_any_script_and_spellings_change_nothing(own_digits, tmp_pa
         (own_digits / litter).touch()
     before = {path: path.stat().st_mtime_ns for path in own_digits.rglob("*")}
     messy = corpus(own_digits)
-    assert messy.fingerprint() == clean and "is read as 'é 三'" in messy.notes[0]
+    assert messy.fingerprint() == clean
+    assert "is read as 'é 三'" in messy.notes[0]
     assert before == {path: path.stat().st_mtime_ns for path in own_digits.rglob("*")}  # Read-only data would do.
 
 
@@ -107,7 +108,8 @@ def test_unreadable_images_are_skipped_only_on_request(own_digits, digits):
     with pytest.raises(UserError, match=r"(?s)empty\.png.*gone\.png: No such file.*skip-unreadable=true"):
         corpus(own_digits)
     skipping = corpus(own_digits, **{"skip-unreadable": True})
-    assert skipping.fingerprint() == corpus(digits).fingerprint() and "gone.png" in skipping.notes[0]
+    assert skipping.fingerprint() == corpus(digits).fingerprint()
+    assert "gone.png" in skipping.notes[0]
 
 
 def test_the_cache_notices_an_edit_that_keeps_size_and_date(tmp_path, own_digits):
@@ -120,7 +122,8 @@ def test_the_cache_notices_an_edit_that_keeps_size_and_date(tmp_path, own_digits
 
 def test_the_cache_survives_a_kill_and_two_readers(own_digits, digits):
     script = (
-        "import os, sys\nfrom fedshift.datasets import cache, folders\n"
+        "import os, sys\nfrom fedshift.datasets.images import pixel_cache as cache\n"
+        "from fedshift.datasets.folders import class_folders as folders\n"
         "if sys.argv[2] == 'die': cache.np.save = lambda *_: os.kill(os.getpid(), 9)\n"
         "print(cache.cached_pixels(list(map(str, folders.image_files(sys.argv[1]))), 8)[0].fingerprint)"
     )
@@ -130,7 +133,8 @@ def test_the_cache_survives_a_kill_and_two_readers(own_digits, digits):
 
     assert start(own_digits, "die").communicate()[0] == b""
     printed = [process.communicate()[0] for process in [start(own_digits), start(own_digits), start(digits)]]
-    assert len(set(printed)) == 1 and len(printed[0]) > 32
+    assert len(set(printed)) == 1
+    assert len(printed[0]) > 32
 
 
 def rows_of(root):
@@ -220,5 +224,6 @@ def test_data_check_finds_each_kind_of_fault(own_digits, digits, tmp_path):
     assert (group["across_splits"], group["across_domains"], group["across_classes"]) == (True, False, False)
 
     shown = CliRunner().invoke(app, ["data", "check", str(own_digits), "--contact-sheet", str(tmp_path / "sheet.png")])
-    assert "[red]copy.bmp" in shown.output and "slanted: 2" in shown.output
+    assert "[red]copy.bmp" in shown.output
+    assert "slanted: 2" in shown.output
     assert Image.open(tmp_path / "sheet.png").height > 4 * 64

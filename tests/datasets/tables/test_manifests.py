@@ -69,16 +69,19 @@ def test_other_columns_and_ids_give_the_clean_result(folder, header, row, settin
 )
 def test_spellings_of_one_label_are_one_class_with_a_note(folder, labels, classes, noted):
     loaded = corpus(write(folder, labels=labels))
-    assert loaded.classes == classes and any("is read as" in note for note in loaded.notes) == noted
+    assert loaded.classes == classes
+    assert any("is read as" in note for note in loaded.notes) == noted
 
 
 @pytest.mark.parametrize(("encoding", "classes"), [("cp1251", ("норма", "опухоль")), ("shift_jis", ("悪性", "良性"))])
 def test_text_that_is_not_unicode_is_announced_and_a_setting_names_it(folder, encoding, classes):
     manifest = write(folder, labels=lambda site, kind, n: classes[kind], encoding=encoding)
     printed = cli("data", "check", manifest).output
-    assert "Windows-1252" in printed and "--set encoding=" in printed
+    assert "Windows-1252" in printed
+    assert "--set encoding=" in printed
     loaded = corpus(manifest, encoding=encoding)
-    assert loaded.classes == classes and not loaded.notes
+    assert loaded.classes == classes
+    assert not loaded.notes
 
 
 @given(
@@ -139,7 +142,8 @@ def test_an_id_that_fits_two_files_is_refused_and_unlisted_images_are_counted(fo
     with pytest.raises(UserError, match="line 2: images/north00 may be any of"):
         corpus(write(folder, row="images/{id},{label},{site}"))
     passed_over = corpus(write(folder), domains="north").account.passed_over
-    assert "no list names: 1," in passed_over and "domains that were not chosen: 12," in passed_over
+    assert "no list names: 1," in passed_over
+    assert "domains that were not chosen: 12," in passed_over
 
 
 def test_predict_takes_a_manifest_and_keeps_its_order(folder, run):

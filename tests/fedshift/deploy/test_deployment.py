@@ -59,12 +59,14 @@ def test_the_demo_compose_file_is_valid_and_its_setup_fills_its_volumes(tmp_path
     assert fedshift(*[tmp_path if word == "/demo" else word for word in setup["command"][1:]]).returncode == 0
     filled = {mount["source"]: tmp_path / mount["target"].removeprefix("/demo/") for mount in setup["volumes"]}
     assert fedshift("deploy", "demo", tmp_path, "--host", "server").returncode == 0  # as at a second start
-    assert "--method" in services.pop("first-run")["command"] and "ports" not in services["server"]
+    assert "--method" in services.pop("first-run")["command"]
+    assert "ports" not in services["server"]
     for name, service in services.items():
         mounts = {mount["target"]: mount for mount in service["volumes"]}
         assert all(mount["source"].startswith(name) for mount in mounts.values())
         assert [target for target, mount in mounts.items() if not mount.get("read_only")] == ["/state"]
-        assert service["restart"] == "unless-stopped" and service["healthcheck"]["test"]
+        assert service["restart"] == "unless-stopped"
+        assert service["healthcheck"]["test"]
         keys = [path.name for path in filled[mounts["/bundle"]["source"]].rglob("*.key")]
         assert keys == ["server.key" if name == "server" else "invitation.key"]
         if name != "server":
@@ -87,21 +89,24 @@ def test_a_deployed_run_matches_the_simulation_and_the_target_keeps_its_model(ri
     method = shutil.copy(ROOT / "examples/min_entropy.py", tmp_path) + ":MinEntropy"
     settings = short_settings("pl", {"method": method, "rounds": 1})
     refused = rig.submit("--out", "runs/first", *set_flags(settings))
-    assert "has not approved 'min_entropy.py'" in refused.communicate(timeout=300)[0] and refused.returncode == 2
+    assert "has not approved 'min_entropy.py'" in refused.communicate(timeout=300)[0]
+    assert refused.returncode == 2
     approve_everywhere(rig, tmp_path / "min_entropy.py")
     submitted = rig.submit("--out", "runs/first", *set_flags(settings))
     printed = submitted.communicate(timeout=600)[0]
     assert submitted.returncode == 0, printed
     deployed = Finished(rig.server.mounts["/state"] / "runs/first")
     simulated = short_run(method, settings | {"data": str(digits)}, tmp_path / "simulated")
-    assert same(simulated.weights, deployed.weights) and "round 1/1" in printed
+    assert same(simulated.weights, deployed.weights)
+    assert "round 1/1" in printed
     assert deployed.results["target_accuracy"] == simulated.results["target_accuracy"]
 
     state = rig.sites["tinted"].mounts["/state"]
     (kept,) = state.glob("runs/first-*")
     rows = list(csv.DictReader((kept / "predictions.csv").open()))
     assert [row["label"] for row in rows] == [p.label for p in Predictor(kept).predict([Path(r["path"]) for r in rows])]
-    assert len(rows) == 24 and not list(rig.server.mounts["/state"].rglob("*.png"))
+    assert len(rows) == 24
+    assert not list(rig.server.mounts["/state"].rglob("*.png"))
     sent = [json.loads(line) for line in (state / "sent.jsonl").read_text().splitlines()]
     stages = ["query", "query", "query", "adapt", "evaluate", "score", "evidence", "query.deliver"]
     assert [entry["stage"] for entry in sent] == stages
@@ -130,13 +135,15 @@ def test_a_site_can_neither_submit_a_run_nor_register_a_node(rig, tmp_path):
         env = os.environ | PRIVACY_SWITCHES | {"FLWR_HOME": str(tmp_path)}
         flwr = Path(sys.executable).with_name("flwr")
         done = subprocess.run([flwr, *words], env=env, capture_output=True, text=True, timeout=120)
-        assert done.returncode != 0 and "403" in done.stdout + done.stderr, done.stdout + done.stderr
+        assert done.returncode != 0, done.stdout + done.stderr
+        assert "403" in done.stdout + done.stderr, done.stdout + done.stderr
 
     with httpx.Client(verify=ssl.create_default_context(cafile=bundle / "ca.crt"), trust_env=False) as site:
         for route in ("control/start-run", "fleet/register-node", "runtime/get-nodes"):
             assert site.post(f"https://localhost:{rig.port}/v1/{route}").status_code == 403
         assert site.post(f"https://localhost:{rig.port}/v1/fleet/pull-messages").status_code != 403
-    assert set(rig.status()) >= set(DOMAINS) and len(rig.status()) <= 4
+    assert set(rig.status()) >= set(DOMAINS)
+    assert len(rig.status()) <= 4
 
 
 def test_another_user_of_the_servers_machine_is_no_operator(rig):
@@ -180,14 +187,16 @@ def site_command(rig, bundle, state, *words, **more):
 def test_added_sites_get_in_and_unregistered_and_revoked_ones_are_told_why_not(rig, tmp_path):
     stranger = Path(shutil.copytree(rig.deployment / "sites" / "plain", tmp_path / "stranger"))
     refused = site_command(rig, stranger, tmp_path / "stranger's state", "site")
-    assert refused.returncode == 1 and "invitation was used" in refused.stderr
+    assert refused.returncode == 1
+    assert "invitation was used" in refused.stderr
 
     bundle = bundles.add(rig.deployment, "late")
     words = command("deploy", "site", bundle, "--data", rig.data["plain"], "--state", tmp_path / "state")
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as late:
         wait_for(lambda: rig.status().get("late") == "online" or late.poll())
         bundles.revoke(rig.deployment, "late")  # It is cut off while connected.
-        assert "the key was revoked" in late.communicate(timeout=100)[1] and late.returncode == 1
+        assert "the key was revoked" in late.communicate(timeout=100)[1]
+        assert late.returncode == 1
     assert "late" not in rig.status()
     wait_for(lambda: "The site late was revoked" in rig.sites["slanted"].log.read_text(), 30)
 
@@ -196,7 +205,8 @@ def test_a_site_whose_clock_is_ahead_says_so(rig, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import time\nnow = time.time\ntime.time = lambda: now() + 30\n")
     env, bundle = os.environ | {"PYTHONPATH": str(tmp_path)}, rig.deployment / "sites/plain"
     refused = site_command(rig, bundle, tmp_path / "state", "site", env=env)
-    assert refused.returncode == 1 and re.search(r"clock is (29|30) s ahead", refused.stderr), refused.stderr
+    assert refused.returncode == 1, refused.stderr
+    assert re.search(r"clock is (29|30) s ahead", refused.stderr), refused.stderr
 
 
 def verdicts(rig, bundle, data, state):
@@ -217,7 +227,8 @@ def test_the_check_passes_a_good_site_and_names_each_fault(rig, own_digits, tmp_
         (bundle / "site.toml").write_text(settings.replace(old, new))
         return verdicts(rig, bundle, own_digits, state)
 
-    assert problems() == {} and not (tmp_path / "state").exists()
+    assert problems() == {}
+    assert not (tmp_path / "state").exists()
     assert problems(state=rig.sites["plain"].mounts["/state"]) == {}
     assert "Cannot reach" in problems(f":{rig.port}", f":{free_port()}")["server"]
     assert "does not know" in problems('"plain"', '"slanted"')["key"]
@@ -227,12 +238,14 @@ def test_the_check_passes_a_good_site_and_names_each_fault(rig, own_digits, tmp_
         patch.setattr(status_client.time, "time", lambda now=time.time: now() - 400)
         patch.setattr(site_messages, "PROTOCOL", 99)
         found = problems()
-    assert "behind" in found["clock"] and "protocol 99" in found["version"]
+    assert "behind" in found["clock"]
+    assert "protocol 99" in found["version"]
     (own_digits / "plain/0/empty.png").touch()
     bundles.create(tmp_path / "other", "localhost", rig.port, ["plain"])
     shutil.copy(tmp_path / "other/server/ca.crt", bundle)
     found = problems()
-    assert "cannot be read" in found["data"] and "another federation" in found["certificate"]
+    assert "cannot be read" in found["data"]
+    assert "another federation" in found["certificate"]
 
 
 PAUSING = """
@@ -272,7 +285,8 @@ def test_the_operator_sees_a_hung_site_and_a_run_outlives_its_worker_and_its_res
     wait_for(lambda: len(workers()) == 2)  # On a busy machine, the site's start makes no progress either.
     status = wait_for(lambda: "no progress for" in (status := rig.status()).get("  plain", "") and status)
     assert status[f"run {tmp_path / 'run'}"].startswith("round 2/3, stage 'train' for")
-    assert status["  plain"].startswith("is training, 19 images so far") and status["plain"] == "online"
+    assert status["  plain"].startswith("is training, 19 images so far")
+    assert status["plain"] == "online"
     psutil.Process(int(workers()[-1])).kill()
     wait_for(lambda: len(workers()) == 3)
     rig.sites["plain"].kill()
@@ -311,6 +325,7 @@ def test_a_site_behind_a_proxy_takes_part_and_a_stalled_upload_does_not_hold_up_
     bundles.revoke(rig.deployment, "proxied")
     assert submitted.returncode == 0, printed
     assert "runs whatever code the operator sends" in site.log.read_text()
-    assert proxy.stalled.is_set() and set(proxy.requests) == {f"CONNECT {HOST}:{rig.port}"}
+    assert proxy.stalled.is_set()
+    assert set(proxy.requests) == {f"CONNECT {HOST}:{rig.port}"}
     (stage,) = Finished(tmp_path / "run").metrics[0]["stages"]
     assert (stage["clients"], stage["dropped"]) == (["plain"], {"proxied": "no progress within round-timeout=15 s"})

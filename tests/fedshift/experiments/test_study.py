@@ -47,7 +47,8 @@ def test_a_runs_scores_are_those_of_its_predictions_and_of_evaluate(run, digits,
     rows, probabilities = predicted(finished.folder, digits / "tinted", tmp_path / "p.csv")
     evaluation = finished.results["evaluation"]
     assert_agrees(evaluation["overall"], probabilities, np.array([int(Path(row["path"]).parent.name) for row in rows]))
-    assert evaluation["overall"]["accuracy"] == finished.results["target_accuracy"] and "per_site" not in evaluation
+    assert evaluation["overall"]["accuracy"] == finished.results["target_accuracy"]
+    assert "per_site" not in evaluation
     again = json.loads(cli("evaluate", finished.folder, "--data", digits, "--json").stdout)
     assert list(again["per_domain"]) == ["tinted"]
     for key in ("confusion", "auc", "intervals"):
@@ -78,7 +79,8 @@ def test_a_site_sends_as_much_for_few_images_as_for_many_and_no_groups_name(site
     results = federation.run("fedavg", {"hold-out": "tinted"}).results
     assert {site: each["images"] for site, each in results["evaluation"]["per_site"].items()} == {"a": 29, "b": 4}
     few, many = next(entry["records"] for entry in federation.sent("a") if entry["stage"] == "score")
-    assert few["shapes"] == many["shapes"] and "secret" not in json.dumps(federation.sent("b"))
+    assert few["shapes"] == many["shapes"]
+    assert "secret" not in json.dumps(federation.sent("b"))
 
 
 def test_impossible_counts_are_left_out_and_named(sites):
@@ -98,14 +100,16 @@ def test_a_run_warns_of_a_class_that_it_never_finds(run, own_digits):
     finished = run("fedridge", RIDGE | {"data": str(own_digits), "hold-out": "tinted", "ridge": 1000})
     assert any(warning.startswith("At tinted, the model never finds") for warning in finished.results["warnings"])
     printed = cli("run", "--resume", "--out", finished.folder, "--engine", "inline").stdout
-    assert printed.count("Warning: At tinted, the model never finds") == 1 and "sensitivity, 3" in printed
+    assert printed.count("Warning: At tinted, the model never finds") == 1
+    assert "sensitivity, 3" in printed
 
 
 def test_balanced_training_draws_every_class_equally_often():
     labels = torch.tensor([0] * 90 + [1] * 10)
     images = Images(lambda index, augmented: index, 100, labels, balanced=True)
     drawn = torch.cat([batch.index for batch in images.subset(torch.arange(100)).shuffled(10, epochs=1)])
-    assert labels[drawn].bincount().tolist() == [50, 50] and len(drawn.unique()) == 60
+    assert labels[drawn].bincount().tolist() == [50, 50]
+    assert len(drawn.unique()) == 60
 
 
 def test_the_balanced_closed_form_head_is_that_of_pooled_weighted_training(run, sites, own_digits):
@@ -122,7 +126,8 @@ def test_the_balanced_closed_form_head_is_that_of_pooled_weighted_training(run, 
     each = len(y) / 4 / np.bincount(y)[y]
     variance = np.average(((x - np.average(x, 0, each)) ** 2).sum(1), weights=each)
     oracle = Ridge(alpha=0.5 * variance).fit(x, np.eye(4)[y], sample_weight=each)
-    assert weights["head.weight"].numpy() == pytest.approx(oracle.coef_, abs=1e-4) and len(set(each)) > 1
+    assert weights["head.weight"].numpy() == pytest.approx(oracle.coef_, abs=1e-4)
+    assert len(set(each)) > 1
     assert torch.equal(
         federation.run("fedridge", settings | {"data": None}).weights["head.weight"], weights["head.weight"]
     )
@@ -135,7 +140,8 @@ def test_a_threshold_is_kept_in_the_model_and_its_onnx_file(run, study, tmp_path
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     described = json.loads(session.get_modelmeta().custom_metadata_map["fedshift"])
     is_benign = probabilities[:, 0] >= described["threshold"]
-    assert described["positive_class"] == "benign" and is_benign.tolist() == [row["label"] == "benign" for row in rows]
+    assert described["positive_class"] == "benign"
+    assert is_benign.tolist() == [row["label"] == "benign" for row in rows]
     assert (is_benign != (probabilities[:, 0] >= 0.5)).any()
 
     site = SimulatedRuntime(configure(**finished_settings(study)))
@@ -172,9 +178,8 @@ def test_where_the_names_do_not_tell_the_disease_the_run_asks(classes):
 def test_evaluate_explains_data_that_does_not_fit(run, own_digits):
     finished = run("fedbn", {"domains": "plain,slanted"})
     result = cli("evaluate", finished.folder, "--data", own_digits)
-    assert (
-        "no weights of a site 'tinted', so it is scored as an unseen site" in result.stderr and "AUC" in result.stdout
-    )
+    assert "no weights of a site 'tinted', so it is scored as an unseen site" in result.stderr
+    assert "AUC" in result.stdout
     assert (
         "no images in the split 'test'"
         in cli("evaluate", finished.folder, "--data", own_digits, "--split", "test").stderr
@@ -190,7 +195,8 @@ def test_compare_scores_four_ways_on_the_same_images_and_resumes(study, tmp_path
     assert cli(*words, "--stop-after", 1).exit_code == 0
     (tmp_path / "out/fold-1/alone-north/results.json").unlink()
     printed = cli(*words).stdout
-    assert printed.count("(done)") == 5 and "federated − alone" in printed
+    assert printed.count("(done)") == 5
+    assert "federated − alone" in printed
     found = json.loads((tmp_path / "out/comparison.json").read_text())
     assert {
         found[arm][site]["images"] for arm in ("alone", "federated", "pooled", "unseen") for site in found[arm]

@@ -45,7 +45,8 @@ def test_a_sweep_crosses_its_grid_with_each_case(tmp_path):
         "data": str(tmp_path / "my images"),
         "lr": "0.5",
     }
-    assert len(cells) == 5 and re.fullmatch(r"[\w=-]+", cells[4].name)
+    assert len(cells) == 5
+    assert re.fullmatch(r"[\w=-]+", cells[4].name)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,8 @@ def test_a_sweep_skips_resumes_and_outlives_a_failure(run, digits, tmp_path):
     run(settings={"seed": 2, "lr": 0.5}, out=out / "seed=2")
     written, said = done.stat().st_mtime_ns, []
     assert sorted(run_sweep(read_sweep(tmp_path / "s.toml", {}), out, 2, said.append)) == ["domains=nowhere", "seed=2"]
-    assert done.stat().st_mtime_ns == written and any("lr was 0.5" in line for line in said)
+    assert done.stat().st_mtime_ns == written
+    assert any("lr was 0.5" in line for line in said)
     assert "resuming after round 1" in (out / "seed=1.log").read_text()
     assert "no domain 'nowhere'" in (out / "domains=nowhere.log").read_text()
     assert same(run(settings={"seed": 1}).weights, Finished(out / "seed=1").weights)
@@ -135,7 +137,8 @@ def test_only_seeds_are_averaged_and_each_once(run, tmp_path):
     assert found == {("0, 1, 2", "60.0000", "10.0000"), *(("0", f"{last}.0000", "") for last in (99, 11, 22))}
     shown = cli("report", records)
     assert all(text in shown.stdout for text in ("60.00 ± 10.00", "lr=0.5", "resnet10", "cpu", "last round"))
-    assert "repeats" in shown.stderr and "status is failed" in shown.stderr
+    assert "repeats" in shown.stderr
+    assert "status is failed" in shown.stderr
 
 
 def test_each_row_shows_its_own_value_of_a_setting_that_varies(run, tmp_path):
@@ -207,7 +210,8 @@ def test_an_exported_model_labels_real_files_as_predict_does(run, digits, tiny_v
     expected = Predictor(folder).probabilities(paths)
     np.testing.assert_allclose(session.run(None, {"images": images})[0], expected, atol=1e-3)
     np.testing.assert_allclose(session.run(None, {"images": images[:1]})[0], expected[:1], atol=1e-3)
-    assert described["classes"] == list("0123") and bytes(ROOT) not in (tmp_path / "m.onnx").read_bytes()
+    assert described["classes"] == list("0123")
+    assert bytes(ROOT) not in (tmp_path / "m.onnx").read_bytes()
 
 
 def test_tensorboard_shows_the_metrics(run):
@@ -220,7 +224,8 @@ def test_tensorboard_shows_the_metrics(run):
 def test_the_notebook_api(run, digits, tmp_path, capsys):
     settings = {key.replace("-", "_"): value for key, value in short_settings("finetune", {}).items()}
     made = fedshift.run(out=tmp_path / "api", data=digits, engine="inline", **settings)
-    assert "round 6/6" in capsys.readouterr().out and same(run().weights, Finished(made.folder).weights)
+    assert "round 6/6" in capsys.readouterr().out
+    assert same(run().weights, Finished(made.folder).weights)
     loaded = fedshift.load(str(tmp_path / "api"))
     assert (loaded.results["status"], loaded.config["rounds"], len(loaded.metrics)) == ("completed", 2, 6)
     assert loaded.predict(digits / "plain/0") == Predictor(made.folder).predict(image_files(digits / "plain/0"))

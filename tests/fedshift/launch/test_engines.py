@@ -121,8 +121,10 @@ def outlast_faults(user, process, worker, out, inline):
 
     done = fedshift("run", "--resume", "--out", out, "--set", "workers=auto", env=user.env)
     assert done.returncode == 0, done.stderr
-    assert "ETA" in done.stdout and f"Avg {inline.results['avg']:.2f}" in done.stdout
-    assert not user.processes() and not list(user.home.iterdir())
+    assert "ETA" in done.stdout
+    assert f"Avg {inline.results['avg']:.2f}" in done.stdout
+    assert not user.processes()
+    assert not list(user.home.iterdir())
     assert (out / "model.safetensors").read_bytes() == (inline.folder / "model.safetensors").read_bytes()
 
 
@@ -177,7 +179,8 @@ def test_ray_is_private_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inl
     actors = [child for child, name in names.items() if "ray::ClientAppActor" in name]
     assert len(actors) == 2
     for child, env in started.items():
-        assert PRIVACY_SWITCHES.items() <= env.items() and not env["FLWR_HOME"].startswith(str(user.home))
+        assert PRIVACY_SWITCHES.items() <= env.items()
+        assert not env["FLWR_HOME"].startswith(str(user.home))
         if "dashboard.py" in names[child]:  # the process that would ask cloud metadata servers
             assert Path(env["HOME"], "ray_bootstrap_config.yaml").is_file()
         if child in actors:
@@ -223,7 +226,8 @@ def test_runs_share_workers_while_they_need_as_many_and_each_log_gets_its_own_ou
 
     with closing(Supervisor()) as supervisor:
         two = workers_after("first", 2)
-        assert len(two) == 2 and workers_after("second", 2) == two
+        assert len(two) == 2
+        assert workers_after("second", 2) == two
         (one,) = workers_after("third", 1)
         assert one not in two
         workers_after("fourth", 1, f"{tmp_path}/talking.py:Talking")
@@ -240,7 +244,8 @@ def test_a_failing_method_gives_status_1_and_its_reason(user, digits, tmp_path):
     )
     flags = set_flags(short_settings("finetune", {"method": "broken:Broken", "workers": 1}))
     done = fedshift("run", "--data", digits, "--out", "run", *flags, env=user.env, cwd=tmp_path)
-    assert done.returncode == 1 and "my own bug" in done.stderr
+    assert done.returncode == 1
+    assert "my own bug" in done.stderr
     assert Finished(tmp_path / "run").results["status"] == "failed"
     assert not user.processes()
 
@@ -294,7 +299,8 @@ def test_a_cluster_of_two_ray_nodes_matches_inline_and_is_left_running(ray_folde
         raylets = {actor.parent() for actor in actors}
         errors = process.communicate(timeout=400)[1]
         assert process.returncode == 0, errors
-        assert [raylet.name() for raylet in raylets] == ["raylet"] * 2 and all(r.is_running() for r in raylets)
+        assert [raylet.name() for raylet in raylets] == ["raylet"] * 2
+        assert all(r.is_running() for r in raylets)
         assert same(inline.weights, Finished(tmp_path / "run").weights)
         eventually(lambda: not any(actor.is_running() for actor in actors), 60)
     finally:

@@ -99,7 +99,7 @@ def test_none_waits_while_the_others_make_no_progress(stage, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("workers", "busy", "GPUs", "has_a_spare"),
+    ("workers", "busy", "gpus", "has_a_spare"),
     [("auto", 5, [], True), ("auto", 2, [], False), (2, 5, [], False), ("auto", 5, [2**35], False)],
 )
 def test_only_an_automatic_pool_of_cpus_with_clients_to_spare_has_a_spare(

@@ -37,7 +37,8 @@ def test_the_new_folder_predicts_what_it_wrote_and_no_label_is_read(run, digits,
     assert [event["action"] for event in adapted.results["history"]][-1] == "adapted"
     rows = list(csv.DictReader((adapted.folder / "predictions.csv").open()))
     predicted = Predictor(adapted.folder).predict([Path(row["path"]) for row in rows])
-    assert len(rows) == 24 and [row["label"] for row in rows] == [row.label for row in predicted]
+    assert len(rows) == 24
+    assert [row["label"] for row in rows] == [row.label for row in predicted]
 
     (flat := tmp_path / "flat").mkdir()
     for place, path in enumerate(reversed(image_files(digits / "tinted"))):
@@ -58,7 +59,8 @@ def test_the_classifier_stays_fixed(run, digits, tmp_path, method):
     adapt(finished.folder, digits / "plain", tmp_path / "new", QUICK)
     adapted = Finished(tmp_path / "new").weights
     classifier = {name: tensor for name, tensor in finished.weights.items() if tensor.shape == (4, 32)}
-    assert same(classifier, adapted) and not same(finished.weights, adapted)
+    assert same(classifier, adapted)
+    assert not same(finished.weights, adapted)
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,10 @@ def test_a_model_goes_on_after_a_withdrawal_and_its_record_tells_all(run, digits
         ("trained", ["tinted"]),
         ("withdrew", ["slanted"]),
     ]
-    assert record["domains"] == ["tinted"] and record["evaluation"] is None
-    assert "withdrew plain" in (printed := cli("record", third.folder).stdout) and "balanced accuracy" in printed
+    assert record["domains"] == ["tinted"]
+    assert record["evaluation"] is None
+    assert "withdrew plain" in (printed := cli("record", third.folder).stdout)
+    assert "balanced accuracy" in printed
     assert cli("report", third.folder, "--html", tmp_path / "page.html", "--inspect", 0).exit_code == 0
     assert "withdrew plain" in (tmp_path / "page.html").read_text()
     with pytest.raises(UserError, match="nothing to resume"):
@@ -127,7 +129,8 @@ def test_a_simulations_masked_sum_is_opened_only_by_task(run):
 def test_any_other_run_gets_the_command_that_retrains_it(run, tmp_path, method, settings):
     whole = run(method, settings | {"engine": "inline"})
     refused = cli("withdraw", whole.folder, "--domain", "slanted", "--out", tmp_path / "new run")
-    assert refused.exit_code == 2 and "must be retrained" in refused.stderr
+    assert refused.exit_code == 2
+    assert "must be retrained" in refused.stderr
     assert cli(*shlex.split(refused.stderr.splitlines()[-1])[1:]).exit_code == 0
     assert same(Finished(tmp_path / "new run").weights, run(method, settings | {"domains": "plain,tinted"}).weights)
     with pytest.raises(UserError, match="Did you mean 'slanted'"):

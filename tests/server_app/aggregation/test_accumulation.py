@@ -84,7 +84,9 @@ def test_a_server_holds_few_of_many_uploads(run, monkeypatch):
     monkeypatch.setattr(aggregator, "read_update", watched)
     monkeypatch.setattr(InlineGrid, "pull_messages", reversed_and_counted)
     assert same(plain.weights, run("fedridge", settings | {"data": None}).weights)
-    assert len(uploads) == 60 and max(most_alive) <= 11 and max(most_pending) == 10
+    assert len(uploads) == 60
+    assert max(most_alive) <= 11
+    assert max(most_pending) == 10
 
 
 COUNTS = Sent("class counts", reduce="sum", like=lambda server, client: {"n": torch.zeros(4, dtype=torch.int64)})

@@ -42,7 +42,8 @@ def test_distances_are_mahalanobis_distances_in_units_of_a_new_images():
     distances = familiarity.distances(new)
     assert (distances.numpy() / expected).std() < 1e-12
     assert float(distances.mean()) == pytest.approx(1, abs=0.08)
-    assert (distances < UNFAMILIAR).all() and (familiarity.distances(new + 4) >= UNFAMILIAR).all()
+    assert (distances < UNFAMILIAR).all()
+    assert (familiarity.distances(new + 4) >= UNFAMILIAR).all()
 
 
 def test_agreement_is_one_among_equals_and_minus_one_among_opposites():
@@ -79,9 +80,11 @@ def test_the_evidence_is_that_of_the_final_model_and_changes_no_weight(run, digi
     labels = [row.label for row in Predictor(finished.folder).predict(image_files(digits / "tinted"))]
     evidence = finished.results["evidence"]
     assert evidence["shares_after"] == pytest.approx({name: 100 * labels.count(name) / 24 for name in "0123"})
-    assert evidence["distance"] > 0 and evidence["changed"] is not None
+    assert evidence["distance"] > 0
+    assert evidence["changed"] is not None
     without = run(method, settings | {"evidence": False})
-    assert same(finished.weights, without.weights) and not without.results.get("evidence")
+    assert same(finished.weights, without.weights)
+    assert not without.results.get("evidence")
 
 
 def test_only_the_target_keeps_the_sources_summary(sites):
@@ -96,4 +99,5 @@ def test_predict_flags_noise_and_not_the_training_images(run, digits, tmp_path):
     Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)).save(tmp_path / "x.png")
     cli("predict", finished.folder, tmp_path / "x.png", digits / "plain", "--unfamiliar", "--csv", tmp_path / "out.csv")
     noise, *familiar = [row["unfamiliar"] for row in csv.DictReader((tmp_path / "out.csv").open())]
-    assert noise == "yes" and familiar.count("no") >= 22
+    assert noise == "yes"
+    assert familiar.count("no") >= 22

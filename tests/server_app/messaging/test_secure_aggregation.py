@@ -46,7 +46,8 @@ def test_the_codec_adds_within_its_rounding(values, share):
     records = [{"r": {"x": torch.tensor([value]), "n": torch.tensor(-3)}} for value in values]
     total = np.sum([codec.encode(record, {"r": share}, len(values)) for record in records], axis=0)
     sums = codec.decode(total, records[0])["r"]
-    assert codec.is_intact(total) and sums["n"] == -3 * share * len(values)
+    assert codec.is_intact(total)
+    assert sums["n"] == -3 * share * len(values)
     assert float(sums["x"]) == pytest.approx(share * sum(values), abs=len(values) * 2**-29, rel=1e-14)
 
 
@@ -61,7 +62,8 @@ def test_the_closed_form_head_is_the_plain_one(run, method, settings):
     masked, plain = run(method, settings | MASKS), run(method, settings)
     assert same(plain.weights, masked.weights)
     assert masked.results["evaluation"]["overall"] == plain.results["evaluation"]["overall"]
-    assert masked.results.get("avg") == plain.results.get("avg") and masked.results["privacy"]["secure_aggregation"]
+    assert masked.results.get("avg") == plain.results.get("avg")
+    assert masked.results["privacy"]["secure_aggregation"]
 
 
 @pytest.mark.parametrize("method", ["fedavg", "fedbn", "fedewc", "source-only", f"{ROOT}/examples/fedprox.py:FedProx"])
@@ -88,7 +90,8 @@ def test_nothing_that_the_server_receives_holds_a_sites_update(sites):
         results = federation.run("fedavg", MASKS | {"rounds": 1}, out=name, intercept=record).results
     assert {name for _, records, _ in received for name in records} == {MASKED}
     assert {key for *_, small in received for key in small.get("metrics", {})} == {"examples"}
-    assert results["evaluation"]["per_domain"] == {} and "per_site" not in results["evaluation"]
+    assert results["evaluation"]["per_domain"] == {}
+    assert "per_site" not in results["evaluation"]
     vectors = [records[MASKED]["vector"].numpy() for stage, records, _ in received if records and stage == "train"]
     assert len({vector[:4].tobytes() for vector in vectors}) == 6  # The seed is the same, and the masks are not.
     for vector, (_, _, update) in zip(vectors, plain, strict=False):
@@ -97,7 +100,8 @@ def test_nothing_that_the_server_receives_holds_a_sites_update(sites):
         assert np.unpackbits(vector.view(np.uint8)).mean() == pytest.approx(0.5, abs=0.005)
     assert np.unpackbits(sum(vectors[:3]).view(np.uint8)).mean() == pytest.approx(0.5, abs=0.005)
     sent = [record for entry in federation.sent("plain")[-12:] for record in entry.get("records", [])]
-    assert sent and all(record["masked"] for record in sent)
+    assert sent
+    assert all(record["masked"] for record in sent)
     assert not list(federation.folder.rglob("attempt-*"))
 
 
@@ -131,7 +135,8 @@ def test_a_site_that_drops_out_costs_neither_the_run_nor_its_secrecy(sites, step
     finished = federation.run("fedridge", SILOS | MASKS | SOME, intercept=intercept)
     counted = "plain,slanted,tinted" if step == "unmask" else "plain,tinted"
     assert same(federation.run("fedridge", SILOS | {"sites": counted}, out="plain-run").weights, finished.weights)
-    assert len(revealed) == 1 and all(len(share) == primitives.SEED_BYTES for share in revealed[0].values())
+    assert len(revealed) == 1
+    assert all(len(share) == primitives.SEED_BYTES for share in revealed[0].values())
 
 
 def test_a_late_input_stays_under_its_own_mask(sites, monkeypatch):
@@ -149,9 +154,8 @@ def test_a_late_input_stays_under_its_own_mask(sites, monkeypatch):
     federation.run("fedridge", SILOS | MASKS | SOME, intercept=intercept)
     for seed, key, model, sign in pair_masks[:2]:
         add(late[-1], seed, key, model, -sign)
-    assert not codec.is_intact(late[-1]) and np.unpackbits(late[-1].view(np.uint8)).mean() == pytest.approx(
-        0.5, abs=0.02
-    )
+    assert not codec.is_intact(late[-1])
+    assert np.unpackbits(late[-1].view(np.uint8)).mean() == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_sum_over_one_site_is_refused_by_the_server_and_by_the_site(sites, monkeypatch):
@@ -314,18 +318,17 @@ def test_a_garbled_vector_is_detected_in_the_total(run):
 
 def test_a_site_that_leaves_between_two_scorings_is_not_exposed_by_their_difference(sites):
     results = sites(ONE_EACH).with_keys().run("fedavg", MASKS, intercept=losing(at("keys", "plain", "score"))).results
-    assert (
-        results["evaluation"] is None
-        and results["last"] is not None
-        and "no counts to score" in results["warnings"][-1]
-    )
+    assert results["evaluation"] is None
+    assert results["last"] is not None
+    assert "no counts to score" in results["warnings"][-1]
 
 
 def test_a_site_that_is_away_for_a_moment_is_still_in_a_closed_form_sum(sites):
     absences = [at("shares", "slanted")]
     once = lambda message, reply: None if absences and absences[0](message) and absences.pop() else reply  # noqa: E731
     finished = sites(ONE_EACH).with_keys().run("fedridge", SILOS | MASKS, intercept=once)
-    assert not absences and finished.metrics[0]["stages"][0]["clients"] == list(ONE_EACH)
+    assert not absences
+    assert finished.metrics[0]["stages"][0]["clients"] == list(ONE_EACH)
 
 
 def without_the_charter(config):

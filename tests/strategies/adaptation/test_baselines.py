@@ -64,7 +64,8 @@ def test_sampled_focus_is_close_to_the_exact_one_and_serves_many_sources():
     truth, skill = F.one_hot(torch.arange(200) % 5).float(), torch.linspace(0, 8, 9)[:, None, None]
     p = (skill * truth + 2 * torch.randn(9, 200, 5)).softmax(2)
     exact, sampled = (consensus_focus(p, 0.9, exact_up_to) for exact_up_to in (9, 8))
-    assert not torch.equal(exact, sampled) and float(sampled.sum()) == pytest.approx(float(exact.sum()), rel=1e-4)
+    assert not torch.equal(exact, sampled)
+    assert float(sampled.sum()) == pytest.approx(float(exact.sum()), rel=1e-4)
     torch.testing.assert_close(sampled / sampled.sum(), exact / exact.sum(), atol=0.005, rtol=0)
     assert consensus_focus(p.repeat(5, 1, 1), 0.9, 8).shape == (45,)  # Exactly, that would be 2⁴⁵ votes.
 
@@ -81,7 +82,8 @@ def test_kd3a_weights_gate_and_private_classifiers(run):
 
     assert merged([3.0, 1.0])["trunk.w"].tolist() == pytest.approx([0.6, 0.2, 0.2])
     second = merged([0.0, 1.0])
-    assert second["trunk.w"].tolist() == pytest.approx([0.54, 0.26, 0.2]) and second["head.w"] == 2
+    assert second["trunk.w"].tolist() == pytest.approx([0.54, 0.26, 0.2])
+    assert second["head.w"] == 2
     gates = [halves("kd3a", {"rounds": 3}, turn=Turn(round=n))[1].gate for n in (1, 2, 3)]
     assert gates == pytest.approx([0.9, 0.925, 0.95])
 
@@ -153,7 +155,8 @@ def test_decision_learns_shares_on_the_simplex_and_combines_logits():
     model, x = client.model, next(client.data.in_order()).x
     before = model.shares.detach()
     client.adapt()
-    assert (model.shares - before).abs().min() > 1e-5 and model.shares.sum().item() == pytest.approx(1)
+    assert (model.shares - before).abs().min() > 1e-5
+    assert model.shares.sum().item() == pytest.approx(1)
     torch.testing.assert_close(
         model.eval()(x), sum(a * member(x) for a, member in zip(model.shares, model.members, strict=True))
     )

@@ -167,4 +167,5 @@ def test_a_target_without_labels_gives_the_same_model_and_no_accuracy(run, own_d
         path.rename(own_digits / "tinted" / f"{number}.png")
     unlabelled = run("fdac", {"data": str(own_digits)})
     assert same(labelled.weights, unlabelled.weights)
-    assert unlabelled.results["target_accuracy"] is None and labelled.results["target_accuracy"] is not None
+    assert unlabelled.results["target_accuracy"] is None
+    assert labelled.results["target_accuracy"] is not None

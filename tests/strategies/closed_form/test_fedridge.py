@@ -158,7 +158,8 @@ def test_lost_replies_are_asked_for_again_and_counted_once(run):
 
     lossy = run("fedridge", RANDOM | {"round-timeout": 1e-3}, intercept=lose_each_first_reply_of_one_client)
     assert {key[1] for key in asked if asked.count(key) > 1} == {"client-0001"}
-    assert counted(lossy) == 3 * 19 and lossy.results["dropped_replies"] == 0
+    assert counted(lossy) == 3 * 19
+    assert lossy.results["dropped_replies"] == 0
     assert same(lossy.weights, run("fedridge", RANDOM).weights)
 
 
@@ -208,7 +209,8 @@ def test_self_training_undoes_a_shift_without_evening_out_a_rare_class():
         return ((target.float() @ head["head.weight"].T + head["head.bias"]).argmax(1) == truth).float().mean()
 
     start = solve(sources, "auto")
-    assert accuracy(start) < 0.95 and accuracy(self_train(sources, start, target, Options())) > 0.99
+    assert accuracy(start) < 0.95
+    assert accuracy(self_train(sources, start, target, Options())) > 0.99
 
 
 def blobs(counts, apart, width=40):
@@ -230,7 +232,8 @@ def test_equal_classes_and_their_separation_by_hand():
     """Means of 1 and 7 with a scatter of 2 around them, and a class without images."""
     even = with_equal_classes(sums_of(torch.tensor([[0.0], [1], [2], [7]]).double(), torch.tensor([0, 0, 0, 2]), 3))
     assert (even.counts.tolist(), even.sums.tolist()) == ([2, 0, 2], [[2, 0, 14]])
-    assert float(even.scatter) == pytest.approx(2 + 4 * 9) and separation(even) == pytest.approx(36 / 38)
+    assert float(even.scatter) == pytest.approx(2 + 4 * 9)
+    assert separation(even) == pytest.approx(36 / 38)
 
 
 def test_another_mix_of_classes_is_no_offset_and_another_look_is():
@@ -254,7 +257,8 @@ def test_without_clusters_only_the_offset_goes_and_the_ranking_stays():
     start = solve(sources, "auto")
     adapted = self_train_cautiously(sources, start, target, Options())
     before, after = (float((labelled_by(head, target) == truth).float().mean()) for head in (start, adapted))
-    assert before < 0.55 and after > 0.72
+    assert before < 0.55
+    assert after > 0.72
     assert cosine_similarity(start["head.weight"][:1], adapted["head.weight"][:1]) > 0.9999
 
 

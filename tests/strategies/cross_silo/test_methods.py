@@ -27,10 +27,12 @@ def test_every_site_trains_in_every_round_of_one_task(run, sites, method):
     finished = run(method, SILOS)
     assert all(stage["clients"] == list(ONE_EACH) for row in finished.metrics for stage in row["stages"])
     (step,) = finished.results["steps"]
-    assert step["images"] == dict.fromkeys(ONE_EACH, 5) and finished.results["withheld_images"] == 0
+    assert step["images"] == dict.fromkeys(ONE_EACH, 5)
+    assert finished.results["withheld_images"] == 0
     if method in ("reffil", "fedridge", "fedbn"):
         deployed = sites(ONE_EACH).run(method, SILOS)
-        assert same(deployed.weights, finished.weights) and deployed.results["steps"] == [step]
+        assert same(deployed.weights, finished.weights)
+        assert deployed.results["steps"] == [step]
 
 
 def test_a_method_with_a_row_per_task_trains_the_row_that_it_predicts_with(run):
@@ -69,7 +71,8 @@ def test_a_held_out_site_never_trains_and_is_scored_on_everything(run, sites):
     federation = sites(ONE_EACH)
     federation.configs["tinted"]["role"] = "target"
     deployed = federation.run("fedavg", {"hold-out": "tinted"})
-    assert same(finished.weights, deployed.weights) and deployed.results["steps"] == [step]
+    assert same(finished.weights, deployed.weights)
+    assert deployed.results["steps"] == [step]
     assert "train" not in {entry["stage"] for entry in federation.sent("tinted")}
     for settings, message in [
         ({"hold-out": "tint"}, "'tinted'"),
@@ -158,7 +161,8 @@ def test_predict_and_export_take_a_sites_own_model(run, sites, digits, tmp_path)
 def test_local_weights_serve_the_incremental_scenario_too(run):
     finished = run(f"{__name__}:WithPresets", {"lr": 0.03})
     biases = [own_weights(finished, f"client-000{number}")["classifier.bias"] for number in range(2)]
-    assert "classifier.bias" not in finished.weights and not torch.equal(*biases)
+    assert "classifier.bias" not in finished.weights
+    assert not torch.equal(*biases)
 
 
 def test_fedbn_needs_batchnorm(run, tiny_vit):
@@ -170,7 +174,6 @@ def test_reports_have_a_column_for_each_site_and_for_each_that_was_held_out(run,
     together = [run("fedavg", {"seed": seed}).results["steps"][0]["per_domain"]["plain"] for seed in (0, 1)]
     unseen = [run("fedbn", {"hold-out": name}).results["unseen_accuracy"] for name in ("plain", "tinted")]
     printed = cli("report", tmp_path, "--html", tmp_path / "report.html").stdout
-    assert f"{sum(together) / 2:.2f} ±" in printed and f"{unseen[0]:.2f}  {unseen[1]:.2f}" in " ".join(
-        printed.split()
-    ).replace(" ", "  ")
+    assert f"{sum(together) / 2:.2f} ±" in printed
+    assert f"{unseen[0]:.2f}  {unseen[1]:.2f}" in " ".join(printed.split()).replace(" ", "  ")
     assert "Confusion matrix" in (tmp_path / "report.html").read_text()

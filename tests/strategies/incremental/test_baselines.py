@@ -102,7 +102,8 @@ def test_l2p_trains_only_the_nearest_prompts_and_keys():
 )
 def test_without_the_pool_one_prompt_is_trained_and_there_are_no_keys(run, method, name, shape):
     finished = run(method, {"pool": False, "weight-decay": 0})
-    assert "keys" not in finished.weights and finished.weights[name].shape == shape
+    assert "keys" not in finished.weights
+    assert finished.weights[name].shape == shape
     assert (finished.weights[name] != finished.model("task-2")[name]).flatten(1).any(1).all()
 
 

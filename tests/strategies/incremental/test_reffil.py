@@ -54,7 +54,8 @@ def test_dpcl_by_hand():
 
 def test_class_means_by_hand():
     lpg = class_means(torch.tensor([[1.0, 2], [3, 4], [5, 6]]), torch.tensor([0, 2, 0]), 3)
-    assert lpg["means"].tolist() == [[3, 4], [0, 0], [3, 4]] and lpg["present"].tolist() == [True, False, True]
+    assert lpg["means"].tolist() == [[3, 4], [0, 0], [3, 4]]
+    assert lpg["present"].tolist() == [True, False, True]
 
 
 def test_generator_follows_equation_1():
@@ -129,4 +130,5 @@ def test_the_tokeniser_is_frozen_and_a_task_inherits_its_embedding(run):
         start["generator.task_embeddings.rows"][1], finished.model("task-1")["generator.task_embeddings.rows"][0]
     )
     assert [int(finished.model(f"task-{n}")["generator.task_embeddings.newest"]) for n in (1, 2, 3)] == [0, 1, 2]
-    assert "bank" not in traffic[0][1] and "bank" in traffic[-1][1]
+    assert "bank" not in traffic[0][1]
+    assert "bank" in traffic[-1][1]
