@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedshift.client_app.runtime.base import SimulatedRuntime
+from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.training.statistics import Statistics

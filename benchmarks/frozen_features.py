@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModel
 
-from fedshift.client_app.runtime.base import SimulatedRuntime
+from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.models.fast_frozen import FastFrozen

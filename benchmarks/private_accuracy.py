@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import plan
 from fedshift.launch.engines.inline import InlineGrid
-from fedshift.launch.quiet import Silent
 from fedshift.report.figures import STYLE
+from fedshift.server_app.reporting.observer import Silent
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 

@@ -22,7 +22,7 @@ import tomli_w
 from PIL import Image
 from turns import Contender, ratio, time_a_round
 
-from fedshift.client_app.runtime.base import SimulatedRuntime
+from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.machine import cores

@@ -60,7 +60,7 @@ class Contender:
         os.close(self._marks)
 
     def _suspend(self) -> float:
-        """Return when the processes known so far stood still. One that it has suspended itself is left to it."""
+        """Return when the processes known so far stood still."""
         self._stopped = _stop(self._known)
         ended = time.monotonic()
         found = self._find_processes()

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from fedshift.client_app.runtime.base import SimulatedRuntime
+from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import resolve
 from fedshift.common.evaluation.calibration import Calibration

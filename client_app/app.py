@@ -17,9 +17,10 @@ from fedshift.client_app.evidence import examine, summarise
 from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.outgoing_filter import take_step
 from fedshift.client_app.privacy.sent_log import discreet, log_reply
-from fedshift.client_app.runtime.base import ClientRuntime, SimulatedRuntime
+from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.client_app.runtime.delivery import keep_model
 from fedshift.client_app.runtime.real import RealRuntime
+from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.client_app.train import run_stage
 from fedshift.common.config.checks import check_config

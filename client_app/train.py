@@ -11,7 +11,7 @@ from fedshift.client_app.privacy.patients import PatientsUsed, patients_of
 from fedshift.client_app.runtime.base import LOCAL, ClientRuntime
 from fedshift.common.errors import RefusalError, UserError
 from fedshift.common.method import Method, Tensors, Turn, Update
-from fedshift.common.method.server import makes_up_its_stages
+from fedshift.common.method.server import makes_up_its_stages, takes_whole_replies
 from fedshift.common.protocol.activity import activity
 from fedshift.common.protocol.records import LEFT_OUT, WEIGHTS, all_finite, mismatch
 from fedshift.common.protocol.wire import pack
@@ -66,6 +66,8 @@ def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, T
     is_stored = all_finite(state) and site.state_store(request).save(request.step, state)
 
     records = dict(update.records)
+    if not _returns_weights(turn.stage, site.config.method):  # `self.update()` always adds them.
+        records.pop(WEIGHTS, None)
     if WEIGHTS in records:
         records[WEIGHTS] = {key: tensor for key, tensor in records[WEIGHTS].items() if key not in site.local}
     loss = torch.stack(client.losses).mean().item() if client.losses else None
@@ -86,11 +88,20 @@ def _is_a_stage(name: str, method: type[Method]) -> bool:
     return any(stage.name == name for stage in server.declared_stages)
 
 
+def _returns_weights(name: str, method: type[Method]) -> bool:
+    """Only a declared stage can say that it does not."""
+    server = method.server
+    declared = [stage for stage in server.declared_stages if stage.name == name]
+    return takes_whole_replies(server) or all(WEIGHTS in stage.returns for stage in declared)
+
+
 def _refuse_undeclared(update: object, method: type[Method], template: Tensors) -> None:
     if not isinstance(update, Update):
-        raise UserError(f"A stage of {method.name} returned {type(update).__name__}. It must return self.update().")
+        raise UserError(f"A stage of {method.name} returned {type(update).__name__}. It must return an Update.")
     if undeclared := update.records.keys() - {WEIGHTS, *method.sends}:
-        raise RefusalError(f"{method.name} tried to send '{min(undeclared)}', which it does not declare in `sends`.")
+        raise RefusalError(
+            f"{method.name} tried to send '{min(undeclared)}', which it does not declare in its stage's `returns`."
+        )
     weights = update.records.get(WEIGHTS, {})
     if problem := mismatch(weights, {key: template[key] for key in weights.keys() & template.keys()}):
         raise UserError(f"{method.name} tried to send undeclared values among its weights: {problem}.")

@@ -1,18 +1,18 @@
 """For notebooks: start a run, load one, and use its model. Nothing here imports torch until it is needed."""
 
+import io
 import json
-import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
 from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedshift.common.config.request import gather, read_run_config
-from fedshift.common.errors import RunError, UserError
+from fedshift.common.errors import UserError
 from fedshift.common.results.predictions import Prediction
 from fedshift.common.results.results_file import read_results
 from fedshift.common.storage.run_folder import RunFolder
@@ -116,14 +116,18 @@ def run(*, out: str | PathLike[str], resume: bool = False, quiet: bool = False, 
 
     `data` may be a dict of datasets or arrays, by site. `method` may be a class, which then runs in this process.
     """
+    from fedshift.launch.launcher import Launcher
+
     values = _values(settings)
     folder = _path_of(out)
-    if isinstance(settings.get("method"), type):
-        from fedshift.launch.in_process import run_here
-
-        run_here(gather(None, {"engine": "inline"} | values, folder, resume), quiet)
-    else:
-        _run_apart(values, folder, resume, quiet)
+    is_a_class = isinstance(settings.get("method"), type)  # Another process might not find it.
+    if is_a_class and values.setdefault("engine", "inline") != "inline":
+        raise UserError(
+            "A class runs in this process, with engine='inline'. For another engine, give it as 'my_file.py:MyMethod'."
+        )
+    with Launcher() as launcher:
+        output = io.StringIO() if quiet else sys.stdout  # A notebook does not show a child's own output.
+        launcher.launch(gather(None, values, folder, resume), output, apart=not is_a_class)
     return Run(folder)
 
 
@@ -131,33 +135,14 @@ def compare(
     *, data: Data, out: str | PathLike[str], folds: int = 5, quiet: bool = False, **settings: Any
 ) -> dict[str, Any]:
     """Do what `fedshift compare` does, and return what comparison.json holds."""
-    from fedshift.experiments.compare import COMPARISON_FILE, Comparison, default_settings
-    from fedshift.launch.in_process import keeping_the_threads
-    from fedshift.launch.quiet import QuietRuns
+    from fedshift.experiments.compare import COMPARISON_FILE, Comparison, simulating
 
-    values = default_settings(_values(settings | {"data": data}))
+    values = _values(settings | {"data": data})
     folder = _path_of(out)
-    with keeping_the_threads(), closing(QuietRuns(quiet)) as runs:
-        Comparison(values, folder, folds, runs, (lambda line: None) if quiet else print).run()
+    say = (lambda line: None) if quiet else print
+    with simulating(values) as (simulated, carry_out):
+        Comparison(simulated, folder, folds, carry_out, say).run()
     return json.loads((folder / COMPARISON_FILE).read_bytes())
-
-
-def _run_apart(values: dict[str, Any], folder: Path, resume: bool, quiet: bool) -> None:
-    from fedshift.launch.child import start_run, stop_run
-
-    with tempfile.TemporaryDirectory(prefix="fedshift-") as scratch, Path(scratch, "errors").open("w+") as errors:
-        with start_run(values, folder, resume, Path(scratch), stdout=subprocess.PIPE, stderr=errors) as process:
-            try:
-                for line in process.stdout or ():
-                    if not quiet:
-                        print(line, end="", flush=True)  # A notebook does not show a child's own output.
-                process.wait()
-            finally:
-                stop_run(process)
-        errors.seek(0)
-        if process.returncode:
-            reason = errors.read().strip().removeprefix("Error: ")
-            raise UserError(reason) if process.returncode == 2 else RunError(reason)
 
 
 def _values(settings: dict[str, Any]) -> dict[str, Any]:

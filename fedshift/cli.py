@@ -1,7 +1,6 @@
 """The `fedshift` command. Each subcommand imports what it needs, so that --help answers at once."""
 
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +13,7 @@ from fedshift.commands import data as data_commands
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
 from fedshift.common.text import escape_what_cannot_be_shown
-from fedshift.launch.exits import interrupt_on_signals, interrupt_when_input_ends, reports_errors
+from fedshift.launch.exits import interrupt_on_signals, reports_errors
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(data_commands.app, name="data")
@@ -55,25 +54,20 @@ def run(
     engine: Annotated[str | None, text("NAME", "processes (the default), ray or inline.")] = None,
     resume: options.Resume = False,
     init_from: options.InitFrom = None,
-    end_with_input: Annotated[bool, typer.Option(hidden=True)] = False,
-) -> int | None:
+) -> None:
     """Train a model in a simulated federation."""
-    from fedshift.launch.environment import PRIVACY_SWITCHES
-    from fedshift.launch.supervisor import supervise
+    from fedshift.launch.launcher import Launcher
 
     flags = {"method": method, "dataset": dataset, "data": data, "preset": preset, "domains": domains, "seed": seed}
     flags |= {"scenario": scenario, "target": target, "hold-out": hold_out, "engine": engine, "init-from": init_from}
     request = options.request_of(config, assignments, out, resume, **flags)
     interrupt_on_signals()
-    if end_with_input:
-        interrupt_when_input_ends()
-    if request.get("engine") != "inline":
-        return supervise(request)
-    os.environ.update(PRIVACY_SWITCHES)
-    from fedshift.launch.execute import execute, run_inline
-
-    execute(request, run_inline)
-    return None
+    try:
+        with Launcher() as launcher:
+            launcher.launch(request)
+    finally:
+        if sys.stdout.isatty():
+            print("\x1b[?25h", end="", flush=True)  # A progress bar that was killed leaves the cursor hidden.
 
 
 @app.command()

@@ -1,5 +1,7 @@
 """Printing to a terminal. Nothing here imports torch."""
 
+from typing import TextIO
+
 from rich.cells import cell_len
 from rich.console import Console
 
@@ -10,10 +12,10 @@ from fedshift.common.text import aligned, escape_what_cannot_be_shown, shown
 _GAP = 2
 
 
-def plain_console(stderr: bool = False) -> Console:
+def plain_console(stderr: bool = False, output: TextIO | None = None) -> Console:
     """Names of domains and folders are the user's text, so nothing is read as markup."""
     escape_what_cannot_be_shown()
-    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+    return Console(markup=False, highlight=False, emoji=False, stderr=stderr, file=output)
 
 
 def print_table(console: Console, lines: list[list[str]]) -> None:

@@ -26,9 +26,9 @@ from fedshift.common.storage.tensor_files import load_tensors
 from fedshift.datasets.catalogue.demo import demo_folder
 from fedshift.datasets.folders.class_folders import image_files
 from fedshift.launch.engines.inline import InlineGrid
-from fedshift.launch.in_process import keeping_the_threads
-from fedshift.launch.quiet import Silent
+from fedshift.launch.launcher import keeping_the_threads
 from fedshift.model.predict import Predictor
+from fedshift.server_app.reporting.observer import Silent
 from fedshift.server_app.run import serve
 from fedshift.strategies import find_method
 

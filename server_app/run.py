@@ -75,8 +75,9 @@ class _Run:
         kind = Deployment if job.config.settings.deployed else Simulation
         self.federation = kind(grid, job, observer)
         self.roster = self.federation.greet()
-        observer.tell_of_the_data(self.roster)
         self.config = job.config.completed_by(self.roster)
+        observer.introduce(self.config)
+        observer.tell_of_the_data(self.roster)
         method, self.settings = self.config.method, self.config.settings
         check_threshold(self.settings, self.roster.classes)
         self.schedule = SCHEDULES[self.config.scenario.name](self.settings, self.roster)

@@ -41,7 +41,7 @@ class OutgoingScores:
         return OwnFigures(site=self._scores(reduce(add, by_domain.values())), per_domain=per_domain)
 
     def _scores(self, counts: Counts) -> Scores:
-        """Nothing is said of how a class with too few patients fares."""
+        """A class with too few patients gets no figures of its own. It still counts in those over all classes."""
         scores = scores_of(self.counts(counts), self.site.corpus.classes)
         images = counts.images_by_class.tolist()
         for place, name in enumerate(self.site.corpus.classes):

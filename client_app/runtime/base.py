@@ -1,6 +1,5 @@
 """What a worker process prepares once per run: the images, the backbone and an untrained model."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import cached_property
@@ -17,17 +16,13 @@ from fedshift.client_app.privacy.identity import Identity
 from fedshift.client_app.privacy.patients import count_patients
 from fedshift.client_app.privacy.policy import Policy
 from fedshift.client_app.state import StateStore
-from fedshift.common.config.config import Config
 from fedshift.common.method import Setup, Trunk
 from fedshift.common.method.weights import copy_of
 from fedshift.common.models.axes import hide_classes
 from fedshift.common.protocol.records import Tensors
-from fedshift.common.storage.run_folder import RunFolder
-from fedshift.common.storage.tensor_files import save_tensors
-from fedshift.common.training.devices import can_compile, device_warning
+from fedshift.common.training.devices import can_compile
 from fedshift.common.training.normalisation import measure_statistics
 from fedshift.datasets.partition.clients import Holdings, Partitioner, Rows, count
-from fedshift.datasets.partition.simulated_data import SimulatedData, deal
 from fedshift.datasets.scenarios import partitioner_for
 
 LOCAL = "fedshift/local weights"  # their record in a client's stored state
@@ -146,42 +141,3 @@ class ClientRuntime(Loader, ABC):
             for block in (b for trunk in model.modules() if isinstance(trunk, Trunk) for b in trunk.blocks):
                 block.compile()
         return model
-
-
-class SimulatedRuntime(ClientRuntime):
-    """It holds all the data, and can play any client. Given a run's `folder`, it follows the listing there."""
-
-    policy = Policy(strict=False, min_shard=0, min_group=2)
-    run_name = "simulation"
-    terms = ""
-
-    def __init__(self, config: Config, folder: Path | None = None) -> None:
-        super().__init__(config)
-        self._data = SimulatedData(config.settings, RunFolder(folder).listing if folder else None)
-        self.corpus = self._data.corpus
-        dealt = deal(self.corpus, config.settings)
-        self.population, self.roster = dealt.population, dealt.roster
-        self.config = config.completed_by(self.roster)
-
-    def describe(self) -> dict[str, Any]:
-        warning = device_warning(self.config.settings.device)
-        notes = (*self.roster.notes, warning) if warning else self.roster.notes
-        roster = self.roster.model_copy(update={"notes": notes})
-        listing = self._data.listing(self.population)
-        return {
-            "roster": roster.model_dump_json(),
-            "listing": listing.as_bytes(),
-            "trained": json.dumps(listing.trained()),
-        }
-
-    def store(self, asked: Path) -> Path:
-        return asked
-
-    def private_folder(self, request: MessageConfig) -> Path:
-        return self.state_store(request).folder / "privacy"
-
-    def keep(self, request: MessageConfig, weights: Tensors) -> None:
-        """The run folder has the global weights, so only the client's own are added."""
-        folder = RunFolder(request.store.parent)
-        folder.site_weights.mkdir(exist_ok=True)
-        save_tensors(folder.weights_of(request.client), self.local_part(self.own_model(request, weights).state_dict()))

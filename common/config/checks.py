@@ -3,7 +3,7 @@
 from fedshift.common.config.config import Config
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
-from fedshift.common.method import Method
+from fedshift.common.method import Method, Server
 from fedshift.common.privacy.rules import check_privacy
 from fedshift.common.protocol.records import RESERVED
 
@@ -29,6 +29,9 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError(f"A class is named twice in {', '.join(settings.classes)}.")
     if taken := RESERVED & method.sends.keys():
         raise UserError(f"{method.name} declares a record '{min(taken)}', a name that fedshift uses itself. Rename it.")
+    for stage in method.server.declared_stages:
+        if method.server.stages is Server.stages and not hasattr(method.client, stage.name):
+            raise UserError(f"{method.name} has a stage '{stage.name}', but its `client` has no method of that name.")
     for sent in method.sends.values():
         if sent.per_image and not settings.allow_per_image:
             raise UserError(

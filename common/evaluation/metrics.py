@@ -35,6 +35,7 @@ def evaluation_of(classes: Sequence[str], per_domain: Mapping[str, Counts]) -> E
 
 
 def scores_of(counts: AnyCounts, classes: Sequence[str]) -> Scores:
+    """A real site's `confusion` lacks small cells. Its diagonal, `images_by_class` and `labels_by_class` are whole."""
     confusion = counts.confusion
     found = estimates(counts)
     own = counts.images_by_class

@@ -14,16 +14,14 @@ from fedshift.common.flower import codes
 from fedshift.common.flower.grid import DirectGrid
 
 RETRIES = 2  # of a message whose worker has died
+_LONGEST_PULL = 0.5  # seconds
 
 
 class PooledGrid(DirectGrid):
     """Messages start in the order in which they were pushed, each on whichever worker is free."""
 
-    longest_pull = 0.5  # seconds
-
     def __init__(self, workers: int) -> None:
         super().__init__({2 + place: {"partition-id": place} for place in range(workers)})
-        self.images: dict[str, int] = {}  # what each client holds for the messages that are pushed next
         self._senders = ThreadPoolExecutor(workers)
         self._replies: dict[str, Future[Message]] = {}
 
@@ -38,7 +36,7 @@ class PooledGrid(DirectGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         awaited = {key: self._replies[key] for key in message_ids if key in self._replies}
-        wait(awaited.values(), self.longest_pull, FIRST_COMPLETED)
+        wait(awaited.values(), _LONGEST_PULL, FIRST_COMPLETED)
         return [self._replies.pop(key).result() for key, reply in awaited.items() if reply.done()]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> Iterable[Message]:

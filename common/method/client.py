@@ -100,7 +100,7 @@ class Client(Generic[Options, Model]):
             self.losses.append(value.detach())
 
     def update(self, **records: Tensors) -> Update:
-        """A reply with the model's weights, and any records that the method declares in `sends`."""
+        """A reply with the model's weights, if the stage returns them, and with the other records that it returns."""
         return Update(self.name, len(self.data), {WEIGHTS: self.model.state_dict(), **records})
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -50,17 +51,28 @@ def fitting_size(backbone: str, size: int) -> int:
     """The image size nearest to `size` that the backbone takes. Nothing is downloaded to find it."""
     if file_of(backbone) or not is_pretrained(backbone):
         return size
-    described = name = ALIASES.get(backbone, backbone).removeprefix("timm/")
-    if (config := Path(backbone, "config.json")).is_absolute() and config.is_file():
-        described = config.read_text(encoding="utf-8", errors="replace")
-        named = re.search(r'"architecture":\s*"(\w+)"', described)
-        name = named[1] if named else "/"
-    if backbone not in ALIASES and "/" not in name and (fixed := fixed_size(name)):
+    config = _local_config(backbone)
+    name = config.get("architecture", "") if config else ALIASES.get(backbone, backbone).removeprefix("timm/")
+    if name and backbone not in ALIASES and "/" not in name and (fixed := fixed_size(name)):
         return fixed
-    stated = re.search(r'"patch_size":\s*(\d+)', described) or re.search(r"(?:patch|vit[sbl])(\d+)", described)
-    usual = 14 if "dinov2" in described else 1
-    patch = int(stated[1]) if stated else usual
+    stated = config.get("vision_config") or config.get("model_args") or config
+    patch = stated.get("patch_size") or _patch_named(name)
     return patch * max(1, round(size / patch))
+
+
+def _local_config(backbone: str) -> dict[str, Any]:
+    """Empty unless the backbone is a folder with a readable config.json. `read` says what is wrong with any other."""
+    with suppress(OSError, ValueError):
+        if Path(backbone).is_absolute():
+            return dict(json.loads(Path(backbone, "config.json").read_bytes()))
+    return {}
+
+
+def _patch_named(name: str) -> int:
+    named = re.search(r"(?:patch|vit[sbl])(\d+)", name)
+    if named:
+        return int(named[1])
+    return 14 if "dinov2" in name else 1
 
 
 def is_resizable(name: str) -> bool:

@@ -37,7 +37,7 @@ def layout_of(records: Mapping[str, Tensors]) -> bytes:
 
 
 def encode(records: Mapping[str, Tensors], shares: Mapping[str, int], clients: int) -> np.ndarray:
-    """Each record counts its share of times, by default once. The last number is the sum of the others, as a check."""
+    """Each record counts its share of times, by default once. The last number is a checksum: the sum of the others."""
     vector = np.empty(length_of(records), dtype=np.int64)
     start = 0
     for record, name, tensor in _in_order(records):
@@ -53,7 +53,7 @@ def encode(records: Mapping[str, Tensors], shares: Mapping[str, int], clients: i
 
 
 def is_intact(total: np.ndarray) -> bool:
-    """False if a mask is left in it, or a vector was garbled."""
+    """By its checksum: false if a mask is left in it, or a vector was garbled."""
     return bool(total[:-1].sum() == total[-1])
 
 

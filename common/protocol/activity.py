@@ -1,7 +1,6 @@
 """What this process is busy with. A real site reports it, so that its operator can tell slow from hung."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -10,7 +9,6 @@ class Activity:
     doing: str = "starting"
     images: int = 0  # that it has gone through in doing so
     moved_at: float = field(default_factory=time.monotonic)
-    on_advance: Callable[[int], None] | None = None
 
     def begin(self, doing: str) -> None:
         self.doing = doing
@@ -20,8 +18,6 @@ class Activity:
     def advance(self, images: int) -> None:
         self.images += images
         self.moved_at = time.monotonic()
-        if self.on_advance:
-            self.on_advance(images)
 
 
 activity = Activity()

@@ -45,7 +45,13 @@ class Evaluation(BaseModel):
     by_image: list[str] = []  # the domains whose patients are not known
 
     def as_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude_defaults=True)
+        """Empty lists and tables are left out. An undefined figure stays, as None."""
+        return _without_empty(self.model_dump(mode="json"))
+
+
+def _without_empty(table: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in table.items() if value not in ([], {}) or key == "per_domain"}
+    return {key: _without_empty(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 class OwnFigures(BaseModel):

@@ -53,3 +53,8 @@ def deal(corpus: Corpus, settings: Settings) -> Dealt:
     partitioner = partitioner_for(partitioner_for(settings).settled(corpus))
     population = partitioner.populate(corpus)
     return Dealt(population, partitioner.roster(corpus, population))
+
+
+def roster_of(settings: Settings, listing_file: Path | None = None) -> Roster:
+    """Who holds what. Finding that out also decodes the images into the cache."""
+    return deal(SimulatedData(settings, listing_file).corpus, settings).roster

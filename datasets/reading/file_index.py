@@ -163,7 +163,7 @@ class FileIndex:
                 found.folders.append(path)
             elif name.lower().endswith(file_types.PICTURES):
                 found.images.append(path)
-            elif name.lower().endswith(file_types.EXTENSIONS) or self._is_unnamed_dicom(path):
+            elif name.lower().endswith(file_types.DICOM) or self._is_unnamed_dicom(path):
                 found.images.append(path)
                 self._has_seen_dicom = True
             else:

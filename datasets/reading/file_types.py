@@ -10,7 +10,8 @@ PICTURES = (
     *(".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
     *(".jfif", ".jpe", ".jif", ".pjpeg", ".pjp", ".pbm", ".pnm"),
 )
-EXTENSIONS = (*PICTURES, ".dcm", ".dicom")
+DICOM = (".dcm", ".dicom")
+EXTENSIONS = (*PICTURES, *DICOM)
 TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 

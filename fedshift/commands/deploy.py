@@ -185,9 +185,9 @@ def stop(
     run: Annotated[Path | None, typer.Argument(metavar="[RUN]", help="Its folder, if several are under way.")] = None,
 ) -> None:
     """On the server: stop a run. It can be resumed."""
-    from fedshift.deploy.operator import run_history as history
+    from fedshift.deploy.operator import run_history
 
-    print(f"Stopped the run in {history.stop(bundle, run)}.")
+    print(f"Stopped the run in {run_history.stop(bundle, run)}.")
 
 
 @app.command()

@@ -4,7 +4,6 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,12 +36,11 @@ def compare(
     from fedshift.launch.environment import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)
-    from fedshift.experiments.compare import default_settings
-    from fedshift.launch.quiet import QuietRuns
+    from fedshift.experiments.compare import simulating
 
     given = options.request_of(None, assignments, None, False, data=data, method=method, domains=domains).layers[-1]
-    with closing(QuietRuns()) as runs:
-        return show_comparison(default_settings(given), out, folds, stop_after, runs)
+    with simulating(given) as (settings, carry_out):
+        return show_comparison(settings, out, folds, stop_after, carry_out)
 
 
 def show_comparison(

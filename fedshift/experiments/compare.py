@@ -2,8 +2,8 @@
 
 import filecmp
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -24,8 +24,9 @@ from fedshift.common.scenarios.cross_silo import CrossSilo
 from fedshift.common.storage.files import name_for_a_file, read_json, write_json
 from fedshift.common.storage.formats import COMPARISON
 from fedshift.common.storage.run_folder import RunFolder
-from fedshift.datasets.partition.simulated_data import read_simulated
+from fedshift.datasets.partition.simulated_data import read_simulated, roster_of
 from fedshift.experiments.sweep import Cell, note_keys, state_of
+from fedshift.launch.launcher import Launcher
 from fedshift.report.comparison import ARMS
 from fedshift.strategies import FOR_STUDIES, find_method
 
@@ -34,20 +35,31 @@ GAPS = (("federated", "alone"), ("federated", "pooled"), ("unseen", "alone"))
 _OURS = ("scenario", "hold-out", "pooled", "folds", "fold")
 
 
-def default_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """A simulated comparison runs in one process, on all the cores."""
+CarryOut = Callable[[Request], object]  # It makes one run, and returns when that has finished.
+
+
+@contextmanager
+def simulating(given: dict[str, Any]) -> Iterator[tuple[dict[str, Any], CarryOut]]:
+    """A simulated comparison's settings, and how it makes its runs: by default in one process, on all the cores."""
     has_workers = given.get("engine") in ("processes", "ray")
-    return {"engine": "inline", "threads": 1 if has_workers else min(cores(), 8)} | given
+    settings = {"engine": "inline", "threads": 1 if has_workers else min(cores(), 8)} | given
+
+    def carry_out(request: Request) -> None:
+        assert request.out
+        request.out.parent.mkdir(parents=True, exist_ok=True)
+        with Path(f"{request.out}.log").open("a", encoding="utf-8") as log:
+            launcher.launch(request, log)
+
+    with Launcher() as launcher:
+        yield settings, carry_out
 
 
 @dataclass
 class Comparison:
-    """`carry_out` makes one run, and returns when it has finished."""
-
     settings: dict[str, Any]
     out: Path
     folds: int
-    carry_out: Callable[[Request], object]
+    carry_out: CarryOut
     say: Callable[[str], None]
     _counts: dict[str, dict[str, AnyCounts]] = field(default_factory=lambda: {arm: {} for arm in ARMS})
     _runs: list[Results] = field(default_factory=list)
@@ -68,6 +80,7 @@ class Comparison:
         if settings.secure_aggregation:
             raise UserError("A comparison trains and scores each site alone, which secure aggregation would forbid.")
         self._deployed = settings.deployed
+        self._resolved = settings
         self._first = RunFolder(self.out / "fold-1/federated")
         others = [path for path in self.out.glob("*") if not path.name.lstrip(".").startswith(("fold-", "comparison"))]
         if others or self.out.is_file():
@@ -76,6 +89,8 @@ class Comparison:
     def run(self, stop_after: int | None = None) -> dict[str, Any]:
         """The file is written after every fold, with the folds so far. It never loses a fold that it has."""
         self._refuse_other_files()
+        if not self._deployed:
+            self._tell_of_the_data()
         file = self.out / COMPARISON_FILE
         done = read_json(file, COMPARISON)["folds_done"] if file.exists() else 0
         for fold in range(1, min(self.folds, max(done, stop_after or self.folds)) + 1):
@@ -84,6 +99,14 @@ class Comparison:
                 summary = self._summary(fold)
                 write_json(file, COMPARISON, summary)
         return summary
+
+    def _tell_of_the_data(self) -> None:
+        """Once, since the runs themselves only write logs."""
+        roster = roster_of(self._resolved, self._first.listing)
+        for line in filter(None, (roster.account.reading, roster.account.passed_over)):
+            self.say(line)
+        for note in roster.notes:
+            self.say(f"Warning: {note}")
 
     def _refuse_other_files(self) -> None:
         """A run that resumes keeps to its listing, but a new one would take files that have been added since."""

@@ -31,7 +31,9 @@ from fedshift.common.results.results_file import RESULTS_FILE, flaws, load_resul
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.storage.files import read_json, write_json
 from fedshift.common.storage.formats import SWEEP_CELL
+from fedshift.common.text import shown_lines
 from fedshift.common.version import VERSION
+from fedshift.launch.sessions import pausing_on_ctrl_z
 from fedshift.launch.supervisor import Supervisor
 from fedshift.strategies import find_method
 
@@ -146,6 +148,7 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
             stack.enter_context(FileLock(out / ".sweep.lock", timeout=0))
         except Timeout:
             raise UserError(f"Another sweep is using {out}.") from None
+        stack.enter_context(pausing_on_ctrl_z())
         idle = [stack.enter_context(closing(Supervisor())) for _ in range(min(jobs, len(cells)))]
         while waiting or running:
             if waiting and idle:
@@ -167,9 +170,9 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
                 continue
             time.sleep(0.02)
             for name in [name for name, supervisor in running.items() if supervisor.has_ended()]:
-                if problem := _failure(running[name]):
+                if _has_failed(running[name], out / f"{name}.log"):
                     failed.append(name)
-                    report(name, f"{problem}; see {out / name}.log")
+                    report(name, f"failed; see {out / name}.log")
                 else:
                     results = load_results(out / name)
                     outcome = find_scenario(results.scenario).sum_up(results) or "finished"
@@ -178,8 +181,12 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
     return failed
 
 
-def _failure(supervisor: Supervisor) -> str | None:
+def _has_failed(supervisor: Supervisor, log: Path) -> bool:
+    """If so, the log ends with the reason."""
     try:
-        return "failed" if supervisor.wait() else None
-    except RunError as error:  # The run was killed, so its log does not say why it ends.
-        return f"failed ({error})"
+        supervisor.wait()
+    except (UserError, RunError) as error:
+        with log.open("a", encoding="utf-8") as file:
+            print(f"Error: {shown_lines(error)}", file=file)
+        return True
+    return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -18,10 +18,10 @@ from fedshift.terminal import plain_console, print_scores, print_table
 class ConsoleObserver(Observer):
     """A progress bar on a terminal, and one line per round anywhere else."""
 
-    def __init__(self, on_start: Callable[[Path], object]) -> None:
+    def __init__(self, output: TextIO | None, on_start: Callable[[Path], object]) -> None:
         super().__init__()
         self._on_start = on_start
-        self._console = plain_console()
+        self._console = plain_console(output=output)
         columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=2)
         self._task = self._bar.add_task("starting", total=None)

@@ -1,11 +1,9 @@
 """What `fedshift run` does under any engine: check everything, run, and show the results."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from fedshift.client_app.runtime.base import SimulatedRuntime
 from fedshift.common.config.request import Request
 from fedshift.common.config.resolve import Job, plan
 from fedshift.common.config.settings import is_pretrained
@@ -27,7 +25,12 @@ def run_inline(job: Job, observer: Observer) -> dict[str, Any]:
     return serve(InlineGrid(), job, observer)
 
 
-def execute(request: Request, engine: Engine, on_start: Callable[[Path], object] = lambda folder: None) -> Job:
+def execute(
+    request: Request,
+    engine: Engine,
+    output: TextIO | None = None,
+    on_start: Callable[[Path], object] = lambda folder: None,
+) -> Job:
     job = plan(request, find_method)
     if job.config.settings.deployed:
         raise UserError(
@@ -35,7 +38,7 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         )
     if not job.resume:
         RunFolder(job.out).require_unused()
-    with ConsoleObserver(on_start) as observer:
+    with ConsoleObserver(output, on_start) as observer:
         # The workers would find the same faults, but only after the engine has started.
         if is_pretrained(backbone := job.config.settings.backbone) and not file_of(backbone):
             locate(backbone)
@@ -44,8 +47,6 @@ def execute(request: Request, engine: Engine, on_start: Callable[[Path], object]
         if warning := precision_warning(job.config.settings.precision, job.config.settings.device):
             observer.warn(warning)
         observer.say("Reading the images.")
-        job = replace(job, config=SimulatedRuntime(job.config, job.out).config)
-        observer.introduce(job.config)
         engine(job, observer)
     observer.conclude(job.out)
     return job

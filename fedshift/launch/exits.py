@@ -1,16 +1,13 @@
 """Exit statuses, and errors as one message instead of a traceback."""
 
-import os
 import signal
 import sys
-import threading
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec
 
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.text import shown_lines
-from fedshift.launch.sessions import pause_on_ctrl_z
 
 P = ParamSpec("P")
 
@@ -38,18 +35,7 @@ def reports_errors(command: Callable[P, int | None]) -> Callable[P, None]:
 
 
 def interrupt_on_signals() -> None:
-    """Treat a request to end like Ctrl-C, so that a run is marked as stopped. Ctrl-Z pauses it."""
-    pause_on_ctrl_z()
+    """Treat a request to end like Ctrl-C, so that a run is marked as stopped."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Respect nohup.
             signal.signal(number, signal.default_int_handler)
-
-
-def interrupt_when_input_ends() -> None:
-    """For a run that another process has started. However that one ends, the pipe from it closes."""
-
-    def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-
-    threading.Thread(target=watch, daemon=True).start()

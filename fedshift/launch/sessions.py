@@ -2,15 +2,18 @@
 
 import os
 import signal
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
 OWN: set[int] = set()  # the sessions that this process has started, and not yet ended
 
 
-def pause_on_ctrl_z() -> None:
+@contextmanager
+def pausing_on_ctrl_z() -> Iterator[None]:
     """The terminal stops only this process, since the others are in sessions of their own."""
 
     def pause(*_: object) -> None:
@@ -18,7 +21,10 @@ def pause_on_ctrl_z() -> None:
         os.kill(os.getpid(), signal.SIGSTOP)
         _signal_own(signal.SIGCONT)
 
-    signal.signal(signal.SIGTSTP, pause)
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # No other may handle signals.
+            stack.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, pause))
+        yield
 
 
 def end_session(session: int) -> None:

@@ -8,19 +8,19 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from fedshift.common.config.request import Request
+from fedshift.common.errors import RunError, UserError
 from fedshift.launch.engines.forking import import_for_good, prepare_forks, write_output_to
-from fedshift.launch.exits import exit_status
 from fedshift.launch.supervisor import OWNED_FILE
 
 if TYPE_CHECKING:
     from fedshift.common.config.config import Config
 
 
-def _make_run(request: Request, scratch: Path, log: Path | None) -> None:
-    """It returns only if this process is fit for another run."""
+def _make_run(request: Request, scratch: Path, log: Path | None) -> bool:
+    """Return whether this process is fit for another run."""
     write_output_to(log)
     if request.get("engine") in (None, "processes") and not request.get("ray-address"):
         prepare_forks(scratch)  # The workers' imports then run beside ours, and beside the reading of the data.
@@ -34,8 +34,7 @@ def _make_run(request: Request, scratch: Path, log: Path | None) -> None:
         on_start=lambda folder: (scratch / OWNED_FILE).write_bytes(bytes(folder)),
     )
     (scratch / OWNED_FILE).unlink()
-    if _leaves_traces(job.config):
-        _exit(0)
+    return not _leaves_traces(job.config)
 
 
 def _leaves_traces(config: "Config") -> bool:
@@ -44,31 +43,27 @@ def _leaves_traces(config: "Config") -> bool:
     return config.settings.engine == "ray" or not is_built_in
 
 
-def _serve(scratch: Path, supervisor: Connection) -> None:
-    """Make runs until one fails, or the supervisor has gone."""
-    while True:
-        request, log = json.loads(supervisor.recv_bytes())
-        try:
-            status = exit_status(partial(_make_run, Request.from_json(request), scratch, log and Path(log)))
-        except BaseException:
-            traceback.print_exc()
-            status = 1
-        if status:
-            _exit(status)
-        supervisor.send_bytes(b"completed")
-
-
-def _exit(status: int) -> NoReturn:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)  # The supervisor ends the rest of the session.
+def _outcome(request: Request, scratch: Path, log: Path | None) -> tuple[str, str]:
+    """How the run has ended, and the reason if it has not completed. Only after "ready" does another follow."""
+    try:
+        return "ready" if _make_run(request, scratch, log) else "spent", ""
+    except UserError as error:
+        return "refused", str(error)
+    except (RunError, OSError) as error:
+        return "failed", str(error)
+    except BaseException:
+        return "failed", traceback.format_exc()
 
 
 def main(scratch: Path, supervisor: Connection) -> None:
     os.set_inheritable(supervisor.fileno(), False)  # It must close when this process ends.
     with suppress(EOFError, ConnectionError):
-        _serve(scratch, supervisor)
-    _exit(1)
+        while True:
+            request, log = json.loads(supervisor.recv_bytes())
+            outcome = _outcome(Request.from_json(request), scratch, log and Path(log))
+            sys.stdout.flush()
+            supervisor.send_bytes(json.dumps(outcome).encode())
+    os._exit(1)  # The supervisor has gone, and its watchdog ends the rest of the session.
 
 
 if __name__ == "__main__":

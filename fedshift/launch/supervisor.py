@@ -10,9 +10,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from pathlib import Path
+from typing import TextIO
 
 from fedshift.common.config.request import Request
 from fedshift.common.errors import RunError, UserError
@@ -27,24 +29,23 @@ OWNED_FILE = "owned-folder"  # The child names its run folder here, while the fo
 _WATCHDOG = 'read nothing; kill -KILL "$0" 2>/dev/null; exec "$@"'
 
 
-def supervise(request: Request) -> int:
-    """Make the one run of a command, and return the exit status."""
-    with closing(Supervisor()) as supervisor:
-        try:
-            supervisor.start(request)
-            return supervisor.wait()
-        finally:
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # A second Ctrl-C must not cut the end short.
-                signal.signal(number, signal.SIG_IGN)
-            if sys.stdout.isatty():
-                print("\x1b[?25h", end="", flush=True)  # The progress bar hides the cursor.
-
-
 class Supervisor:
     """It makes runs one after another. They share a child, and so its start-up, for as long as that is fit for more."""
 
     def __init__(self) -> None:
         self._child: _Child | None = None
+
+    def run(self, request: Request, output: TextIO | None) -> None:
+        """Start the run, and wait for it. What it prints is copied to `output`, if there is one."""
+        if output is None:
+            self.start(request)
+        else:
+            with tempfile.NamedTemporaryFile("r", encoding="utf-8", errors="replace", prefix="fedshift-") as log:
+                self.start(request, Path(log.name))
+                while not self.has_ended(patience=0.1):
+                    print(log.read(), end="", file=output, flush=True)
+                print(log.read(), end="", file=output, flush=True)
+        self.wait()
 
     def start(self, request: Request, log: Path | None = None) -> None:
         """What the run prints is appended to `log`, if there is one."""
@@ -54,27 +55,41 @@ class Supervisor:
         self._child = self._child or _Child(environment)
         self._child.connection.send_bytes(json.dumps([request.to_json(), log], default=str).encode())
 
-    def has_ended(self) -> bool:
-        return self._child is None or self._child.connection.poll()
+    def has_ended(self, patience: float = 0) -> bool:
+        return self._child is None or self._child.connection.poll(patience)
 
-    def wait(self) -> int:
-        """The run's exit status."""
+    def wait(self) -> None:
+        """Return when the run has completed, or raise why it has not."""
         assert self._child
-        with suppress(EOFError, ConnectionError):
-            self._child.connection.recv_bytes()  # The run has completed, and the child waits for the next.
-            return 0
-        status = self._child.process.wait()
-        reason = f"The simulation died with status {status}."
-        self.close("failed", reason)
-        if status not in (0, 1, 2):
-            raise RunError(f"{reason} If memory ran out, lower workers or batch-size, and use --resume.")
-        return status
+        try:
+            outcome, reason = json.loads(self._child.connection.recv_bytes())
+        except (EOFError, ConnectionError):
+            outcome = "failed"
+            reason = (
+                f"The simulation died with status {self._child.process.wait()}. "
+                "If memory ran out, lower workers or batch-size, and use --resume."
+            )
+        if outcome != "ready":
+            self.close("failed", reason)
+        if reason:
+            raise UserError(reason) if outcome == "refused" else RunError(reason)
 
     def close(self, status: str = "stopped", reason: str = "interrupted") -> None:
         """End the child. A run that is still under way is marked with `status`."""
         if self._child:
-            self._child.end(status, reason)
+            with _undisturbed():
+                self._child.end(status, reason)
             self._child = None
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """A second Ctrl-C must not cut the end short, so it waits."""
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
 
 
 class _Child:

@@ -1,4 +1,4 @@
 """Tables, figures and pages from finished runs.
 
-May import: common, datasets, strategies, client_app, api.
+May import: common, datasets, strategies, client_app, api, model.
 """

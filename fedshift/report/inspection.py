@@ -1,6 +1,6 @@
 """What only the images can show of a run: its confusion matrix, and t-SNE of its features after each task."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,17 +8,14 @@ from sklearn.manifold import TSNE
 from sklearn.metrics import confusion_matrix
 from torch import Tensor, nn
 
-from fedshift.client_app.runtime.base import SimulatedRuntime
-from fedshift.common.config.stored import load_config
+from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.errors import UserError
-from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.method import Images, Trunk
-from fedshift.common.storage.model_file import load_model
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import load_groups, load_tensors
 from fedshift.datasets.partition.clients import Rows
+from fedshift.model.predict import Predictor
 from fedshift.report.groups import Record
-from fedshift.strategies import find_method
 
 _POINTS = 600
 
@@ -47,13 +44,16 @@ def inspect(record: Record, device: str = "auto", trust_code: bool = False) -> I
         raise UserError("it names outside code, which a report runs only with --trust-code")
     if not (folder.model.exists() and folder.checkpoint.exists()):
         raise UserError("its folder holds no model")
-    site = SimulatedRuntime(load_config(record.config | {"device": device, "compile": False}, find_method), folder.path)
+    predictor = Predictor(folder.path, device, any_site=True)
+    on_device = predictor.settings.model_copy(update={"device": device})
+    site = SimulatedRuntime(replace(predictor.config, settings=on_device), folder.path)
+    site.backbone = predictor.backbone
     if site.roster.fingerprint != load_groups(folder.checkpoint)[1]["progress"]["images"]:
         raise UserError("its images have changed since it ran")
     settings, classes = site.config.settings, site.corpus.classes
     if settings.epsilon or settings.secure_aggregation:
         raise UserError("it ran under privacy settings")
-    if site.local:
+    if predictor.local:
         raise UserError("each of its sites has a model of its own")
     models = {
         task: (domain, folder.task_model(task)) for task, domain in record.scenario.task_domains(settings).items()
@@ -61,7 +61,7 @@ def inspect(record: Record, device: str = "auto", trust_code: bool = False) -> I
     models = models or {0: ("the last round", folder.model)}
 
     embeddings = []
-    model = site.fresh_model()
+    model = predictor.model
     for task, (domain, path) in models.items():
         if not (rows := _scored(site, task, record)):
             raise UserError("its target has no labels")
@@ -74,8 +74,7 @@ def inspect(record: Record, device: str = "auto", trust_code: bool = False) -> I
             embed = TSNE(perplexity=min(30, (len(chosen) - 1) / 3), init="pca", random_state=0).fit_transform
             points = embed(_features(model, images.subset(chosen), len(classes)))
             embeddings.append(Embedding(domain, points, images.labels[chosen].numpy(), domains))
-    calibration = load_model(folder.model)[1].calibration or Calibration()
-    _, predicted = calibration.decide(images.outputs(model))
+    _, predicted = predictor.calibration.decide(images.outputs(model))
     confusion = confusion_matrix(np.asarray(images.labels), predicted, labels=range(len(classes)))
     return Inspection(classes, confusion, embeddings)
 

@@ -1,38 +1,24 @@
-"""The report as one HTML file that loads nothing else."""
+"""The report as one HTML file that loads nothing else. page.html lays it out."""
 
 import base64
 import io
 import warnings
 from collections.abc import Callable
-from html import escape
+from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from fedshift.common.errors import UserError
 from fedshift.common.evaluation.verdict import CAPTION, scores_table, warnings_about
 from fedshift.report import figures
-from fedshift.report.groups import Benchmark, Record, ReportRow
+from fedshift.report.groups import Benchmark, ReportRow
 from fedshift.report.model_record import ModelRecord
-from fedshift.report.tables import as_html, table_of
+from fedshift.report.tables import Table, table_of
 
-_HEAD = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>fedshift report</title>
-<style>
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: white }
-body { max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
-h2 { margin-top: 3rem; border-top: 1px solid #ccd; padding-top: 1rem; overflow-wrap: anywhere }
-h3 { margin: 1.8rem 0 0 } p { color: #556; margin: .3rem 0 .6rem } img { max-width: 100% }
-pre { white-space: pre-wrap } .wide { overflow-x: auto } table { border-collapse: collapse }
-th, td { padding: .25rem .7rem; text-align: left; vertical-align: top; border-bottom: 1px solid #dde }
-td:not(:last-child), .n { white-space: nowrap } .n { text-align: right; font-variant-numeric: tabular-nums }
-</style>
-<h1>fedshift report</h1>
-"""
 _OF_BENCHMARKS = {
     "Learning curves": figures.learning_curves,
     "Task by domain": figures.heat_maps,
@@ -42,70 +28,82 @@ _OF_BENCHMARKS = {
 _DPI = 144
 
 
+class _Picture(NamedTuple):
+    title: str
+    caption: str
+    width: int
+    content: str  # a PNG file in base64
+
+
+class _Run(NamedTuple):
+    name: str
+    scores: list[list[str]]
+    remarks: list[str]
+    record: list[str]
+
+
+@dataclass
+class _Section:
+    table: Table
+    runs: list[_Run]
+    pictures: list[_Picture] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+    def draw(self, title: str, draw: Callable[[Any], Figure | None], subject: Any) -> None:
+        """The function's docstring is the caption."""
+        if (figure := draw(subject)) is None:
+            return
+        file = io.BytesIO()
+        figure.savefig(file, format="png", dpi=_DPI)
+        content = base64.b64encode(file.getvalue()).decode()
+        self.pictures.append(_Picture(title, draw.__doc__ or "", round(100 * figure.get_figwidth()), content))
+
+
 def as_page(
     benchmarks: list[Benchmark], notes: list[str], inspected: int, device: str = "auto", trust_code: bool = False
 ) -> str:
     """The first run of each of a benchmark's `inspected` best rows is also looked at through its images."""
-    parts = [_HEAD, *(f"<p>{escape(note)}</p>" for note in notes)]
-    if len(benchmarks) > 1:
-        parts += ["<ul>", *(f'<li><a href="#b{n}">{escape(b.title)}</a>' for n, b in enumerate(benchmarks)), "</ul>"]
     with rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The tables have the name in full.
-        for number, benchmark in enumerate(benchmarks):
-            parts += [f'<h2 id="b{number}">{escape(benchmark.title)}</h2>', as_html(table_of(benchmark))]
-            parts += [_scores(group) + _record(group) for group in benchmark.groups]
-            parts += [_picture(title, draw, benchmark) for title, draw in _OF_BENCHMARKS.items()]
-            best = sorted(benchmark.groups, key=_score, reverse=True)[:inspected]
-            parts += [_inspection(group, device, trust_code) for group in best]
-    return "\n".join(parts)
+        sections = [_section(benchmark, inspected, device, trust_code) for benchmark in benchmarks]
+    templates = Environment(
+        loader=PackageLoader("fedshift.report", ""), autoescape=True, trim_blocks=True, undefined=StrictUndefined
+    )
+    return templates.get_template("page.html").render(notes=notes, sections=sections)
 
 
-def _scores(group: ReportRow) -> str:
-    """Of the row's first run."""
-    record, evaluation = group.first, group.first.results.evaluation
-    if evaluation is None:
-        return ""
-    header, *rows = scores_table(evaluation)
-    lines = ["".join(f"<th>{escape(cell)}" for cell in header)]
-    lines += ["".join(f"<td>{escape(cell)}" for cell in row) for row in rows]
-    table = "".join(f"<tr>{line}" for line in lines)
-    remarks = "".join(f"<p>{escape(remark)}</p>" for remark in (CAPTION, *warnings_about(evaluation)))
-    return f"<h3>Final scores: {escape(_name(group, record))}</h3><div class=wide><table>{table}</table></div>{remarks}"
+def _section(benchmark: Benchmark, inspected: int, device: str, trust_code: bool) -> _Section:
+    section = _Section(table_of(benchmark), [_first_run(row) for row in benchmark.groups])
+    for title, draw in _OF_BENCHMARKS.items():
+        section.draw(title, draw, benchmark)
+    for row in sorted(benchmark.groups, key=_score, reverse=True)[:inspected]:
+        _add_inspection(section, row, device, trust_code)
+    return section
 
 
-def _record(group: ReportRow) -> str:
-    lines = "\n".join(ModelRecord.of(group.first.run.folder).describe()[:-1])
-    title = f"The model's record: {_name(group, group.first)}"
-    return f"<details><summary>{escape(title)}</summary><pre>{escape(lines)}</pre></details>"
+def _first_run(row: ReportRow) -> _Run:
+    record = ModelRecord.of(row.first.run.folder).describe()[:-1]
+    if (evaluation := row.first.results.evaluation) is None:
+        return _Run(_name(row), [], [], record)
+    return _Run(_name(row), scores_table(evaluation), [CAPTION, *warnings_about(evaluation)], record)
 
 
-def _name(group: ReportRow, record: Record) -> str:
-    return f"{group.label}, seed {record.seed}" + (f", for {record.variant}" if record.variant else "")
+def _name(row: ReportRow) -> str:
+    record = row.first
+    return f"{row.label}, seed {record.seed}" + (f", for {record.variant}" if record.variant else "")
 
 
-def _score(group: ReportRow) -> float:
-    return fmean(r.scenario.final_accuracy(r.results) or 0 for r in group.records)
+def _score(row: ReportRow) -> float:
+    return fmean(r.scenario.final_accuracy(r.results) or 0 for r in row.records)
 
 
-def _inspection(group: ReportRow, device: str, trust_code: bool) -> str:
+def _add_inspection(section: _Section, row: ReportRow, device: str, trust_code: bool) -> None:
     from fedshift.report.inspection import inspect
 
-    record = group.first
-    name = _name(group, record)
     try:
-        inspection = inspect(record, device, trust_code)
+        inspection = inspect(row.first, device, trust_code)
     except UserError as error:
-        return f"<p>No confusion matrix or t-SNE for {escape(name)}: {escape(str(error))}</p>"
-    drawn = {"Confusion matrix": figures.confusion, "t-SNE": figures.embeddings}
-    return "".join(_picture(f"{title}: {name}", draw, inspection) for title, draw in drawn.items())
-
-
-def _picture(title: str, draw: Callable[[Any], Figure | None], subject: Any) -> str:
-    """The function's docstring is the caption."""
-    if (figure := draw(subject)) is None:
-        return ""
-    content = io.BytesIO()
-    figure.savefig(content, format="png", dpi=_DPI)
-    source = f"data:image/png;base64,{base64.b64encode(content.getvalue()).decode()}"
-    image = f'<img alt="{escape(title)}" width="{round(100 * figure.get_figwidth())}" src="{source}">'
-    return f"<h3>{escape(title)}</h3><p>{escape(draw.__doc__ or '')}</p>{image}"
+        section.remarks.append(f"No confusion matrix or t-SNE for {_name(row)}: {error}")
+        return
+    section.draw(f"Confusion matrix: {_name(row)}", figures.confusion, inspection)
+    section.draw(f"t-SNE: {_name(row)}", figures.embeddings, inspection)

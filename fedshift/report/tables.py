@@ -1,7 +1,6 @@
 """A benchmark's table of mean ± standard deviation, and its printed forms."""
 
 import csv
-import html
 import io
 import re
 from dataclasses import dataclass
@@ -22,6 +21,11 @@ class Table:
     caption: str
     figures: list[str]  # the names of the columns of figures
     rows: list[tuple[list[str], list[list[float]]]]  # the describing cells, and each figure's value by seed
+
+    @property
+    def numeric(self) -> range:
+        """The places of the figures in a line of `cells`."""
+        return range(len(_DESCRIBING) - 1, len(_DESCRIBING) - 1 + len(self.figures))
 
     def cells(self) -> list[list[str]]:
         """The header and the rows as text, with the long last describing column at the end, if it is used."""
@@ -90,21 +94,6 @@ def as_latex(table: Table) -> str:
     top = [r"\begin{table}", r"\centering", rf"\caption{{{plain(table.title)}. {plain(table.caption)}}}"]
     body = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*top, *body, r"\end{tabular}", r"\end{table}", ""])
-
-
-def as_html(table: Table) -> str:
-    header, *rows = table.cells()
-    numeric = range(4, 4 + len(table.figures))
-
-    def line(cells: list[str], tag: str) -> str:
-        return "".join(
-            f"<{tag}{' class=n' if n in numeric else ''}>{html.escape(cell)}</{tag}>" for n, cell in enumerate(cells)
-        )
-
-    body = "".join(f"<tr>{line(row, 'td')}</tr>" for row in rows)
-    return (
-        f"<div class=wide><table><tr>{line(header, 'th')}</tr>{body}</table></div><p>{html.escape(table.caption)}</p>"
-    )
 
 
 def as_csv(tables: list[Table]) -> str:

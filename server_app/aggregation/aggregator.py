@@ -17,6 +17,7 @@ from fedshift.common.protocol.records import LEFT_OUT, WITHHELD, Tensors, all_fi
 from fedshift.common.protocol.wire import pack, unpack
 from fedshift.server_app.aggregation.contributions import Contribution, ContributionStore
 from fedshift.server_app.aggregation.name_order import InOrder
+from fedshift.server_app.messaging.collect import collect
 from fedshift.server_app.messaging.exchange import Exchange
 from fedshift.server_app.messaging.federation import Federation
 from fedshift.server_app.messaging.requests import ClientRequest, Requester
@@ -48,7 +49,7 @@ class Aggregator:
         self._order = InOrder(images, self._reducer.add, federation.in_flight)
 
     def ask(self, requester: Requester, request: ClientRequest) -> Exchange:
-        return requester.ask(request)
+        return collect(requester, request, masked=None).exchange
 
     def take(self, client: str, reply: Message) -> str | None:
         """Return why the reply must not be used, if so."""

@@ -10,7 +10,7 @@ from fedshift.common.privacy.protocol import NUMBERS
 from fedshift.common.privacy.rules import shares_noise, threshold_for
 from fedshift.common.protocol.records import Tensors
 from fedshift.server_app.aggregation.aggregator import Aggregator
-from fedshift.server_app.messaging.collect import secure_sum
+from fedshift.server_app.messaging.collect import collect
 from fedshift.server_app.messaging.exchange import Exchange
 from fedshift.server_app.messaging.requests import ClientRequest, Requester
 
@@ -26,8 +26,7 @@ class MaskedAggregator(Aggregator):
         self._like = {name: template for name in summed if (template := expected.get(name))}
         self._gathered: dict[str, Update] = {}
         numbers = {"examples": torch.tensor(0), "loss": torch.tensor(0.0), "losses": torch.tensor(0)}
-        attempts = max(request.attempts, requester.federation.attempts)
-        outcome = secure_sum(requester, request, self._like | {NUMBERS: numbers}, self._threshold, attempts)
+        outcome = collect(requester, request, self._like | {NUMBERS: numbers}, self._threshold)
         if outcome.sums is None:
             raise RunError(
                 f"Round {requester.number} has too few usable replies to '{self._stage.name}': a masked sum needs "

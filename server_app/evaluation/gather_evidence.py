@@ -94,6 +94,9 @@ class EvidenceCollector:
         sums = self._ask(
             requester, SUMMARY, self.schedule.summarisers(), {}, {}, take, {SUMMARY: like} if is_masked else None
         )
+        if sums and sums[SUMMARY]["counts"] < 1:
+            requester.federation.observer.warn("The masked summary is not that of any images, so the run has none.")
+            return {}
         return sums[SUMMARY] if sums else total.result()
 
     def _ask(

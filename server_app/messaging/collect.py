@@ -1,4 +1,4 @@
-"""The server's part in a masked sum. common/privacy/protocol.py explains the steps."""
+"""Collecting the clients' replies, plain or as a masked sum, of which common/privacy/protocol.py explains the steps."""
 
 import secrets
 from collections import Counter
@@ -31,21 +31,21 @@ class _TooFewError(Exception):
     pass
 
 
-def collect(requester: Requester, request: ClientRequest, masked: dict[str, Tensors] | None) -> Outcome:
-    """Ask the question. The records that are like those in `masked` arrive only as their sums."""
+def collect(
+    requester: Requester, request: ClientRequest, masked: dict[str, Tensors] | None, threshold: int | None = None
+) -> Outcome:
+    """Send the request. The records that are like those in `masked` arrive only as their sums.
+
+    A sum needs `threshold` clients to stay to its end. Each attempt at it has fresh keys.
+    """
     if masked is None:
         return Outcome(requester.ask(request), None)
-    threshold = threshold_for(len(request.images), requester.federation.job.config.settings.min_group)
-    return secure_sum(requester, request, masked, threshold, requester.federation.attempts)
-
-
-def secure_sum(
-    requester: Requester, request: ClientRequest, like: dict[str, Tensors], threshold: int, attempts: int
-) -> Outcome:
-    """Ask the question, and learn only the sums of the records that are `like` these. Each attempt has fresh keys."""
+    federation = requester.federation
+    threshold = threshold or threshold_for(len(request.images), federation.job.config.settings.min_group)
+    attempts = max(request.attempts, federation.attempts)
     up = down = 0
     for number in range(attempts):
-        attempt = _Attempt(requester, request, like, threshold, wants_all=number < request.attempts - 1)
+        attempt = _Attempt(requester, request, masked, threshold, wants_all=number < request.attempts - 1)
         try:
             sums = attempt.run()
         except _TooFewError:

@@ -54,9 +54,6 @@ class Federation(ABC):
     def assign(self, clients: Sequence[str], needed: int) -> dict[str, int]:
         """The node of each client that can be reached, after waiting for `needed` of them."""
 
-    def expect(self, images: dict[str, int]) -> None:  # noqa: B027
-        """Learn how many images each client has for the next exchange."""
-
     def allow_restart(self, clients: Sequence[str]) -> None:  # noqa: B027
         """Give those of the clients that are offline the time that a restart takes."""
 
@@ -107,10 +104,6 @@ class Simulation(Federation):
     def __init__(self, grid: Grid, job: Job, observer: Observer) -> None:
         super().__init__(grid, job, observer)
         self.poll = 0 if isinstance(grid, PooledGrid) else 0.02  # Such a grid waits for a reply itself.
-
-    def expect(self, images: dict[str, int]) -> None:
-        if isinstance(self.grid, PooledGrid):
-            self.grid.images = images
 
     def greet(self) -> Roster:
         """One node describes the data. The others are asked too, so that every worker gets ready meanwhile."""

@@ -39,7 +39,6 @@ class Requester:
         federation = self.federation
         result = Exchange()
         waiting = dispatch_order(request.images, federation.in_flight)
-        federation.expect(request.images)
         for attempt in range(1 if once else max(request.attempts, federation.attempts)):
             lacking = request.needed(result) - len(result.replies)
             if attempt and not (waiting and (attempt < request.attempts or lacking > 0)):

@@ -8,6 +8,7 @@ from typing import Any
 
 from flwr.common import log
 
+from fedshift.common.config.config import Config
 from fedshift.common.method import Server
 from fedshift.common.protocol.roster import Roster
 
@@ -17,6 +18,9 @@ class Observer:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+
+    def introduce(self, config: Config) -> None:
+        """The data has been read, so the run's settings are complete."""
 
     def summarise(self, server: Server) -> None:
         server.summary()
@@ -64,3 +68,14 @@ class Observer:
 
     def show_warning(self, text: str) -> None:
         log(WARNING, "%s", text)
+
+
+class Silent(Observer):
+    def summarise(self, server: Server) -> None:
+        pass
+
+    def say(self, text: str) -> None:
+        pass
+
+    def show_warning(self, text: str) -> None:
+        pass

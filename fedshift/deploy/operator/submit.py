@@ -50,7 +50,7 @@ def submit(bundle: Path, request: Request) -> None:
         raise SystemExit(int(STOPPED))
     if status != "0":
         raise UserError(reason) if status == "2" else RunError(reason)
-    ConsoleObserver(lambda folder: None).conclude(job.out)
+    ConsoleObserver(None, lambda folder: None).conclude(job.out)
 
 
 def _scratch_beside(out: Path) -> tempfile.TemporaryDirectory[str]:

@@ -2,14 +2,16 @@
 
 import logging
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fedshift.client_app.app import load_app
 from fedshift.common.config.resolve import Job
+from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.training.devices import pick_device
+from fedshift.datasets.partition.simulated_data import roster_of
 from fedshift.launch.engines import cluster
 from fedshift.launch.engines.forking import prepare_forks
 from fedshift.launch.engines.processes import ProcessGrid
@@ -25,6 +27,9 @@ _kept: dict[cluster.Pool, ProcessGrid] = {}
 def simulate(job: Job, observer: Observer, scratch: Path, log: Path | None) -> dict[str, Any]:
     if job.config.settings.engine == "inline":
         return run_inline(job, observer)
+    # Decoding has all the cores here, and the pool's size depends on the domains.
+    roster = roster_of(job.config.settings, RunFolder(job.out).listing)
+    job = replace(job, config=job.config.completed_by(roster))
     torch.set_num_threads(1)  # The cores belong to the workers.
     logging.getLogger("flwr").setLevel(logging.ERROR)
     if job.config.settings.engine == "ray":
@@ -60,8 +65,8 @@ def _dismiss_kept_workers() -> None:
 
 
 def _on_ray(job: Job, observer: Observer, scratch: Path) -> dict[str, Any]:
-    from fedshift.common.flower.ray_cluster import connect, start_private
-    from fedshift.common.flower.ray_grid import RayGrid
+    from fedshift.launch.engines.ray_cluster import connect, start_private
+    from fedshift.launch.engines.ray_grid import RayGrid
 
     settings = job.config.settings
     warnings.filterwarnings("ignore", category=FutureWarning, module="ray")
@@ -72,7 +77,7 @@ def _on_ray(job: Job, observer: Observer, scratch: Path) -> dict[str, Any]:
         pool = _local_pool(job)
         start_private(scratch, pool.workers, pool.gpus, ALLOCATOR)
     observer.say(f"Flower on Ray: {_describe(pool, job)}")
-    return serve(RayGrid(load_app, pool.cpus_each, pool.gpus_each), job, observer)
+    return serve(RayGrid(pool), job, observer)
 
 
 def _local_pool(job: Job) -> cluster.Pool:

@@ -17,7 +17,6 @@ class Pool:
     workers: int
     gpus: int
     cpus_each: float = 1  # as Ray counts them
-    has_a_spare: bool = False  # Whether sharing.py may start one more.
 
     @property
     def gpus_each(self) -> float:
@@ -36,19 +35,15 @@ def local_pool(settings: Settings, busy: int, gpu_memory: list[int]) -> Pool:
         fitting = min(max(fitting, len(gpu_memory)), per_gpu * len(gpu_memory))
     if settings.workers != "auto":
         return Pool(settings.workers, len(gpu_memory))
-    has_a_spare = not gpu_memory and 1 < fitting < min(busy, memory() // _WORKER_MEMORY)
-    return Pool(max(1, min(fitting, busy)), len(gpu_memory), has_a_spare=has_a_spare)
+    return Pool(max(1, min(fitting, busy)), len(gpu_memory))
 
 
 def cluster_pool(settings: Settings, busy: int, nodes: list[dict[str, float]]) -> Pool:
-    """Flower fills every node with workers, so each claims as many CPUs as keep their number within the wanted."""
+    """No more workers than the nodes have room for, since one that Ray cannot place would never answer."""
     gpus = 0 if settings.device == "cpu" else int(sum(node.get("GPU", 0) for node in nodes))
     cpus = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not gpus]
     if max(cpus) < settings.threads:
         raise RunError(f"No node of the Ray cluster has the {settings.threads} CPUs that `threads` asks for.")
     wanted = min(busy, gpus or busy) if settings.workers == "auto" else settings.workers
-    each = settings.threads
-    while each < max(cpus) and sum(count // (each + 1) for count in cpus) >= wanted:
-        each += 1
-    workers = sum(count // each for count in cpus)
-    return Pool(min(workers, max(wanted, gpus)) if gpus else workers, gpus, each)
+    room = sum(count // settings.threads for count in cpus)
+    return Pool(min(wanted, room), gpus, settings.threads)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta
 
-from fedshift.client_app.runtime.base import SimulatedRuntime
+from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Images
 from fedshift.common.privacy import noise

@@ -154,6 +154,9 @@ def test_one_sites_coarse_counts_give_its_own_figures(seed, classes, images):
         true.images_by_class(),
     )
     assert (ours.auc, ours.calibration_error / 100) == pytest.approx((true.auc, true.calibration_error / 100), abs=1e-4)
+    for name, figure in true:  # also one that is added later
+        if isinstance(figure, int | float) and name != "calibration_error":
+            assert getattr(ours, name) == pytest.approx(figure, abs=1e-4), name
     assert ours.intervals["auc"] == pytest.approx(true.intervals["auc"], abs=2e-3)
 
 

@@ -11,7 +11,6 @@ import ray
 import torch
 from flwr.app import Message, RecordDict
 from flwr.proto.message_pb2 import PullObjectResponse
-from flwr.server.superlink.fleet.vce.backend.raybackend import RayBackend
 from flwr.serverapp.strategy import FedAdam, FedAvgM
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
@@ -63,9 +62,7 @@ def test_inbox_finds_the_client_of_a_deployed_grid():
     assert "self.node" in inspect.getsource(HttpGrid)
 
 
-def test_ray_grid_and_cluster_find_their_hooks():
-    assert list(inspect.signature(RayBackend.process_message).parameters) == ["self", "message", "context"]
-    assert hasattr(RayBackend, "num_workers")
+def test_a_private_ray_finds_its_hook():
     assert '"_temp_dir"' in inspect.getsource(ray.init)
 
 

@@ -6,7 +6,7 @@ import timm
 import torch
 
 from fedshift.client_app.loading.frozen_cache import FrozenCache
-from fedshift.client_app.runtime.base import SimulatedRuntime
+from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
 from fedshift.common.models.backbone import build_backbone

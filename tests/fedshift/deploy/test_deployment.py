@@ -252,10 +252,10 @@ PAUSING = """
 import os, time
 from pathlib import Path
 from fedshift.common.method import Client, IncrementalMethod
-from fedshift.server_app.reporting import submitted as submission
+from fedshift.server_app.reporting import submitted
 from fedshift.server_app.sites import monitor
 
-monitor._STILL_AFTER = submission._SAY_EVERY = 1  # The server loads this file too.
+monitor._STILL_AFTER = submitted._SAY_EVERY = 1  # The server loads this file too.
 
 class PausingClient(Client):
     def train(self):

@@ -117,6 +117,26 @@ class Undeclared(Counting):
     server = UndeclaredServer
 
 
+class Careless(Counting):
+    class client(Counting.client):
+        def count(self):
+            return self.update(**super().count().records)
+
+
+class Forgetful(Counting):
+    client = Client
+
+
+def test_a_stage_that_returns_no_weights_sends_none(run):
+    careful, careless = (run(f"{__name__}:{name}", {"scenario": "cross-silo"}) for name in ("Counting", "Careless"))
+    assert careless.results["bytes_up"] == careful.results["bytes_up"]
+
+
+def test_a_stage_that_the_client_half_lacks_is_refused_at_the_start(run):
+    with pytest.raises(UserError, match="has no method of that name"):
+        run(f"{__name__}:Forgetful")
+
+
 def test_a_declared_record_needs_no_second_declaration(run):
     assert list(Counting.sends) == ["counts"]
     assert run(f"{__name__}:Counting", {"scenario": "cross-silo"}).weights["classifier.bias"].sum() == 3 * 19

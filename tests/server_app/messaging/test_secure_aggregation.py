@@ -14,7 +14,7 @@ from fedshift.common.privacy import codec, primitives
 from fedshift.common.privacy.protocol import KEY, MASKED, STEPS, Answer, Call
 from fedshift.common.protocol.wire import pack, unpack, unpack_all
 from fedshift.server_app.aggregation import masking_plan
-from fedshift.server_app.messaging import collect as secure_sum
+from fedshift.server_app.messaging import collect
 from tests.support.helpers import ROOT, Traffic, same
 from tests.support.sites import ONE_EACH
 
@@ -164,8 +164,8 @@ def test_a_sum_over_one_site_is_refused_by_the_server_and_by_the_site(sites, mon
     with pytest.raises(UserError, match="use --scenario cross-silo"):
         federation.run("fedridge", in_turn)
     monkeypatch.setattr(masking_plan, "_is_masked", lambda *_: True)
-    monkeypatch.setattr(secure_sum._Attempt, "_require", lambda *_: None)
-    monkeypatch.setattr(secure_sum._Attempt, "_step", _pressing_on(secure_sum._Attempt._step))
+    monkeypatch.setattr(collect._Attempt, "_require", lambda *_: None)
+    monkeypatch.setattr(collect._Attempt, "_step", _pressing_on(collect._Attempt._step))
     with pytest.raises(RunError, match="no majority of 1 sites"):
         federation.run("fedridge", in_turn)
     assert not any(entry.get("records") for entry in federation.sent("plain"))
@@ -200,7 +200,7 @@ def test_a_resume_repeats_a_sum_only_over_the_same_sites(sites, monkeypatch):
     with pytest.raises(RunError, match="no other group may repeat it"):
         federation.run("fedridge", settings, resume=True, intercept=absent)
     with monkeypatch.context() as patch, pytest.raises(RunError, match="another group would expose a site"):
-        patch.setattr(secure_sum._Attempt, "_require", _unless_empty)
+        patch.setattr(collect._Attempt, "_require", _unless_empty)
         federation.run("fedridge", settings, resume=True, intercept=absent)
     assert same(
         federation.run("fedridge", SILOS, out="plain-run").weights,
@@ -210,7 +210,7 @@ def test_a_resume_repeats_a_sum_only_over_the_same_sites(sites, monkeypatch):
 
 def _unless_empty(attempt, stayed, began):
     if not stayed:
-        raise secure_sum._TooFewError
+        raise collect._TooFewError
 
 
 def test_a_site_that_missed_a_sum_stays_out_of_its_repeat(sites):
@@ -237,10 +237,10 @@ def test_another_run_without_one_site_needs_that_sites_consent(sites):
 
 
 def test_the_server_cannot_swap_in_a_key_of_its_own(sites, monkeypatch):
-    federation, collect = sites(ONE_EACH).with_keys(), secure_sum._Attempt._collect_keys
+    federation, collect_keys = sites(ONE_EACH).with_keys(), collect._Attempt._collect_keys
 
     def swapped(attempt):
-        keys = collect(attempt)
+        keys = collect_keys(attempt)
         keys["slanted"].seal = primitives.public_key(b"the server's seed")
         return keys
 
@@ -248,7 +248,7 @@ def test_the_server_cannot_swap_in_a_key_of_its_own(sites, monkeypatch):
         monkeypatch.context() as patch,
         pytest.raises(RunError, match="from slanted does not bear that site's signature"),
     ):
-        patch.setattr(secure_sum._Attempt, "_collect_keys", swapped)
+        patch.setattr(collect._Attempt, "_collect_keys", swapped)
         federation.run("fedridge", SILOS | MASKS)
     for name in ("plain", "tinted"):
         federation.keyring(name).learn({})
@@ -257,9 +257,9 @@ def test_the_server_cannot_swap_in_a_key_of_its_own(sites, monkeypatch):
 
 
 def test_a_site_takes_no_step_twice_and_needs_a_majority_behind_the_list(sites, monkeypatch):
-    federation, inputs = sites(ONE_EACH).with_keys(), secure_sum._Attempt._collect_inputs
+    federation, inputs = sites(ONE_EACH).with_keys(), collect._Attempt._collect_inputs
     with monkeypatch.context() as patch, pytest.raises(RunError, match="'input' of a masked sum is out of turn"):
-        patch.setattr(secure_sum._Attempt, "_collect_inputs", lambda *more: inputs(*more) and inputs(*more))
+        patch.setattr(collect._Attempt, "_collect_inputs", lambda *more: inputs(*more) and inputs(*more))
         federation.run("fedridge", SILOS | MASKS)
 
     def two_lists(message):
@@ -275,14 +275,14 @@ def test_a_site_takes_no_step_twice_and_needs_a_majority_behind_the_list(sites, 
 
 @pytest.mark.parametrize(("step", "reason"), [("shares", "none has confirmed"), ("input", "out of turn")])
 def test_after_a_drop_out_no_site_unmasks_without_signatures(sites, monkeypatch, step, reason):
-    take_step = secure_sum._Attempt._step
+    take_step = collect._Attempt._step
 
     def without_signatures(attempt, clients, call, is_whole):
         if (call.step, step) == ("confirm", "shares"):
             return dict.fromkeys(clients, Answer())
         return take_step(attempt, clients, call.model_copy(update={"signatures": {}}), is_whole)
 
-    monkeypatch.setattr(secure_sum._Attempt, "_step", without_signatures)
+    monkeypatch.setattr(collect._Attempt, "_step", without_signatures)
     with pytest.raises(RunError, match=reason):
         sites(ONE_EACH).with_keys().run("fedridge", SILOS | MASKS | SOME, intercept=losing(at(step, "slanted")))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fedshift
-from fedshift.client_app.runtime.base import SimulatedRuntime
+from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.errors import UserError
 from fedshift.common.method import IncrementalMethod
 from fedshift.common.storage.tensor_files import load_tensors
