@@ -22,6 +22,8 @@ from fedshift.client_app.runtime.delivery import keep_model
 from fedshift.client_app.runtime.real import RealRuntime
 from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.client_app.runtime.site_config import SiteConfig
+from fedshift.client_app.site_head import fit_head
+from fedshift.client_app.study import compare_models
 from fedshift.client_app.train import run_stage
 from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config
@@ -92,6 +94,16 @@ def summary(message: Message, context: Context) -> Message:
 @app.evaluate(EVIDENCE)
 def evidence(message: Message, context: Context) -> Message:
     return _answer(message, context, _ordered(examine))
+
+
+@app.evaluate("heads")
+def heads(message: Message, context: Context) -> Message:
+    return _answer(message, context, _ordered(fit_head))
+
+
+@app.evaluate("study")
+def study(message: Message, context: Context) -> Message:
+    return _answer(message, context, _ordered(compare_models))
 
 
 @lru_cache(maxsize=1)

@@ -34,7 +34,7 @@ def tally(site: ClientRuntime, request: MessageConfig, received: dict[str, Tenso
     counted = Tally()
     arrivals = site.config.settings.class_tasks if request.task else ()  # In the first task, no class counts as new.
     new_classes = [label for label, task in enumerate(arrivals) if task == request.task]
-    for domain, logits in logits_of(site, request, site.own_model(request, received[WEIGHTS]), scored).items():
+    for domain, logits in logits_of(site, request, site.model_to_score(request, received[WEIGHTS]), scored).items():
         name = site.partitioner.scored_as(request.client, domain)
         labels = site.corpus.domains[domain].labels[scored[domain]]
         is_right = logits.argmax(1).numpy() == labels
@@ -59,7 +59,7 @@ def count_scores(site: ClientRuntime, request: MessageConfig, received: dict[str
     held = holdings.calibration if calibrates else holdings.scored[request.task]
     if not (scored := site.with_enough_patients(held)):
         return outgoing.withheld(held)
-    logits = logits_of(site, request, site.own_model(request, received[WEIGHTS]), scored)
+    logits = logits_of(site, request, site.model_to_score(request, received[WEIGHTS]), scored)
     counted = counts_by_domain(site, request, logits, scored)
     coarse = OutgoingScores(site, calibrates)
     losses = {name: coarse.losses(each) for name, each in _losses(site, request, logits, scored).items()}

@@ -27,6 +27,9 @@ class MessageConfig(BaseModel):
     stored: Json[dict[str, Position]] = {}  # the last step at which each client is known to have stored state
     calibration: Json[Calibration] | None = None
     shared: list[str] = []  # the domains that several sites score, and whose counts are masked apart
+    own_heads: bool = False  # whether to score with the site's own
+    summed: list[str] = []  # the clients whose images are in the sums that come with the message
+    was_masked: bool = False  # whether those were masked
     history: Json[list[Event]] = []  # of the model that is delivered
     secure: Json[Call] | None = None
 

@@ -15,6 +15,7 @@ from fedshift.common.method.server import makes_up_its_stages, takes_whole_repli
 from fedshift.common.protocol.activity import activity
 from fedshift.common.protocol.records import LEFT_OUT, WEIGHTS, all_finite, mismatch
 from fedshift.common.protocol.wire import pack
+from fedshift.common.text import counted
 from fedshift.common.training.devices import describe_device
 from fedshift.common.training.seeds import seeded
 from fedshift.datasets.partition.clients import count
@@ -73,6 +74,7 @@ def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, T
     loss = torch.stack(client.losses).mean().item() if client.losses else None
     records, metrics = outgoing.of_stage(replace(update, records=records), loss, rows)
     if left_out := count(held) - count(rows):
+        print(f"Warning: {counted(left_out, 'image')} left out, of classes with too few patients.")
         metrics[LEFT_OUT] = left_out
     config = ConfigRecord({"client": name, "device": describe_device(site.device), "stored": is_stored})
     return RecordDict(

@@ -84,14 +84,18 @@ class Run:
         _warn([*remarks, *warnings_about(evaluation)])
         return evaluation.as_json()
 
-    def adapt(self, data: Any, *, out: str | PathLike[str], **settings: Any) -> "Run":
+    def adapt(self, data: Any, *, out: str | PathLike[str], labelled: bool = False, **settings: Any) -> "Run":
         """Do what `fedshift adapt` does. `data` is a path, or one site's images in memory."""
         from fedshift.model.adapt import adapt
+        from fedshift.model.new_site_head import fit_new_site
 
         values = {"device": self._device} | _values(settings)
         if not isinstance(data, str | PathLike):
             data = data if isinstance(data, Mapping) else {"new site": data}
             values.setdefault("target", ", ".join(map(str, data)))
+        if labelled:
+            _warn(fit_new_site(self.folder, _path_of(data, settings), _path_of(out), values, self._site)[1:])
+            return Run(out, self._device)
         adapted = adapt(self.folder, _path_of(data, settings), _path_of(out), values, self._site)
         _warn([*adapted.remarks, *adapted.evidence.warnings])
         return Run(out, self._device)
@@ -106,7 +110,7 @@ class Run:
 def load(folder: str | PathLike[str], device: str = "auto", site: str | None = None) -> Run:
     """Open a run folder.
 
-    `device` is where the run predicts: auto, cpu or cuda. `site` says whose weights, if each site keeps some.
+    `device` is where the run predicts: auto, cpu or cuda. `site` says whose own head, or own weights.
     """
     return Run(folder, device, site)
 

@@ -5,6 +5,7 @@ import shutil
 import time
 from contextlib import closing, suppress
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,14 @@ from fedshift.common.privacy.rules import as_results, meanings_of
 from fedshift.common.results.evidence import Evidence
 from fedshift.common.results.history import Event
 from fedshift.common.results.results_file import mark_ended, read_results, write_results
-from fedshift.common.results.scores import Evaluation
 from fedshift.common.storage.model_file import ModelHeader, save_model
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import save_tensors
 from fedshift.common.version import VERSION
 from fedshift.server_app.aggregation.masking_plan import plan_masks
 from fedshift.server_app.checkpoint import Progress, Snapshot, inherit_checkpoint, restore_checkpoint, save_checkpoint
+from fedshift.server_app.evaluation.accuracy import score
+from fedshift.server_app.evaluation.at_each_site import AtEachSite, shares_sums
 from fedshift.server_app.evaluation.final_scores import FinalEvaluation, check_threshold
 from fedshift.server_app.evaluation.gather_evidence import EvidenceCollector
 from fedshift.server_app.messaging.federation import Simulation
@@ -87,7 +89,8 @@ class _Run:
         self.server = method.server(setup, model)
         self.local = self.config.local_weights(model)
         self.server.weights = {name: tensor for name, tensor in self.server.weights.items() if name not in self.local}
-        self.plan = plan_masks(self.schedule, method, EvidenceCollector.needs_a_summary(self.server))
+        shares = shares_sums(self.server, sum(any(member.train) for member in self.roster.members))
+        self.plan = plan_masks(self.schedule, method, EvidenceCollector.needs_a_summary(self.server), shares)
         self.federation.announce(self.plan, self.plan.describe(meanings_of(method)))
         self.progress = Progress(
             method=method.name,
@@ -98,7 +101,8 @@ class _Run:
         )
         self.trained: set[tuple[str, int]] = set()  # the clients whose replies were used, each with the task
         self.calibration: Calibration | None = None
-        self.evaluation: Evaluation | None = None
+        self.site_heads: list[str] = []
+        self.found: dict[str, Any] = {"evaluation": None}  # of the final model, as results.json holds it
         self.evidence: Evidence | None = None
         self.first_task = len(self.settings.earlier_domains)
         self.total = (len(self.schedule.tasks) - self.first_task) * self.server.rounds
@@ -148,16 +152,33 @@ class _Run:
         final = FinalEvaluation(self._requester(self.total), self.schedule, self.server.weights)
         self.calibration = final.calibrate()
         self._save_model(None)
-        if judged := final.evaluate(self.calibration):
-            self.evaluation, counts = judged
-            save_counts(self.folder.counts, counts)
-            self.progress.warnings += warnings_about(self.evaluation)  # The closing lines show them.
+        self._evaluate(final)
         summary = collector.summarise(final.requester, self.plan, self._feature_width)
         self.evidence = collector.examine(final.requester, summary, self.calibration)
         if self.evidence:
             self.progress.warnings += self.evidence.warnings
         self._deliver()
         write_results(self.folder.path, self._results("completed"))
+
+    def _evaluate(self, final: FinalEvaluation) -> None:
+        """Where sites have heads of their own, the run's scores are those with the heads."""
+        trained = sorted({client for client, _ in self.trained})
+        at_each_site = AtEachSite(final.requester, self.schedule, self.server, self.plan, trained)
+        self.site_heads = at_each_site.fit_heads()
+        if self.site_heads:
+            self.found["site_heads"] = self.site_heads
+            if last := score(final.requester, self.schedule, self.server, own_heads=True):
+                self.progress.scores = [last]
+            if shared := final.evaluate(self.calibration):
+                self.found["shared_evaluation"] = shared[0].as_json()
+                save_counts(self.folder.shared_counts, shared[1])
+        if judged := replace(final, own_heads=bool(self.site_heads)).evaluate(self.calibration):
+            evaluation, counts = judged
+            self.found["evaluation"] = evaluation.as_json()
+            save_counts(self.folder.counts, counts)
+            self.progress.warnings += warnings_about(evaluation)  # The closing lines show them.
+        if self.settings.study:
+            self.found["comparison"] = {site: each.model_dump() for site, each in at_each_site.compare().items()}
 
     def _play_a_round(self, collector: EvidenceCollector, saver: Saver) -> dict[str, Any]:
         """Return its line of metrics.jsonl."""
@@ -207,6 +228,7 @@ class _Run:
         order = self._requester(self.total).position(member.name for member in self.roster.members)
         if self.calibration:
             order["calibration"] = self.calibration.model_dump_json()
+        order["own-heads"] = bool(self.site_heads)
         order["history"] = json.dumps(self._results("completed")["history"])
         delivery = self.federation.deliver(self.server.weights, order, bool(self.local))
         self.progress.count(delivery)
@@ -241,7 +263,7 @@ class _Run:
         if progress.code:
             results["fingerprints"]["code"] = "+".join(progress.code)
         results["privacy"] = as_results(self.settings, self.roster.ungrouped, self.plan)
-        results["evaluation"] = self.evaluation and self.evaluation.as_json()
+        results |= self.found
         if self.calibration:
             results["calibration"] = self.calibration.model_dump()
         if self.evidence:

@@ -1,4 +1,4 @@
 """From rows of a corpus to batches on the device.
 
-May import: common, datasets.
+May import: common, datasets, client_app.privacy.patients.
 """

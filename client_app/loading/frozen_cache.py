@@ -2,6 +2,8 @@
 
 import math
 import zlib
+from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from fedshift.common.errors import UserError
 from fedshift.common.models.fast_frozen import FastFrozen
-from fedshift.common.storage.cache import Entry, writing_the_cache
+from fedshift.common.storage.cache import FEATURES, Entry, feature_file, remove_orphans, writing_the_cache
 from fedshift.common.storage.files import make_private
 from fedshift.common.training.devices import to_device
 from fedshift.datasets.images.pixel_cache import Pixels
@@ -18,58 +20,55 @@ _CHECKSUM = 4  # bytes
 
 
 class FrozenCache:
-    """One record per image in a sparse file: its half-precision values, then their checksum.
+    """A file for each image, named by the hash of its pixels: its half-precision values, then their checksum.
 
-    A record that does not match its checksum is computed, whether it is missing, half written or damaged. So
-    processes may share the file without a lock.
+    A file that does not match its checksum is computed, whether it is missing, half written or damaged. So
+    processes may share the folder without a lock.
     """
 
-    def __init__(self, pixels: Pixels, blocks: FastFrozen, device: torch.device) -> None:
-        self._pixels = pixels
+    def __init__(self, blocks: FastFrozen, device: torch.device, side: int) -> None:
         self._blocks = blocks
         self._device = device
-        self._shape = self._compute(np.array([0])).shape[1:]
-        self._record = 2 * math.prod(self._shape) + _CHECKSUM
-        self._entry = entry = Entry.of("frozen-3", f"{pixels.fingerprint}-{blocks.fingerprint}")
-        self._path = entry.folder / "values.f16"
-        self._create()
-        entry.note_use()
+        self._shape = self._compute(np.zeros((1, side, side, 3), dtype=np.uint8)).shape[1:]
+        self._entry = Entry.of(FEATURES, f"{blocks.fingerprint}-{side}")
+        self._entry.note_use()
+        remove_orphans()
 
-    def __getitem__(self, rows: np.ndarray) -> Tensor:
+    def missing(self, digests: np.ndarray) -> int:
+        return sum(not feature_file(self._entry, digest).exists() for digest in np.unique(digests).tolist())
+
+    def read(self, pixels: Pixels, rows: np.ndarray, computing: Callable[[int], None]) -> Tensor:
+        """`computing` is told how many of the images are not in the cache."""
+        digests = pixels.digests[rows].tolist()
         values = np.zeros((len(rows), *self._shape), dtype=np.float16)
-        missing = []
-        if not self._path.exists():  # It was pruned.
-            self._create()
-        with writing_the_cache(), self._path.open("r+b") as file:
-            for place, row in enumerate(rows.tolist()):
-                file.seek(row * self._record)
-                file.readinto(values[place].data)
-                if file.read(_CHECKSUM) != _checksum(row, values[place]):
-                    missing.append(place)
-            if missing:
-                values[missing] = self._compute(rows[missing])
-            for place in missing:
-                row = int(rows[place])
-                file.seek(row * self._record)
-                file.write(values[place].tobytes() + _checksum(row, values[place]))
+        missing = [place for place, digest in enumerate(digests) if not self._load(digest, values[place])]
+        if missing:
+            computing(len(missing))
+            values[missing] = self._compute(pixels.take(rows[missing]))
+            self._store({digests[place]: values[place] for place in missing})
         return torch.from_numpy(values)
 
-    def _create(self) -> None:
+    def _load(self, digest: int, values: np.ndarray) -> bool:
+        with suppress(FileNotFoundError), feature_file(self._entry, digest).open("rb") as file:
+            is_whole = file.readinto(values.data) == 2 * math.prod(self._shape)
+            return is_whole and file.read() == _checksum(digest, values)
+        return False
+
+    def _store(self, computed: dict[int, np.ndarray]) -> None:
         with writing_the_cache():
             make_private(self._entry.folder.parent)
-            with self._entry.lock():
-                self._entry.note_sources([str(self._pixels.folder / "images.u8")])
-                make_private(self._entry.folder)
-                self._path.touch(0o600)
+            make_private(self._entry.folder)
+            for digest, values in computed.items():
+                file = feature_file(self._entry, digest)
+                file.touch(0o600)
+                file.write_bytes(values.tobytes() + _checksum(digest, values))
 
-    def _compute(self, rows: np.ndarray) -> np.ndarray:
-        pixels = to_device(torch.from_numpy(self._pixels.take(rows)), self._device)
-        values = self._blocks(pixels).half().cpu().numpy()
+    def _compute(self, images: np.ndarray) -> np.ndarray:
+        values = self._blocks(to_device(torch.from_numpy(images), self._device)).half().cpu().numpy()
         if not np.isfinite(values).all():
             raise UserError("The backbone's output does not fit the cache's half precision. Use cache-frozen=false.")
         return values
 
 
-def _checksum(row: int, values: np.ndarray) -> bytes:
-    """Never zero, which is what a hole in the file holds."""
-    return (zlib.crc32(values.data, row) or 1).to_bytes(_CHECKSUM)
+def _checksum(digest: int, values: np.ndarray) -> bytes:
+    return zlib.crc32(values.data, digest % 2**32).to_bytes(_CHECKSUM)

@@ -1,7 +1,7 @@
 """From rows of a corpus to the images that a method sees: cropped, on the device, and through the frozen blocks."""
 
 from collections.abc import Callable, Hashable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -9,14 +9,17 @@ from torch import Tensor
 
 from fedshift.client_app.loading.feeds import Feeds
 from fedshift.client_app.loading.frozen_cache import FrozenCache
+from fedshift.client_app.loading.progress import FeatureProgress
+from fedshift.client_app.privacy.patients import hash_folds, labels_of, patients_of
 from fedshift.common.config.config import Config
 from fedshift.common.method import Images
 from fedshift.common.models.backbone import Backbone
 from fedshift.common.models.fast_frozen import FastFrozen
 from fedshift.common.protocol.activity import activity
+from fedshift.common.text import some
 from fedshift.common.training.devices import pick_device
 from fedshift.common.training.pixels import centre_crop, random_crop
-from fedshift.datasets.partition.clients import Rows, count
+from fedshift.datasets.partition.clients import Rows
 from fedshift.datasets.partition.corpus import Corpus
 
 
@@ -27,7 +30,6 @@ class Loader:
         self.config = config
         self.device = pick_device(config.settings.device)
         self.feeds = Feeds.on(self.device)
-        self._frozen: dict[str, FrozenCache] = {}
 
     @cached_property
     def backbone(self) -> Backbone:
@@ -42,12 +44,15 @@ class Loader:
         flat = np.concatenate(list(rows.values()))
         owners = np.repeat(np.arange(len(names)), [len(part) for part in rows.values()])
 
+        progress = FeatureProgress(some(names), lambda: self._missing(rows))
+
         def read(index: Tensor) -> Tensor:
             if len(names) == 1:
-                return self._stored(names[0], flat[index.numpy()])
+                return self._stored(names[0], flat[index.numpy()], progress)
             chosen = flat[index.numpy()]
             owner = owners[index.numpy()]
-            stored = torch.cat([self._stored(names[part], chosen[owner == part]) for part in np.unique(owner)])
+            parts = [self._stored(names[part], chosen[owner == part], progress) for part in np.unique(owner)]
+            stored = torch.cat(parts)
             return stored[np.argsort(np.argsort(owner, kind="stable"))]  # back to the order that was asked for
 
         feed = self.feeds.feed(tuple((name, part.tobytes()) for name, part in rows.items()), read, len(flat))
@@ -56,37 +61,41 @@ class Loader:
             activity.advance(len(index))
             return feed(index).float() if self._caches_frozen else self._prepare(feed(index), augmented)
 
-        labels = np.concatenate([self.corpus.domains[name].labels[part] for name, part in rows.items()])
         balanced = self.config.settings.class_weight == "balanced"
-        shown = torch.from_numpy(labels) if labelled else None
-        return Images(load, len(flat), shown, feed.ahead, balanced, self._shares(rows), note)
+        shown = torch.from_numpy(labels_of(self.corpus, rows)) if labelled else None
+        return Images(load, len(flat), shown, feed.ahead, balanced, self._shares(rows), note, partial(self.folds, rows))
+
+    def folds(self, rows: Rows, count: int) -> Tensor:
+        return torch.from_numpy(hash_folds(patients_of(self.corpus, rows), count))
 
     def _shares(self, rows: Rows) -> Tensor | None:
         settings = self.config.settings
         if settings.epsilon is None:
             return None
         if settings.privacy_unit != "group":
-            return torch.ones(count(rows), dtype=torch.float64)
-        units = np.concatenate([self.corpus.domains[name].group_of(part) for name, part in rows.items()])
-        _, member, sizes = np.unique(units, return_inverse=True, return_counts=True)
+            return torch.ones(sum(map(len, rows.values())), dtype=torch.float64)
+        _, member, sizes = np.unique(patients_of(self.corpus, rows), return_inverse=True, return_counts=True)
         return torch.from_numpy(1 / sizes[member])
 
     @property
     def _caches_frozen(self) -> bool:
-        settings = self.config.settings
-        return settings.cache_frozen and settings.augment == "none" and self.backbone.frozen is not None
+        return self.config.settings.caches_frozen
 
     @cached_property
-    def _fast_frozen(self) -> FastFrozen:
-        return FastFrozen(self.backbone, self.device, self.config.settings.cache_precision)
+    def _frozen(self) -> FrozenCache:
+        settings = self.config.settings
+        blocks = FastFrozen(self.backbone, self.device, settings.cache_precision)
+        return FrozenCache(blocks, self.device, settings.image_size)
 
-    def _stored(self, domain: str, rows: np.ndarray) -> Tensor:
+    def _missing(self, rows: Rows) -> int:
+        digests = [self.corpus.domains[name].pixels.digests[part] for name, part in rows.items()]
+        return self._frozen.missing(np.concatenate(digests))
+
+    def _stored(self, domain: str, rows: np.ndarray, progress: FeatureProgress) -> Tensor:
         pixels = self.corpus.domains[domain].pixels
-        if not self._caches_frozen:
-            return torch.from_numpy(pixels.take(rows))
-        if domain not in self._frozen:
-            self._frozen[domain] = FrozenCache(pixels, self._fast_frozen, self.device)
-        return self._frozen[domain][rows]
+        if self._caches_frozen:
+            return self._frozen.read(pixels, rows, progress.computing)
+        return torch.from_numpy(pixels.take(rows))
 
     def _prepare(self, pixels: Tensor, augmented: bool) -> Tensor:
         settings = self.config.settings

@@ -22,6 +22,7 @@ from fedshift.datasets.partition.clients import Rows
 
 # Sums at the end of a run that may be over other clients than its scores. The ledger has the values.
 _APART = {CALIBRATE: True, SUMMARY: SUMMARY}
+_PROMISED = {"task", "round", "stage", "audience", "calibration", "shared", "own_heads"}  # to all in a masked sum
 
 
 def take_step(site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors]) -> RecordDict:
@@ -57,7 +58,7 @@ class OutgoingFilter:
     def secagg(self) -> SecAggClient:
         request, policy = self.request, self.site.policy
         place = [self.site.run_name, request.server_round, request.stage_number, _APART.get(request.stage, False)]
-        asked = request.model_dump(mode="json", include={"task", "round", "stage", "audience", "calibration", "shared"})
+        asked = request.model_dump(mode="json", include=_PROMISED)
         returns = self._stage().returns if request.audience else {}
         summed = {name for name, sent in returns.items() if sent.reduce != "gather"} or {self._kind}
         return SecAggClient(

@@ -37,10 +37,10 @@ class OutgoingScores:
         return losses if self.kind is Counts else losses // _LOSS_STEP * _LOSS_STEP
 
     def figures(self, by_domain: dict[str, Counts]) -> OwnFigures:
-        per_domain = {name: self._scores(counts) for name, counts in by_domain.items()}
-        return OwnFigures(site=self._scores(reduce(add, by_domain.values())), per_domain=per_domain)
+        per_domain = {name: self.scores(counts) for name, counts in by_domain.items()}
+        return OwnFigures(site=self.scores(reduce(add, by_domain.values())), per_domain=per_domain)
 
-    def _scores(self, counts: Counts) -> Scores:
+    def scores(self, counts: Counts) -> Scores:
         """A class with too few patients gets no figures of its own. It still counts in those over all classes."""
         scores = scores_of(self.counts(counts), self.site.corpus.classes)
         images = counts.images_by_class.tolist()

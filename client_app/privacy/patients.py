@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable
+from itertools import pairwise
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +15,36 @@ def patients_of(corpus: Corpus, rows: Rows) -> np.ndarray:
     """A number for each row, which its patient's other rows share."""
     parts = [corpus.domains[name].group_of(part) for name, part in rows.items()]
     return np.concatenate(parts) if parts else np.empty(0, np.uint64)
+
+
+def labels_of(corpus: Corpus, rows: Rows) -> np.ndarray:
+    return np.concatenate([corpus.domains[name].labels[part] for name, part in rows.items()])
+
+
+def hash_folds(patients: np.ndarray, count: int) -> np.ndarray:
+    """A patient's fold depends on no other patient, so it is the same at a site as among pooled images."""
+    return (patients % count).astype(np.int64)
+
+
+def without_thin_folds(folds: np.ndarray, patients: np.ndarray, needs: list[tuple[np.ndarray, int]]) -> np.ndarray:
+    """Join patients' folds until each fold has none, or at least so many, of each set of images in `needs`.
+
+    Patients only ever move to a lower fold, so this ends.
+    """
+    folds = folds.copy()
+    while move := next(filter(None, (_thin_pair(folds[each], patients[each], least) for each, least in needs)), None):
+        moving, destination = move
+        folds[np.isin(patients, moving)] = destination
+    return folds
+
+
+def _thin_pair(folds: np.ndarray, patients: np.ndarray, least: int) -> tuple[np.ndarray, int] | None:
+    """Of two neighbouring folds of which one is thin: the higher one's patients, and the lower."""
+    members = {fold: np.unique(patients[folds == fold]) for fold in np.unique(folds).tolist()}
+    for higher, lower in pairwise(reversed(members)):
+        if min(len(members[higher]), len(members[lower])) < least:
+            return members[higher], lower
+    return None
 
 
 def count_patients(corpus: Corpus, rows: Rows) -> int:

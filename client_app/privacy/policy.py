@@ -68,6 +68,8 @@ class Policy(BaseModel):
             raise RefusalError(f"its policy does not list '{unmasked[0]}' under `clear`, so that must not go unmasked")
         if self.max_epsilon and not settings.epsilon and not only_a_target:
             raise RefusalError(f"its policy requires an epsilon, and allows {self.max_epsilon:g} over all runs")
+        if settings.study:
+            self.check_unprotected({SCORES})
         if settings.image_size > self.max_image_size:
             raise RefusalError(f"its policy allows an image-size of at most {self.max_image_size}")
 

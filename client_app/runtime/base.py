@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedshift.client_app.loading.loader import Loader
 from fedshift.client_app.message_config import MessageConfig
@@ -19,7 +19,9 @@ from fedshift.client_app.state import StateStore
 from fedshift.common.method import Setup, Trunk
 from fedshift.common.method.weights import copy_of
 from fedshift.common.models.axes import hide_classes
+from fedshift.common.models.with_site_head import WithSiteHead
 from fedshift.common.protocol.records import Tensors
+from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.training.devices import can_compile
 from fedshift.common.training.normalisation import measure_statistics
 from fedshift.datasets.partition.clients import Holdings, Partitioner, Rows, count
@@ -46,6 +48,10 @@ class ClientRuntime(Loader, ABC):
     def private_folder(self, request: MessageConfig) -> Path:
         """For the client's ledgers, and its secrets during a masked sum."""
 
+    @abstractmethod
+    def run_folder(self, request: MessageConfig) -> RunFolder:
+        """Where the client's own head and weights are kept."""
+
     def keep_summary(self, summary: Tensors) -> None:
         """Save the summary of the sources' features beside the target's final model."""
 
@@ -71,6 +77,12 @@ class ClientRuntime(Loader, ABC):
 
     def fit_to_train(self, rows: Rows, is_masked: bool) -> Rows:
         return rows
+
+    def folds(self, rows: Rows, count: int) -> Tensor:
+        if not self.config.settings.study:
+            return super().folds(rows, count)
+        dealt = {name: folds for holdings in self.population.values() for name, folds in holdings.folds.items()}
+        return torch.from_numpy(np.concatenate([dealt[name][part] for name, part in rows.items()]))
 
     def has_too_few(self, rows: Rows) -> bool:
         return count(rows) < self.config.settings.min_shard or self._lacks_patients(rows)
@@ -129,6 +141,14 @@ class ClientRuntime(Loader, ABC):
         is_stale = own is None or (self.local and self.config.settings.remeasure)
         if is_stale and (rows := holdings.train[request.task] or holdings.scored[request.task]):
             measure_statistics(model, self.local, self.images(rows, labelled=False))
+        return model
+
+    def model_to_score(self, request: MessageConfig, weights: Tensors) -> nn.Module:
+        """With the site's own head, if that is asked for and it has one."""
+        model = self.own_model(request, weights)
+        head = self.run_folder(request).head_of(request.client)
+        if request.own_heads and head.exists():
+            return WithSiteHead(model, self.config.method, head).to(self.device)
         return model
 
     def fresh_model(self, task: int | None = None) -> nn.Module:

@@ -1,5 +1,6 @@
 """What a real site keeps when a run ends: the model, its record, and the site's own scores and predictions."""
 
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -46,15 +47,18 @@ def keep_model(site: RealRuntime, request: MessageConfig, weights: Tensors) -> N
         _save_predictions(folder.predictions, site, request, logits_of(site, request, model, everything), everything)
     evaluation = None
     if scored := site.population[request.client].scored[request.task]:
-        logits = logits_of(site, request, model, scored)
+        logits = logits_of(site, request, site.model_to_score(request, weights), scored)
         _save_predictions(folder.scored_predictions, site, request, logits, scored)
         evaluation = _own_scores(site, request, logits, scored)
         print("The final model, on this site's own test images:", *aligned(scores_table(evaluation)), sep="\n")
+    if has_a_head := folder.head_of(request.client).exists():
+        print(f"Its own head is in use when a command gets --site {shlex.quote(request.client)}.")
     known = site.config.settings.model_dump(include={"scenario", "dataset", "preset", "backbone", "seed", "domains"})
     known |= {"status": "completed", "method": site.config.method.name, "classes": site.corpus.classes}
     known |= {
         "history": [event.model_dump() for event in request.history],
         "evaluation": evaluation and evaluation.as_json(),
+        "site_heads": [request.client] if has_a_head else [],
     }
     write_results(folder.path, known)
 

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.identity import SiteIdentity
 from fedshift.client_app.privacy.ledgers import Release, Salt
-from fedshift.client_app.privacy.patients import without_rare_classes
+from fedshift.client_app.privacy.patients import labels_of, patients_of, without_rare_classes, without_thin_folds
 from fedshift.client_app.privacy.releases import Releases
 from fedshift.client_app.privacy.sent_log import SENT_LOG
 from fedshift.client_app.runtime.base import ClientRuntime
@@ -34,7 +36,7 @@ from fedshift.common.storage import migrations
 from fedshift.common.storage.files import make_private, write_atomically
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import save_groups, save_tensors
-from fedshift.common.text import counted, listed
+from fedshift.common.text import listed
 from fedshift.common.training.pixels import stored_side
 from fedshift.common.training.seeds import derive
 from fedshift.datasets.images.decode import name_unreadable
@@ -157,10 +159,15 @@ class RealRuntime(ClientRuntime):
         if self.config.settings.epsilon:
             return rows
         hidden = self.run_plan.common_classes if is_masked and not self._sends_its_own() else ()
-        kept = without_rare_classes(self.corpus, rows, self.node.min_cell, hidden)
-        if left_out := count(rows) - count(kept):
-            print(f"Warning: {counted(left_out, 'image')} left out, of classes with too few patients.")
-        return kept
+        return without_rare_classes(self.corpus, rows, self.node.min_cell, hidden)
+
+    def folds(self, rows: Rows, count: int) -> Tensor:
+        """Sums by fold must not describe fewer patients than the site's sums may."""
+        labels = labels_of(self.corpus, rows)
+        needs = [(labels == label, self.node.min_cell) for label in np.unique(labels)]
+        needs.append((np.ones(len(labels), dtype=bool), self.node.min_shard))
+        folds = super().folds(rows, count).numpy()
+        return torch.from_numpy(without_thin_folds(folds, patients_of(self.corpus, rows), needs))
 
     def _sends_its_own(self) -> bool:
         """Whether a record goes unmasked beside the masked ones."""
@@ -179,6 +186,9 @@ class RealRuntime(ClientRuntime):
 
     def private_folder(self, request: MessageConfig) -> Path:
         return self.node.private_folder
+
+    def run_folder(self, request: MessageConfig) -> RunFolder:
+        return self.folder
 
     def _refuse_a_hopeless_run(self) -> None:
         """Before the run begins, at the least that it can cost. Each release is checked again."""

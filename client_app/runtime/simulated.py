@@ -47,8 +47,11 @@ class SimulatedRuntime(ClientRuntime):
     def private_folder(self, request: MessageConfig) -> Path:
         return self.state_store(request).folder / "privacy"
 
+    def run_folder(self, request: MessageConfig) -> RunFolder:
+        return RunFolder(request.store.parent)
+
     def keep(self, request: MessageConfig, weights: Tensors) -> None:
         """The run folder has the global weights, so only the client's own are added."""
-        folder = RunFolder(request.store.parent)
+        folder = self.run_folder(request)
         folder.site_weights.mkdir(exist_ok=True)
         save_tensors(folder.weights_of(request.client), self.local_part(self.own_model(request, weights).state_dict()))

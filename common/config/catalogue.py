@@ -14,6 +14,7 @@ class Entry:
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     second_order: tuple[str, ...] = ()  # of arXiv:2405.13900v1, Table 4
     aliases: Mapping[str, str] = field(default_factory=dict)  # what some copies call a domain -> our name
+    is_of_a_paper: bool = True  # It then keeps that paper's protocol. Any other is treated as a user's own images.
 
 
 _TINY = {
@@ -38,9 +39,11 @@ _FEDDOMAINNET = {
     )
 }
 
+_BEST_KNOWN = {"incremental/cpu": {"fit": "pad", "class-weight": "balanced"}, "cross-silo/cpu": {"site-heads": True}}
+
 OWN_DATA = "folder"
 CATALOGUE = {
-    OWN_DATA: Entry(),
+    OWN_DATA: Entry(settings=_BEST_KNOWN, is_of_a_paper=False),
     "demo": Entry(
         domains=("plain", "slanted", "tinted", "grainy"),
         settings={
@@ -109,6 +112,11 @@ CATALOGUE = {
         second_order=_DOMAINNET_SECOND,
         settings={"incremental": _FEDDOMAINNET, "adaptation": _FEDDOMAINNET, **_DOMAINNET_PAPER},
     ),
+    "ham10000": Entry(
+        domains=("rosendahl", "vidir_modern", "vidir_molemax", "vienna_dias"), settings=_BEST_KNOWN, is_of_a_paper=False
+    ),
+    "fed-isic2019": Entry(settings=_BEST_KNOWN, is_of_a_paper=False),
+    "breast-ultrasound": Entry(domains=("breast_usg", "bus_uclm", "busi"), settings=_BEST_KNOWN, is_of_a_paper=False),
 }
 
 

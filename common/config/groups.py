@@ -94,6 +94,11 @@ class Network(SettingGroup):
     trainable_blocks: NonNegativeInt | Literal["all"] = setting(
         "all", "`all`, or how many of the last blocks train. A number also freezes the stem.", Role.KEPT
     )
+    readout: Literal["last", "mixed"] = setting(
+        "last",
+        "The [features](backbones.md#the-readout): the `last` block's, or `mixed` from two blocks of a transformer.",
+        Role.KEPT,
+    )
     mirror: bool = setting(True, "`random-conv` treats an image and its mirror image alike. Not on digits.", Role.KEPT)
     cache_frozen: bool = setting(True, "Keep the frozen blocks' output on disk when `augment=none`.", Role.SAME_ROW)
     cache_precision: Literal["auto", "bf16", "fp32", "plain"] = setting(
@@ -245,6 +250,10 @@ class Silos(SettingGroup):
     remeasure: bool = setting(
         False,
         "A site that keeps its own BatchNorm statistics measures them afresh for each global model that it scores.",
+    )
+    site_heads: bool = setting(False, "Each site also fits [a head of its own](study.md#a-head-for-each-site).")
+    study: int = setting(
+        0, "In the one run of `fedshift compare`: how many of the `folds` it scores.", Role.INTERNAL, Role.RESUME, ge=0
     )
     pooled: bool = setting(False, "In a simulation: one client trains on all the images, as if sites could share them.")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fedshift.common.config.catalogue import OWN_DATA
+from fedshift.common.config.catalogue import OWN_DATA, entry
 from fedshift.common.config.options import dashed, keys_of, split_names, unset_values, values_before
 from fedshift.common.config.request import WRITTEN_BY, Request, is_stored
 from fedshift.common.config.settings import Settings, is_pretrained
@@ -28,10 +28,8 @@ def choose_scenario(method: type[Method], request: Request) -> Scenario:
 
 def _for_masks(method: type[Method], request: Request) -> list[str]:
     """A closed-form head is the same in whatever order the domains come. In one task, all its sums can be masked."""
-    wants_masks = str(request.get("secure-aggregation")).lower() != "false" and request.get("dataset") in (
-        None,
-        OWN_DATA,
-    )
+    is_of_a_paper = entry(request.get("dataset") or OWN_DATA).is_of_a_paper
+    wants_masks = str(request.get("secure-aggregation")).lower() != "false" and not is_of_a_paper
     has_enough_sites = request.get("engine") == "deployment" and len(split_names(request.get("sites") or ())) >= 3
     if not (method.server.closed_form and wants_masks and has_enough_sites):
         return []

@@ -3,24 +3,26 @@
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fedshift.common.config.catalogue import OWN_DATA
+from fedshift.common.config.catalogue import OWN_DATA, entry
 from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config, FindMethod
 from fedshift.common.config.continuation import continuing
 from fedshift.common.config.layers import choose_scenario, implied_by, preset_of, sort_keys
 from fedshift.common.config.limits import refuse_excess
 from fedshift.common.config.options import unset_values
+from fedshift.common.config.own_images import leaves_the_backbone_open, suits_the_mixed_readout
 from fedshift.common.config.request import WRITTEN_BY, Request, is_stored
-from fedshift.common.config.settings import Settings, is_pretrained
+from fedshift.common.config.settings import DEFAULT_BACKBONE, Settings, is_pretrained
 from fedshift.common.config.stored import resumed_config
 from fedshift.common.config.validation import validate
 from fedshift.common.errors import UserError
+from fedshift.common.method import Method
 from fedshift.common.models.pretrained import fitting_size
 from fedshift.common.plugins.trusted_code import check_code
 from fedshift.common.scenarios import Scenario
@@ -28,6 +30,8 @@ from fedshift.common.training.devices import fastest_precision, has_fast_bfloat1
 
 _ADAMW_RATE = 1e-3
 _CALIBRATION = 0.2
+
+AreTiny = Callable[[Settings], bool]  # whether a simulation's images are too small to gain from a pretrained backbone
 
 
 @dataclass(frozen=True)
@@ -37,25 +41,33 @@ class Job:
     resume: bool
 
 
-def plan(request: Request, find_method: FindMethod) -> Job:
+def plan(request: Request, find_method: FindMethod, are_tiny: AreTiny | None = None) -> Job:
     if request.resume:
         config = resumed_config(request, find_method)
     else:
-        config = resolve(continuing(request), find_method)
+        config = resolve(continuing(request), find_method, are_tiny)
         refuse_excess(config.settings, config.options)
     name = f"{config.method.name}-{config.settings.dataset}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     return Job(config, request.out or Path.cwd() / "runs" / name, request.resume)
 
 
-def resolve(request: Request, find_method: FindMethod) -> Config:
+def resolve(request: Request, find_method: FindMethod, are_tiny: AreTiny | None = None) -> Config:
     check_code(request)
-    method = find_method(request.get("method"))
+    config = _resolve(request, find_method(request.get("method")))
+    if not leaves_the_backbone_open(request, config):
+        return config
+    if are_tiny and not config.settings.deployed and are_tiny(config.settings):
+        return config
+    return _resolve(replace(request, layers=[{"backbone": DEFAULT_BACKBONE}, *request.layers]), config.method)
+
+
+def _resolve(request: Request, method: type[Method]) -> Config:
     scenario = choose_scenario(method, request)
     deployed = request.get("engine") == "deployment"
     dataset = request.get("dataset") or (OWN_DATA if request.get("data") or deployed else "demo")
     preset = request.get("preset") or "cpu"
     common = scenario.defaults(preset, dataset, request.get)
-    if dataset != OWN_DATA:
+    if is_of_a_paper := entry(dataset).is_of_a_paper:
         common["join-copies"] = False  # A benchmark is split as its papers split it.
     if method.mixed_precision:
         common.setdefault("precision", "auto")
@@ -63,11 +75,15 @@ def resolve(request: Request, find_method: FindMethod) -> Config:
         common |= {"round-timeout": 3600, "quorum": 0.5, "secure-aggregation": "auto", "min-group": 3}
     common |= {"method": method.name, "dataset": dataset, "preset": preset}
 
-    layers = [preset_of(method, key, scenario) for key in (preset, f"{preset}/{dataset}")]
+    layers = [
+        preset_of(method, key, scenario) for key in (preset, f"{preset}/{dataset if is_of_a_paper else OWN_DATA}")
+    ]
     if is_pretrained(Request([common, *layers, *request.layers]).get("backbone")):
         layers.append(preset_of(method, "pretrained", scenario))
     if request.get("epsilon") is not None:
         layers.append(preset_of(method, "private", scenario))
+    if suits_the_mixed_readout(Request([common, *layers, *request.layers]), method):
+        layers.append({"readout": "mixed", "image-size": 224} | preset_of(method, "mixed", scenario))
     preset_keys = set(common)
     if any(layer.keys() >= preset_keys and layer["preset"] != preset for layer in request.layers):
         raise UserError(f"The {preset} preset would have no effect: the config file sets all that it sets.")

@@ -17,6 +17,7 @@ from fedshift.common.config.reading import Reading
 
 SCRATCH_BACKBONE = "resnet10"
 RANDOM_BACKBONE = "random-conv"
+DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 IN_EVERY_SCENARIO: tuple[type[SettingGroup], ...] = (
     WhatRuns,
@@ -33,6 +34,12 @@ class Settings(
     Target, Silos, Arrivals, Supervised, Execution, Privacy, RareClasses, Training, Network, Reading, WhatRuns
 ):
     """The settings of the scenarios that a run is not in are switched off."""
+
+    @property
+    def caches_frozen(self) -> bool:
+        """Whether each image goes through frozen blocks only once, so that nothing else needs its pixels."""
+        has_frozen_blocks = self.trainable_blocks != "all" or self.backbone == RANDOM_BACKBONE
+        return self.cache_frozen and self.augment == "none" and has_frozen_blocks
 
 
 def keys_with(role: Role) -> set[str]:

@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 
 from fedshift.common.evaluation.coarse import CoarseCounts
 from fedshift.common.evaluation.counts import UNIT, Counts, moves_of
+from fedshift.common.results.comparison import GAPS, Gap, Gaps
 from fedshift.common.results.scores import Evaluation, Interval, Scores
 
 AnyCounts = Counts | CoarseCounts
@@ -104,16 +105,21 @@ def _interval(estimate: Estimate, scale: float) -> Interval | None:
     return scale * max(0.0, min(value, centre - half)), scale * min(1.0, max(value, centre + half))
 
 
-def differences(first: AnyCounts, second: AnyCounts) -> dict[str, dict[str, object] | None]:
+def differences(first: AnyCounts, second: AnyCounts) -> Gaps:
     """The first model's figures minus the second's on the same images, each with its 95% interval."""
     ours = estimates(first)
     theirs = estimates(second)
-    found: dict[str, dict[str, object] | None] = dict.fromkeys(_SCALES)
+    found: Gaps = dict.fromkeys(_SCALES)
     for name in ours.keys() & theirs.keys():
         gap = ours[name].value - theirs[name].value
         groups = ours[name].groups
         scale = _SCALES[name]
         margin = _margin(ours[name].moves - theirs[name].moves, groups) if groups > 1 else None
-        interval = None if margin is None else [scale * (gap - margin), scale * (gap + margin)]
-        found[name] = {"difference": scale * gap, "interval": interval}
+        interval = None if margin is None else (scale * (gap - margin), scale * (gap + margin))
+        found[name] = Gap(difference=scale * gap, interval=interval)
     return found
+
+
+def gaps_between(by_model: Mapping[str, AnyCounts]) -> dict[str, Gaps]:
+    pairs = [(ours, theirs) for ours, theirs in GAPS if theirs in by_model]
+    return {f"{ours} - {theirs}": differences(by_model[ours], by_model[theirs]) for ours, theirs in pairs}

@@ -5,6 +5,8 @@ May import: common.
 
 from fedshift.common.config.options import Before, Limit, MethodOptions
 from fedshift.common.errors import UserError
+from fedshift.common.heads.gaussian import Head, gaussian_head
+from fedshift.common.heads.tuning import tune
 from fedshift.common.method.client import AdaptationClient, Client
 from fedshift.common.method.context import Setup, Turn
 from fedshift.common.method.definition import AdaptationMethod, IncrementalMethod, Method
@@ -18,7 +20,7 @@ from fedshift.common.protocol.records import Tensors
 from fedshift.common.training.devices import to_device
 from fedshift.common.training.images import Batch, Images
 from fedshift.common.training.neighbours import agreement, nearest
-from fedshift.common.training.statistics import Statistics, on_grid
+from fedshift.common.training.statistics import Statistics, folds_in, on_grid, stacked, total
 
 __all__ = [
     "MEAN_WEIGHTS",
@@ -30,6 +32,7 @@ __all__ = [
     "Before",
     "Client",
     "CosineNet",
+    "Head",
     "Images",
     "IncrementalMethod",
     "Limit",
@@ -50,9 +53,14 @@ __all__ = [
     "agreement",
     "average",
     "flower_server",
+    "folds_in",
     "frozen_copy",
+    "gaussian_head",
     "nearest",
     "on_grid",
     "select",
+    "stacked",
     "to_device",
+    "total",
+    "tune",
 ]

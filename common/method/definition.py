@@ -1,12 +1,13 @@
 """A method: its name, its settings, its network and its two halves."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.config.options import MethodOptions
+from fedshift.common.heads.gaussian import Head
 from fedshift.common.method.client import AdaptationClient, Client
 from fedshift.common.method.context import Setup
 from fedshift.common.method.server import AdaptationServer, Server
@@ -15,6 +16,7 @@ from fedshift.common.models.cosine_net import CosineNet
 from fedshift.common.models.token_net import TokenNet
 from fedshift.common.models.trunk import Trunk
 from fedshift.common.protocol.records import WEIGHTS
+from fedshift.common.training.statistics import Statistics
 
 
 class Method:
@@ -30,8 +32,9 @@ class Method:
     sends: ClassVar[Mapping[str, Sent]] = {}
     # False if no stage sends weights, which `fedshift methods` then says. A variant must say so itself.
     sends_weights: ClassVar[bool] = True
-    # Common or own settings, keyed by "<preset>", "<preset>/<dataset>", "pretrained" (with such a backbone) or
-    # "private" (with an epsilon). Each overrides those before it, and the user's choices override them all.
+    # Common or own settings, keyed by "<preset>", "<preset>/<dataset>", "pretrained" (with such a backbone), "private"
+    # (with an epsilon) or "mixed" (with that readout, which having this key makes the default on a user's own images).
+    # Each overrides those before it, and the user's choices override them all.
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     # Whether its losses are known to work under autocast. If so, `precision` is "auto" by default.
     mixed_precision: ClassVar[bool] = False
@@ -54,6 +57,13 @@ class Method:
         """The vectors by which images count as alike: by default the backbone's features, at unit length."""
         trunk = next((module for module in model.modules() if isinstance(module, Trunk)), model)
         return F.normalize(trunk(x), dim=1)
+
+    def head_from(self, folds: Sequence[Statistics], setup: Setup) -> tuple[Head, float]:
+        """Of a closed-form method: the head on `features_of` that these sums give, and its λ.
+
+        With this, `fedshift compare` needs only one run.
+        """
+        raise NotImplementedError
 
 
 class IncrementalMethod(Method):

@@ -97,6 +97,10 @@ class Server(Generic[Options, Model]):
         """The sums of the training images' features, if the method keeps them. Otherwise the clients are asked."""
         return None
 
+    def sums_by_fold(self) -> Tensors:
+        """For a method that has `head_from`: those sums in `fedshift compare`, as `stacked` gives them."""
+        raise NotImplementedError
+
     def expected(self, client: str) -> dict[str, Tensors | None]:
         """The records that a reply must hold, each with tensors of the right shapes, or None for any shapes."""
         templates: dict[str, Tensors | None] = {}

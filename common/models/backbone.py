@@ -15,8 +15,9 @@ from fedshift.common.models import pretrained
 from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.dividing import divide
 from fedshift.common.models.random_conv import RandomConv
+from fedshift.common.models.readout import MixedReadout
 from fedshift.common.models.resnet10 import resnet10
-from fedshift.common.models.trunk import Trunk
+from fedshift.common.models.trunk import TransformerTrunk, Trunk
 from fedshift.common.plugins.references import file_of, load_file
 from fedshift.common.text import counted
 from fedshift.common.training.pixels import normalise
@@ -56,7 +57,7 @@ def build_backbone(settings: Settings, saved: Architecture | None = None) -> Bac
         features = RandomConv(settings)
         arguments = {"mirror": settings.mirror}  # The fingerprint must tell the two apart.
         architecture = Architecture(name=RANDOM_BACKBONE, arguments=arguments, mean=(0.5,) * 3, std=(0.5,) * 3)
-        return Backbone(architecture, features, Trunk(nn.Identity(), [], nn.Identity(), features.width, 1))
+        return Backbone(architecture, features, _empty_trunk(features.width))
     if settings.backbone == SCRATCH_BACKBONE:
         architecture = Architecture(name=SCRATCH_BACKBONE)
         trunk = resnet10(settings.backbone_width, settings.image_size)
@@ -67,6 +68,8 @@ def build_backbone(settings: Settings, saved: Architecture | None = None) -> Bac
     else:
         architecture, weights = (saved, None) if saved else pretrained.read(settings.backbone)
         trunk = divide(_timm_network(architecture, weights, settings), settings.image_size)
+    if settings.readout == "mixed":
+        return _with_mixed_readout(architecture, trunk, settings.backbone)
     if settings.trainable_blocks == "all":
         return Backbone(architecture, None, trunk)
     depth = len(trunk.blocks)
@@ -76,6 +79,18 @@ def build_backbone(settings: Settings, saved: Architecture | None = None) -> Bac
             f"Use --set trainable-blocks={depth} or trainable-blocks=all."
         )
     return Backbone(architecture, trunk.split_off(depth - settings.trainable_blocks), trunk)
+
+
+def _with_mixed_readout(architecture: Architecture, trunk: Trunk, name: str) -> Backbone:
+    if not (isinstance(trunk, TransformerTrunk) and trunk.has_class_token):
+        raise UserError(f"readout=mixed needs a vision transformer with a class token, which {name} is not.")
+    readout = MixedReadout(trunk, architecture)
+    return Backbone(architecture, readout, _empty_trunk(readout.width))
+
+
+def _empty_trunk(width: int) -> Trunk:
+    """For a frozen part that gives one vector for each image."""
+    return Trunk(nn.Identity(), [], nn.Identity(), width, 1)
 
 
 def _timm_network(architecture: Architecture, weights: dict[str, Tensor] | None, settings: Settings) -> nn.Module:

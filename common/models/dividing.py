@@ -70,6 +70,7 @@ def _transformer(network: Any) -> Trunk:
     patches = network.patch_embed.num_patches
     trunk = TransformerTrunk(_Embedding(network), blocks, norm, network.embed_dim, patches + prefix)
     trunk.prefix = prefix
+    trunk.has_class_token = network.global_pool == "token"
     return trunk
 
 

@@ -2,12 +2,14 @@
 
 import copy
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.models.backbone import Backbone
+from fedshift.common.models.readout import MixedReadout
 from fedshift.common.training.devices import arithmetic, has_fast_bfloat16
 from fedshift.common.training.pixels import normalise
 
@@ -43,14 +45,23 @@ class FastFrozen:
                 if type(module) is nn.Linear:
                     module.__class__ = _OneDnnLinear
 
-    @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
         """On a CPU, one image at a time: rounding then cannot depend on which images are computed together."""
-        groups = pixels.split(1 if self._device.type == "cpu" else len(pixels))
-        with torch.autocast(self._device.type, enabled=False):  # A loss may ask for images under mixed precision.
-            return torch.cat([self._compute(group) for group in groups])
+        if self._device.type != "cpu":
+            return self._compute(pixels)
+        if (threads := torch.get_num_threads()) == 1:
+            return torch.cat([self._compute(image) for image in pixels.split(1)])
+        try:  # A thread for each image is faster than all the threads for one.
+            with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+                return torch.cat(list(pool.map(self._compute, pixels.split(1))))
+        finally:
+            torch.set_num_threads(threads)
 
+    @torch.no_grad()
     def _compute(self, pixels: Tensor) -> Tensor:
         architecture = self._backbone.architecture
         x = normalise(pixels, architecture.mean, architecture.std)
-        return self._blocks(x.bfloat16() if self.precision == "bf16" else x)
+        if self.precision == "bf16" and not isinstance(self._blocks, MixedReadout):  # That looks for black first.
+            x = x.bfloat16()
+        with torch.autocast(self._device.type, enabled=False):  # A loss may ask for images under mixed precision.
+            return self._blocks(x)

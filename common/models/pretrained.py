@@ -60,6 +60,13 @@ def fitting_size(backbone: str, size: int) -> int:
     return patch * max(1, round(size / patch))
 
 
+def is_dinov2(backbone: str) -> bool:
+    """Nothing is downloaded to find out."""
+    if config := _local_config(backbone):
+        return config.get("model_type") == "dinov2"
+    return ALIASES.get(backbone, backbone).startswith("facebook/dinov2-")
+
+
 def _local_config(backbone: str) -> dict[str, Any]:
     """Empty unless the backbone is a folder with a readable config.json. `read` says what is wrong with any other."""
     with suppress(OSError, ValueError):
@@ -189,7 +196,10 @@ def _download(hub_id: str) -> Path:
         reason = f"it has no {missing[0]}"
     raise UserError(
         f"Cannot get the backbone '{hub_id}' from the model hub: {reason}\n"
-        "Put its config.json, model.safetensors and any preprocessor_config.json in a folder, "
-        "and use --set backbone=FOLDER. "
-        "In a deployment, `fedshift deploy backbone` puts them into every bundle."
+        "Choose one of these:\n"
+        "  Put its config.json, model.safetensors and any preprocessor_config.json in a folder, "
+        "and use --set backbone=FOLDER.\n"
+        "  In a deployment, let `fedshift deploy backbone` put them into every bundle.\n"
+        f"  Do without, and expect a worse model: --set backbone={RANDOM_BACKBONE} for a closed-form method, "
+        f"or backbone={SCRATCH_BACKBONE} to train from scratch."
     )

@@ -121,6 +121,7 @@ class TransformerTrunk(Trunk):
     """A vision transformer, whose features are its first token at the end."""
 
     is_transformer = True
+    has_class_token = True  # Otherwise its last block pools the others into the first.
     prefix = 1  # pooled, class, distillation and register tokens, which come before the patches at the end
 
     def finish(self, state: Tensor, start: int) -> Tensor:

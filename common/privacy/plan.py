@@ -9,6 +9,7 @@ class MaskingPlan(BaseModel, frozen=True):
     tasks: tuple[str, ...] = ()  # what each is about
     masked: dict[str, list[int]] = {}  # stage -> the tasks in which its sums are masked
     unmasked: dict[str, dict[str, list[int]]] = {}  # record -> client -> the tasks in which it goes unmasked
+    shares_sums: bool = False  # whether each site gets their total at the end
 
     def masks(self, stage: str, task: int) -> bool:
         return task in self.masked.get(stage, ())
@@ -29,4 +30,6 @@ class MaskingPlan(BaseModel, frozen=True):
                     else ""
                 )
                 lines.append(f"Not masked: '{record}' from {some(senders, 10)}{part}. That is {meanings[record]}.")
+        if self.shares_sums:
+            lines.append("Each site gets the total of the sums at the end. Less its own, that is the others' total.")
         return lines

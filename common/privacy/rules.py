@@ -36,7 +36,8 @@ def shares_noise(settings: Settings) -> bool:
 
 def masks_scores(settings: Settings, client: str) -> bool:
     """Whether not even the client's own figures may leave it."""
-    return settings.secure_aggregation is True and SCORES not in settings.clear and client != settings.target
+    are_wanted = SCORES in settings.clear or settings.study or client == settings.target
+    return settings.secure_aggregation is True and not are_wanted
 
 
 def threshold_for(clients: int, least: int) -> int:
@@ -111,6 +112,7 @@ def _statement(settings: Settings, ungrouped: tuple[str, ...], plan: MaskingPlan
     if settings.secure_aggregation is True:
         lines.append(f"Secure aggregation: the server learned only sums over {settings.min_group} or more clients.")
         outside += [f"each client's {name}, which went unmasked" for name in settings.clear]
+        outside += ["each site's own figures"] if settings.study else []
     elif plan.masked:
         lines.append(f"Secure aggregation: each masked sum was over {settings.min_group} or more clients.")
         outside += [f"the unmasked '{record}' of {some(clients, 10)}" for record, clients in plan.unmasked.items()]
@@ -127,6 +129,10 @@ def _statement(settings: Settings, ungrouped: tuple[str, ...], plan: MaskingPlan
         if shares_noise(settings):
             lines.append("The clients shared the noise, so this ε holds only if none reveals its share to the server.")
         outside.append("the scores and the images that were scored")
+    if plan.shares_sums and not settings.epsilon:
+        outside.append("the total of the sums, which each site got")
+    if settings.site_heads and settings.epsilon:
+        outside.append("each site's own head")
     outside += find_scenario(settings.scenario).unprotected(settings)
     if lines and not settings.deployed:
         outside.append("this simulation's run folder, which holds the clients' own state")

@@ -10,6 +10,7 @@ Tensors = dict[str, Tensor]
 WEIGHTS = "weights"
 START = "start"  # the weights before adaptation
 SUMMARY = "summary"  # sums of the training images' features
+FEDERATED = "federated"  # in a comparison, the shared head for each fold
 EVIDENCE = "evidence"  # what a target can tell without labels
 FIGURES = "figures"  # in a config record, a real site's own scores
 RESERVED = frozenset({"config", "metrics"})  # the names of the records in a message that are not tensors

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import UserError
+from fedshift.common.results.comparison import SiteComparison
 from fedshift.common.results.evidence import Evidence
 from fedshift.common.results.history import Event
 from fedshift.common.results.scores import Evaluation
@@ -71,6 +72,9 @@ class Results(BaseModel, extra="allow"):
     unseen_accuracy: float | None = None
 
     evaluation: Evaluation | None = None
+    site_heads: list[str] = []  # the sites whose own heads `evaluation` and the last step are scored with
+    shared_evaluation: Evaluation | None = None  # without those
+    comparison: dict[str, SiteComparison] = {}
     evidence: Evidence | None = None
     history: list[Event] = []
 

@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from fedshift.common.config.groups import Target
-from fedshift.common.config.settings import Settings
+from fedshift.common.config.settings import DEFAULT_BACKBONE, Settings
 from fedshift.common.machine import cores
 from fedshift.common.results.results_file import Accuracy, Results
 from fedshift.common.scenarios.base import Closing, Columns, Scenario
-
-DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 
 class Adaptation(Scenario):

@@ -1,6 +1,6 @@
 """One client per site, all training together from the start."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,15 @@ class CrossSilo(SupervisedScenario):
     implied_by = ("hold-out",)
     headline = ("last", "unseen_accuracy")
 
+    def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
+        if (settings.calibration or settings.pooled) and chosen_in("site-heads") < 0:
+            return settings.model_copy(update={"site_heads": False})
+        return settings
+
     def check(self, settings: Settings) -> None:
         super().check(settings)
+        if settings.site_heads and settings.calibration:
+            raise UserError("`calibration` and `sensitivity` fit the shared model only. Set site-heads=false.")
         if settings.pooled and settings.deployed:
             raise UserError("Real sites cannot pool their images. pooled=true is for simulations.")
 

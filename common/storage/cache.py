@@ -1,6 +1,7 @@
 """The cache folder. An entry appears whole and on disk, and is made anew if any of its files has changed since.
 
 An entry is removed once a file that it was made from has gone or changed, so that an erased image does not stay here.
+An image's features stay for as long as any entry of pixels has its hash.
 """
 
 import json
@@ -13,14 +14,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from fedshift.common.errors import UserError
 from fedshift.common.storage.files import files_key, flush, make_private, naming_a_full_disk, write_atomically
 
-_KIND = re.compile(r"(archives|demo|extracted|frozen|objects|pixels)-\d+")  # FEDSHIFT_CACHE may hold other things too.
+FEATURES = "features-1"
+DIGESTS = "digests.npy"  # in an entry of pixels
+# FEDSHIFT_CACHE may hold other things too.
+_KIND = re.compile(r"(archives|demo|extracted|features|frozen|objects|pixels)-\d+")
 _FEW_FILES = 16
-_WITHOUT_SOURCES = ("demo", "objects")  # These kinds are made from no file.
+_WITHOUT_SOURCES = ("demo", "features", "objects")  # These kinds list no files that they are made from.
 _next_sweep = 0.0
 
 
@@ -153,12 +158,35 @@ def entries() -> list[Entry]:
     return [Entry(folder) for kind in kinds for folder in sorted(kind.glob("*")) if folder.is_dir()]
 
 
+def feature_file(entry: Entry, digest: int) -> Path:
+    return entry.folder / f"{digest:016x}"
+
+
 def remove_outdated() -> None:
-    """Pixels are made from unpacked images, and the frozen blocks' output from pixels, so those come later."""
-    for entry in sorted(entries(), key=lambda entry: entry.folder.parent.name.startswith("frozen")):
+    """Pixels are made from unpacked images, so those come first."""
+    for entry in entries():
         with suppress(OSError):  # It may be another user's.
             if entry.is_outdated():
                 entry.remove()
+
+
+def remove_orphans() -> int:
+    """Remove the features of images that no entry of pixels has, and return the bytes that this frees.
+
+    A run calls it once it has read all its images, so that those which have only moved keep their features.
+    """
+    stored = [file for entry in entries() if entry.folder.parent.name == FEATURES for file in entry.folder.iterdir()]
+    known = set()
+    for file in cache_root().glob(f"pixels-*/*/{DIGESTS}"):
+        with suppress(OSError, ValueError, EOFError):  # It may be damaged, or just going.
+            known.update(np.load(file, allow_pickle=False).tolist())
+    freed = 0
+    for file in stored:
+        with suppress(OSError, ValueError):
+            if int(file.name, 16) not in known:
+                freed += 512 * file.stat().st_blocks
+                file.unlink()
+    return freed
 
 
 def _remove_outdated_now_and_then() -> None:
@@ -174,6 +202,7 @@ def shrink_to(size: float) -> None:
     for entry in sorted(entries(), key=Entry.last_used, reverse=True):
         if (size := size - entry.size()) < 0:
             entry.remove()
+    remove_orphans()
 
 
 def prune(unused_for: float) -> int:
@@ -184,4 +213,4 @@ def prune(unused_for: float) -> int:
             size = entry.size()
             if entry.remove():
                 freed += size
-    return freed
+    return freed + remove_orphans()

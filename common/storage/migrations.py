@@ -75,6 +75,8 @@ _READING_BEFORE_0_3: Values = {
     "frames": 0,
     "allow": ["masks", "odd-labels", "parted-groups", "missing-groups", "missing-splits"],
 }
+_SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {"readout": "last"}
+_SCENARIO_SETTINGS_BEFORE_0_3: dict[str, Values] = {"cross-silo": {"site-heads": False, "study": 0}}
 
 
 def unchanged(values: Values, path: Path) -> Values:
@@ -87,7 +89,8 @@ def config_2(values: Values, path: Path) -> Values:
     if is_of_a_run and values.keys().isdisjoint(_KEYS_SINCE_0_2):
         return run_config_2(values, path)
     if is_of_a_run:
-        values = _without_new_groups({"written-by": _UNSTATED_WRITER} | _READING_BEFORE_0_3 | values)
+        implied = _SETTINGS_BEFORE_0_3 | _SCENARIO_SETTINGS_BEFORE_0_3.get(values.get("scenario", ""), {})
+        values = _without_new_groups({"written-by": _UNSTATED_WRITER} | implied | values)
     return _without_reading(values)
 
 
@@ -95,7 +98,7 @@ def run_config_2(values: Values, path: Path) -> Values:
     """Version 2 states every setting."""
     scenario = values.get("scenario", "adaptation" if "target-lr" in values else "incremental")
     implied = _SETTINGS_BEFORE_0_2 | _SCENARIO_SETTINGS_BEFORE_0_2.get(scenario, {})
-    implied |= _READING_BEFORE_0_3
+    implied |= _SETTINGS_BEFORE_0_3 | _SCENARIO_SETTINGS_BEFORE_0_3.get(scenario, {})
     implied |= {"written-by": _UNSTATED_WRITER, "scenario": scenario, "allow-crashes": "quorum" in values}
     options = _OPTIONS_BEFORE_0_2.get(values.get("method", ""), {}) | values.get("options", {})
     return _without_reading(_without_new_groups(implied | values | {"options": options}))

@@ -32,6 +32,9 @@ class RunFolder:
         self.summary = path / "summary.safetensors"
         self.start = path / "start.safetensors"
         self.counts = path / "scores.safetensors"
+        self.shared_counts = path / "shared-scores.safetensors"
+        self.head = path / "head.safetensors"  # of a folder that is one site's model
+        self.heads = path / "heads"
         self.predictions = path / "predictions.csv"
         self.scored_predictions = path / "test-predictions.csv"
         self.contributions = path / "contributions"
@@ -44,6 +47,12 @@ class RunFolder:
 
     def sites_with_weights(self) -> list[str]:
         return sorted(unquote(path.stem) for path in self.site_weights.glob("*.safetensors"))
+
+    def head_of(self, site: str) -> Path:
+        return self.heads / self.weights_of(site).name
+
+    def sites_with_heads(self) -> list[str]:
+        return sorted(unquote(path.stem) for path in self.heads.glob("*.safetensors"))
 
     def own_sums(self, run: str, task: int) -> Path:
         """What a real site has put into a masked sum."""

@@ -46,6 +46,7 @@ class Images:
         balanced: bool = False,
         shares: Tensor | None = None,
         note: Callable[[Hashable, Tensor], None] = lambda use, index: None,
+        deal: Callable[[int], Tensor] | None = None,
     ) -> None:
         # Under differential privacy: each image's part of what is protected. The images of a group add up to one.
         self.shares = shares
@@ -55,6 +56,7 @@ class Images:
         self.labels = labels
         self._ahead = ahead
         self._note = note
+        self._deal = deal or (lambda folds: torch.arange(count) % folds)
 
     def __len__(self) -> int:
         return self._count
@@ -69,7 +71,12 @@ class Images:
             self._balanced,
             None if self.shares is None else self.shares[index],
             lambda use, inner: self._note(use, index[inner]),
+            lambda folds: self._deal(folds)[index],
         )
+
+    def folds(self, count: int) -> Tensor:
+        """A fold from 0 to `count` − 1 for each image. A patient's images share one, whichever client has them."""
+        return self._deal(count)
 
     def for_validation(self, index: Tensor) -> "Images":
         """A subset that only chooses among models trained on other images. A real site lets it be small."""

@@ -1,6 +1,9 @@
 """Sums of feature vectors, which add up across sites."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 import torch
 from torch import Tensor
@@ -34,6 +37,22 @@ class Statistics:
         self.gram.addmm_(features.T, features if weights is None else features * weights[:, None])
         self.sums.addmm_(features.T, members)
         self.counts += members.sum(0)
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        return Statistics(self.gram + other.gram, self.sums + other.sums, self.counts + other.counts)
+
+    def __sub__(self, other: "Statistics") -> "Statistics":
+        return Statistics(self.gram - other.gram, self.sums - other.sums, self.counts - other.counts)
+
+    @property
+    def class_means(self) -> Tensor:
+        """A column for each class, which is zero for one without images."""
+        return self.sums / torch.where(self.counts > 0, self.counts, 1)
+
+    @property
+    def within_classes(self) -> Tensor:
+        """The scatter of the features around their own class's mean."""
+        return torch.addmm(self.gram, self.class_means, self.sums.T, alpha=-1)
 
     @property
     def mean(self) -> Tensor:
@@ -70,3 +89,28 @@ class Statistics:
         for place, row in enumerate(record["gram"].split(list(range(width, 0, -1)))):
             gram[place, place:] = gram[place:, place] = row
         return cls(gram, record["sums"], record["counts"])
+
+
+def total(parts: Sequence[Statistics]) -> Statistics:
+    return reduce(add, parts)
+
+
+def by_fold(features: Tensor, labels: Tensor, classes: int, folds: Tensor, count: int) -> list[Statistics]:
+    parts = [Statistics.empty(features.shape[1], classes, features.device) for _ in range(count)]
+    for fold, part in enumerate(parts):
+        part.add(features[folds == fold], labels[folds == fold])
+    return parts
+
+
+def stacked(folds: Sequence[Statistics]) -> Tensors:
+    """A record with a first axis for the folds, if there are several."""
+    records = [fold.as_record() for fold in folds]
+    return {name: torch.stack([record[name] for record in records]).squeeze(0) for name in records[0]}
+
+
+def folds_in(record: Tensors) -> list[Statistics]:
+    """The inverse of `stacked`."""
+    if record["counts"].ndim == 1:
+        return [Statistics.weighted(record)]
+    parts = zip(record["gram"], record["sums"], record["counts"], strict=True)
+    return [Statistics.from_record({"gram": gram, "sums": sums, "counts": counts}) for gram, sums, counts in parts]

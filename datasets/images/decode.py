@@ -33,13 +33,15 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MO
 
 
 def decode(path: Path | str, side: int, reading: Reading = _DEFAULT) -> np.ndarray:
+    return as_square(read_image(path, reading), side, reading)
+
+
+def read_image(path: Path | str, reading: Reading) -> Image.Image:
     path, frame = file_and_frame(str(path))
     with open(path, "rb") as file:  # noqa: PTH123
         if is_dicom(file):
-            image = Image.fromarray(read_dicom(path, MOST_PIXELS, frame))
-        else:
-            image = read_picture(file, reading.pixel_rule)
-    return as_square(image, side, reading)
+            return Image.fromarray(read_dicom(path, MOST_PIXELS, frame))
+        return read_picture(file, reading.pixel_rule)
 
 
 def as_square(image: Image.Image, side: int, reading: Reading) -> np.ndarray:

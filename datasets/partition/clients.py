@@ -36,6 +36,7 @@ class Holdings:
     train: list[Rows] = field(default_factory=list)
     scored: list[Rows] = field(default_factory=list)
     calibration: Rows = field(default_factory=dict)  # for the final model
+    folds: Rows = field(default_factory=dict)  # in a comparison of one run, the fold of each of a domain's rows
 
 
 def count(rows: Rows) -> int:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fedshift.common.classes import agree_on_classes
-from fedshift.common.config.catalogue import OWN_DATA
+from fedshift.common.config.catalogue import entry
 from fedshift.common.config.reading import Reading
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.protocol.roster import Account
 from fedshift.common.text import shown
-from fedshift.common.training.pixels import stored_side
+from fedshift.common.training.pixels import SMALL, stored_side
 from fedshift.common.training.seeds import derive
 from fedshift.datasets.audit.non_samples import refuse_masks
 from fedshift.datasets.images.decode import name_unreadable
@@ -70,7 +70,7 @@ def corpus_of(dataset: Dataset, settings: Settings, choose_target: Callable[[lis
     require_whole_groups(dataset.domains, settings, follows_the_split=not settings.folds)
     if settings.deal_classes:
         _deal_classes(dataset, ids, len(agreement.classes))
-    domains, skipped = decode_domains(dataset, ids, settings, stored_side(settings.image_size, settings.augment))
+    domains, skipped = decode_domains(dataset, ids, settings, settings)
     domains = with_ranks(with_copies(domains, dataset, settings), agreement.classes, settings)
     if skipped:
         notes.append(f"{name_unreadable(skipped)}\nThey are left out, as skip-unreadable=true.")
@@ -100,8 +100,8 @@ def with_copies(domains: dict[str, Domain], dataset: Dataset, settings: Settings
 
 
 def is_by_image(domain: Domain, settings: Settings) -> bool:
-    """Whether its patients are unknown. The images of the catalogue's benchmarks have none."""
-    return domain.lacks_groups and settings.group_by != "none" and settings.dataset == OWN_DATA
+    """Whether its patients are unknown. The images of the papers' benchmarks have none."""
+    return domain.lacks_groups and settings.group_by != "none" and not entry(settings.dataset).is_of_a_paper
 
 
 def with_ranks(domains: dict[str, Domain], classes: tuple[str, ...], settings: Settings) -> dict[str, Domain]:
@@ -112,7 +112,7 @@ def with_ranks(domains: dict[str, Domain], classes: tuple[str, ...], settings: S
 
 
 def decode_domains(
-    dataset: Dataset, ids: dict[str, int], reading: Reading, side: int
+    dataset: Dataset, ids: dict[str, int], reading: Reading, network: Settings
 ) -> tuple[dict[str, Domain], dict[str, str]]:
     """The images that are unlabelled or of a class in `ids`, and the reasons for those that had to be skipped.
 
@@ -123,7 +123,7 @@ def decode_domains(
     listed_labels = {label for labels in dataset.labels.values() for label in labels if label in ids}
     for name in dataset.domains:
         items = _keep_classes(dataset, name, ids)
-        pixels, bad = cached_pixels([item.path for item in items], side, reading)
+        pixels, bad = pixels_for(network, [item.path for item in items], reading)
         unreadable.update(bad)
         items = dataset.keep(name, lambda item: item.path not in unreadable, file_types.UNREADABLE)
         labels = np.array([UNLABELLED if item.label is None else ids[item.label] for item in items], dtype=np.int64)
@@ -138,6 +138,11 @@ def decode_domains(
     if vanished and not reading.classes:
         raise UserError(f"The class '{vanished[0]}' would vanish. {name_unreadable(unreadable)}")
     return domains, unreadable
+
+
+def pixels_for(network: Settings, paths: list[str], reading: Reading) -> tuple[Pixels, dict[str, str]]:
+    side = stored_side(network.image_size, network.augment)
+    return cached_pixels(paths, side, reading, only_hashes=network.caches_frozen and side > SMALL)
 
 
 def _groups(items: list[Item], pixels: Pixels) -> np.ndarray | None:

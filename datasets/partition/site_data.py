@@ -12,7 +12,6 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.names import agree, match_domain
 from fedshift.common.protocol.site_messages import DomainReport
-from fedshift.common.training.pixels import stored_side
 from fedshift.datasets.audit.non_samples import refuse_masks
 from fedshift.datasets.images.frames import file_and_frame
 from fedshift.datasets.partition.clients import Holdings, Rows
@@ -46,8 +45,7 @@ class SiteData:
         agreement = agree(dataset.labels, fixed=settings.classes)
         ids = {name: agreement.classes.index(common) for name, common in agreement.spellings.items()}
         self.classes = agreement.classes
-        side = stored_side(settings.image_size, settings.augment)
-        domains, self.skipped = decode_domains(dataset, ids, settings, side)
+        domains, self.skipped = decode_domains(dataset, ids, settings, settings)
         self.domains = with_copies(domains, dataset, settings)
         self.paths = {domain: [item.path for item in items] for domain, items in dataset.domains.items()}
 

@@ -36,7 +36,8 @@ class Splitter:
         """It does not follow the run's seed: validation images of one seed would then be test images of another."""
         settings = self._settings
         if settings.folds:
-            return self._fold(name, domain, settings.folds)
+            is_test = self.folds_of(name, domain, settings.folds) == settings.fold - 1
+            return np.flatnonzero(~is_test), np.flatnonzero(is_test)
         train = np.flatnonzero(domain.train)
         test = np.flatnonzero(domain.test)
         if len(test):
@@ -68,18 +69,20 @@ class Splitter:
         kept, held = deal_groups(rows, domain.strata, domain.together, shares, rng, self._placed[purpose])
         return kept, held
 
-    def _fold(self, name: str, domain: Domain, folds: int) -> tuple[np.ndarray, np.ndarray]:
+    def folds_of(self, name: str, domain: Domain, count: int) -> np.ndarray:
+        """The fold of each row, counted from 0."""
         rows = np.arange(len(domain.labels))
         groups = domain.group_of(rows)
-        _require_groups(name, groups, folds)
+        _require_groups(name, groups, count)
         if self._settings.epsilon:
-            is_held = (folds * domain.hash_draws(self._settings.split_seed, "folds")).astype(
-                int
-            ) == self._settings.fold - 1
-            return rows[~is_held], rows[is_held]
+            return (count * domain.hash_draws(self._settings.split_seed, "folds")).astype(np.int64)
         rng = generator(self._settings.split_seed, "folds", name)
-        test = deal_groups(rows, domain.strata, groups, np.ones(folds), rng, self._placed["folds"])
-        return np.setdiff1d(rows, test[self._settings.fold - 1]), test[self._settings.fold - 1]
+        folds = np.empty_like(rows)
+        for fold, members in enumerate(
+            deal_groups(rows, domain.strata, groups, np.ones(count), rng, self._placed["folds"])
+        ):
+            folds[members] = fold
+        return folds
 
 
 def _require_groups(name: str, groups: np.ndarray, parts: int) -> None:

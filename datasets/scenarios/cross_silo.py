@@ -1,5 +1,7 @@
 """One client per site. In simulation a site is a domain; a real site trains on all its domains together."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedshift.common.config.settings import Settings
@@ -26,36 +28,53 @@ class CrossSiloPartitioner(Partitioner):
         return settings.model_copy(update={"hold_out": hold_out})
 
     def populate(self, corpus: Corpus) -> dict[str, Holdings]:
+        splits = {name: self.offer(name, {name: domain})[name] for name, domain in corpus.domains.items()}
+        has_shared_patients = self._has_shared_patients(corpus)
+        if has_shared_patients:
+            splits = _without_scored_patients(corpus, splits)
         clients: dict[str, dict[str, Split]] = {}
-        for name, domain in corpus.domains.items():
-            splits = self.offer(name, {name: domain})
+        for name, split in splits.items():
             client = name
             if not is_held_out(self.settings, name, name):
-                require_enough(name, len(splits[name].train))
+                require_enough(name, len(split.train))
                 client = POOL if self.settings.pooled else name
-            clients.setdefault(client, {}).update(splits)
-        return {client: one_task(splits) for client, splits in clients.items()}
+            clients.setdefault(client, {})[name] = split
+        folds = self._folds(corpus.domains) if has_shared_patients else {}
+        return {
+            client: replace(one_task(own), folds=folds or self._folds({name: corpus.domains[name] for name in own}))
+            for client, own in clients.items()
+        }
 
     def remarks(self, corpus: Corpus) -> list[str]:
-        """Sites that each number their own patients share most names. A few shared names are the same patients."""
-        groups = [np.unique(domain.groups) for domain in corpus.domains.values() if domain.groups is not None]
-        shared = (np.unique(np.concatenate(groups), return_counts=True)[1] > 1).sum() if groups else 0
-        if not shared:
+        if not (shared := _shared_groups(corpus)):
             return []
-        risk = (
+        if self._has_shared_patients(corpus):
+            return [f"{shared} group(s) occur at more than one site. None is trained on where another site scores it."]
+        return [
             f"{shared} group name(s) occur at more than one site. Each site splits its own images, so if these "
             "are the same patients, they may be trained on at one site and scored at another."
-        )
-        if 2 * shared < min(map(len, groups)) and "parted-groups" not in self.settings.allow:
-            raise UserError(f"{risk} Keep each patient at one site, or if they differ, use --set allow=parted-groups.")
-        return [risk]
+        ]
+
+    def _has_shared_patients(self, corpus: Corpus) -> bool:
+        """Sites that each number their own patients share most names. A few shared names are the same patients."""
+        fewest = min(map(len, _groups_by_site(corpus)), default=0)
+        return 0 < 2 * _shared_groups(corpus) < fewest and "parted-groups" not in self.settings.allow
+
+    def _folds(self, domains: dict[str, Domain]) -> Rows:
+        if not (self.settings.study and self.settings.folds):
+            return {}
+        splitter = Splitter(self.settings)
+        return {name: splitter.folds_of(name, domains[name], self.settings.folds) for name in sorted(domains)}
 
     def offer(self, site: str, domains: dict[str, Domain]) -> dict[str, Split]:
         """With `folds`, a site that is held out is scored on the same fold as it would be otherwise."""
         splitter = Splitter(self.settings)
         splits = {}
         for name, domain in sorted(domains.items()):
-            if is_held_out(self.settings, site, name):
+            if self.settings.study:  # Its sums go by fold, so it holds nothing back.
+                rows = np.arange(len(domain.labels))
+                splits[name] = Split(rows, rows[:0], rows[:0])
+            elif is_held_out(self.settings, site, name):
                 scored = splitter.test_split(name, domain)[1] if self.settings.folds else np.arange(len(domain.labels))
                 splits[name] = Split(scored[:0], scored, scored[:0])
             else:
@@ -65,8 +84,25 @@ class CrossSiloPartitioner(Partitioner):
     def enrol(self, site: str, domains: dict[str, Domain]) -> tuple[dict[str, Domain], Holdings]:
         order = self.settings.domains
         domains = {agreed: domain for name, domain in domains.items() if (agreed := match_domain(name, order))}
-        return domains, one_task(self.offer(site, domains))
+        return domains, replace(one_task(self.offer(site, domains)), folds=self._folds(domains))
 
     def held(self, client: str, rows: Rows) -> tuple[int, ...]:
         """Methods take these for tasks, and there is only one."""
         return (0,)
+
+
+def _groups_by_site(corpus: Corpus) -> list[np.ndarray]:
+    return [np.unique(domain.groups) for domain in corpus.domains.values() if domain.groups is not None]
+
+
+def _shared_groups(corpus: Corpus) -> int:
+    groups = _groups_by_site(corpus)
+    return int((np.unique(np.concatenate(groups), return_counts=True)[1] > 1).sum()) if groups else 0
+
+
+def _without_scored_patients(corpus: Corpus, splits: dict[str, Split]) -> dict[str, Split]:
+    """Each site's own split stays, so that it is scored on the same images with the others as without them."""
+    groups = {name: domain.groups for name, domain in corpus.domains.items() if domain.groups is not None}
+    scored = np.concatenate([each[splits[name].scored] for name, each in groups.items()])
+    kept = {name: splits[name].train[~np.isin(each[splits[name].train], scored)] for name, each in groups.items()}
+    return splits | {name: splits[name]._replace(train=train) for name, train in kept.items()}

@@ -44,8 +44,8 @@ def init(
 ) -> None:
     """Write the certificates, an invitation per site, and one bundle per machine."""
     from fedshift.common.config.options import split_names
+    from fedshift.common.config.settings import DEFAULT_BACKBONE
     from fedshift.common.errors import UserError
-    from fedshift.common.scenarios.adaptation import DEFAULT_BACKBONE
     from fedshift.deploy.operator.backbones import pack_backbone
     from fedshift.deploy.operator.bundles import create
 
@@ -232,7 +232,7 @@ def compare(
     stop_after: study.StopAfter = None,
     assignments: options.Assignments = None,
 ) -> int:
-    """On the server: for each site, training alone, federated, and as an unseen site. Run it again to resume."""
+    """On the server: for each site, alone, federated, with its own head, and unseen. Run it again to resume."""
     from fedshift.launch.environment import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)

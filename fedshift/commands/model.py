@@ -76,19 +76,25 @@ def _print_rows(predictions: Sequence[tuple[Path, str, float]], columns: dict[st
 @reports_errors
 def adapt(
     run: Finished,
-    data: Annotated[Path, text("PATH", "One site's images: a folder or a manifest. No label is read.")],
+    data: Annotated[Path, text("PATH", "One site's images: a folder or a manifest.")],
     out: NewFolder,
+    labelled: Annotated[bool, typer.Option("--labelled", help="Read their labels, and fit the site a head.")] = False,
     method: Annotated[str | None, text("M", "A method that needs no source; by default one that fits.")] = None,
     site: options.Site = None,
     device: options.Device = "auto",
     assignments: options.Assignments = None,
 ) -> None:
-    """Adapt a finished model to a new site's unlabelled images, on this machine alone."""
+    """Adapt a finished model to a new site's images, on this machine alone. By default no label is read."""
     from fedshift.model.adapt import adapt
+    from fedshift.model.new_site_head import fit_new_site
     from fedshift.terminal import plain_console
 
     options.prepare_device(device)
     given = options.request_of(None, assignments, None, False, method=method, device=device).layers[-1]
+    if labelled:
+        remarks = fit_new_site(run, data.absolute(), out, given, site)
+        print(shown_lines("\n".join([*remarks, f"The model with this site's own head is in {out}"])))
+        return
     with plain_console(stderr=True).status("Adapting"):
         adapted = adapt(run, data, out, given, site)
     lines = [*adapted.remarks, *adapted.evidence.describe()]

@@ -31,7 +31,7 @@ FileAssignments = Annotated[
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out from its checkpoint.")]
 Device = Annotated[str, text("auto|cpu|cuda", "Where to compute; auto takes a GPU that works.")]
-Site = Annotated[str | None, text("NAME", "Whose weights to use, if the method keeps some at each site.")]
+Site = Annotated[str | None, text("NAME", "The site whose own head, or own weights, to use.")]
 InitFrom = Annotated[str | None, text("RUN", "Teach new domains to this finished run.")]
 
 

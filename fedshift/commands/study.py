@@ -32,7 +32,7 @@ def compare(
     domains: options.Domains = None,
     assignments: options.Assignments = None,
 ) -> int:
-    """For each site: training alone, federated, pooled, and as an unseen site. Run it again to resume."""
+    """For each site: alone, federated, with its own head, pooled, and unseen. Run it again to resume."""
     from fedshift.launch.environment import PRIVACY_SWITCHES
 
     os.environ.update(PRIVACY_SWITCHES)

@@ -1,41 +1,37 @@
 """The first question of a study: what does each site gain by federating? docs/guides/study.md describes the answer."""
 
-import filecmp
-import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from fedshift.common.config.config import Config
 from fedshift.common.config.request import Request, read_run_config
 from fedshift.common.config.resolve import plan
 from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError
-from fedshift.common.evaluation.coarse import coarsened
-from fedshift.common.evaluation.count_records import load_counts
-from fedshift.common.evaluation.counts import Counts, add_to
-from fedshift.common.evaluation.metrics import AnyCounts, differences, scores_of
 from fedshift.common.machine import cores
+from fedshift.common.method import Method
 from fedshift.common.protocol.roster import CHANGED_IMAGES
+from fedshift.common.results.comparison import ARMS, GAPS, SiteComparison
 from fedshift.common.results.results_file import RESULTS_FILE, Results, flaws, load_results
 from fedshift.common.scenarios.cross_silo import CrossSilo
-from fedshift.common.storage.files import name_for_a_file, read_json, write_json
+from fedshift.common.storage.files import read_json, write_json
 from fedshift.common.storage.formats import COMPARISON
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.datasets.partition.simulated_data import read_simulated, roster_of
+from fedshift.datasets.partition.tiny_images import are_tiny
+from fedshift.experiments.fold_runs import CarryOut, FoldRuns
 from fedshift.experiments.sweep import Cell, note_keys, state_of
 from fedshift.launch.launcher import Launcher
-from fedshift.report.comparison import ARMS
+from fedshift.server_app.evaluation.at_each_site import LEAST_TO_SHARE
 from fedshift.strategies import FOR_STUDIES, find_method
 
 COMPARISON_FILE = "comparison.json"
-GAPS = (("federated", "alone"), ("federated", "pooled"), ("unseen", "alone"))
-_OURS = ("scenario", "hold-out", "pooled", "folds", "fold")
-
-
-CarryOut = Callable[[Request], object]  # It makes one run, and returns when that has finished.
+_ONE_RUN = "run"  # its folder
+_OURS = ("scenario", "hold-out", "pooled", "folds", "fold", "study")
 
 
 @contextmanager
@@ -61,140 +57,91 @@ class Comparison:
     folds: int
     carry_out: CarryOut
     say: Callable[[str], None]
-    _counts: dict[str, dict[str, AnyCounts]] = field(default_factory=lambda: {arm: {} for arm in ARMS})
-    _runs: list[Results] = field(default_factory=list)
-    _by_image: set[str] = field(default_factory=set)  # the sites whose patients are not known
 
     def __post_init__(self) -> None:
         if clash := [key for key in _OURS if key in self.settings]:
             raise UserError(f"`compare` sets '{clash[0]}' itself.")
-        self.settings = {
-            "method": FOR_STUDIES,
-            "keep-contributions": False,
-            "secure-aggregation": False,
-            **self.settings,
-            "scenario": CrossSilo.name,
-            "folds": self.folds,
-        }
-        settings = plan(Request([self.settings]), find_method).config.settings
-        if settings.secure_aggregation:
-            raise UserError("A comparison trains and scores each site alone, which secure aggregation would forbid.")
-        self._deployed = settings.deployed
-        self._resolved = settings
-        self._first = RunFolder(self.out / "fold-1/federated")
-        others = [path for path in self.out.glob("*") if not path.name.lstrip(".").startswith(("fold-", "comparison"))]
-        if others or self.out.is_file():
+        ours = ("fold-", "comparison", f"{_ONE_RUN}.")
+        if self.out.is_file() or any(not f"{path.name.lstrip('.')}.".startswith(ours) for path in self.out.glob("*")):
             raise UserError(f"{self.out} is neither empty nor an earlier comparison. Choose another --out.")
+        given = {"method": FOR_STUDIES, "keep-contributions": False, **self.settings}
+        self.settings = given | {"scenario": CrossSilo.name, "folds": self.folds}
+        config = plan(Request([self.settings]), find_method).config
+        self._is_one_run = _fits_one_run(config) and not (self.out / "fold-1").exists()
+        if not self._is_one_run and config.settings.secure_aggregation is True:
+            raise UserError("This comparison trains and scores each site alone, which secure aggregation would forbid.")
+        self._deployed = config.settings.deployed
+        self._first = RunFolder(self.out / (_ONE_RUN if self._is_one_run else "fold-1/federated"))
 
     def run(self, stop_after: int | None = None) -> dict[str, Any]:
-        """The file is written after every fold, with the folds so far. It never loses a fold that it has."""
-        self._refuse_other_files()
+        """The file never loses a fold that it has."""
         if not self._deployed:
             self._tell_of_the_data()
         file = self.out / COMPARISON_FILE
-        done = read_json(file, COMPARISON)["folds_done"] if file.exists() else 0
-        for fold in range(1, min(self.folds, max(done, stop_after or self.folds)) + 1):
-            self._fold(fold)
-            if fold >= min(done, self.folds):
-                summary = self._summary(fold)
-                write_json(file, COMPARISON, summary)
+        done = min(read_json(file, COMPARISON)["folds_done"], self.folds) if file.exists() else 0
+        wanted = min(self.folds, max(done, stop_after or self.folds))
+        if self._is_one_run:
+            results = self._make_the_one_run(wanted)
+            return self._write(results.comparison, [results], wanted)
+        runs = FoldRuns({"secure-aggregation": False} | self.settings, self.out, self.carry_out, self.say)
+        for fold in range(1, wanted + 1):
+            runs.add(fold)
+            if fold >= done:
+                summary = self._write(runs.by_site(), runs.results, fold)
         return summary
 
     def _tell_of_the_data(self) -> None:
         """Once, since the runs themselves only write logs."""
-        roster = roster_of(self._resolved, self._first.listing)
+        if (self._first.path / RESULTS_FILE).exists():
+            stored = config_of_run(self._first.path, find_method).settings
+            settings = stored.model_copy(update={"data": self.settings.get("data")})
+            # A run that resumes keeps to its listing, but a new one would take files that have been added since.
+            if read_simulated(settings).fingerprint() != load_results(self._first.path).fingerprints["listing"]:
+                raise UserError(f"{CHANGED_IMAGES} Choose another --out.")
+        else:
+            settings = plan(Request([self.settings]), find_method, are_tiny).config.settings
+        roster = roster_of(settings, self._first.listing)
+        if len(roster.domains) < 2:
+            raise UserError(f"A comparison needs two sites or more, but there is only '{roster.domains[0]}'.")
         for line in filter(None, (roster.account.reading, roster.account.passed_over)):
             self.say(line)
         for note in roster.notes:
             self.say(f"Warning: {note}")
 
-    def _refuse_other_files(self) -> None:
-        """A run that resumes keeps to its listing, but a new one would take files that have been added since."""
-        if self._deployed or not (self._first.path / RESULTS_FILE).exists():
-            return
-        stored = config_of_run(self._first.path, find_method).settings
-        now = read_simulated(stored.model_copy(update={"data": self.settings.get("data")}))
-        if now.fingerprint() != load_results(self._first.path).fingerprints["listing"]:
-            raise UserError(f"{CHANGED_IMAGES} Choose another --out.")
-
-    def _settings_of_the_first(self) -> dict[str, Any]:
-        """Every run repeats them, so that a default which has changed meanwhile cannot make one arm differ."""
-        if not self._first.config.exists():
-            return {}
-        stored = read_run_config(self._first.path)
-        return {key: value for key, value in stored.items() if key != "domains"}
-
-    def _fold(self, fold: int) -> None:
-        # The first run is resumed even if it has finished, because that refuses images that have changed.
-        sites = list(self._arm("federated", fold, {}, again=fold == 1))
-        if len(sites) < 2:
-            raise UserError(f"A comparison needs two sites or more, but there is only '{sites[0]}'.")
-        classes = list(self._runs[0].classes)
-        if not self._deployed:
-            self._arm("pooled", fold, {"pooled": True})
-        for site in sites:
-            self._arm("alone", fold, {"sites" if self._deployed else "domains": [site], "classes": classes}, site)
-            if (alone := self._runs[-1].evaluation) and alone.by_image:  # It names domains, all of them this site's.
-                self._by_image.add(site)
-            self._arm("unseen", fold, {"hold-out": site}, site)
-
-    def _arm(
-        self, arm: str, fold: int, changes: dict[str, Any], site: str | None = None, again: bool = False
-    ) -> dict[str, AnyCounts]:
-        """Make the run unless it has finished, and add its counts: those of the one `site`, or of all."""
-        name = f"fold-{fold}/{arm}" + (f"-{name_for_a_file(site, 254 - len(arm))}" if site else "")
-        cell = Cell(name, self.settings | changes | {"fold": fold})
-        folder = self.out / name
+    def _make_the_one_run(self, scored_folds: int) -> Results:
+        folder = self._first.path
+        cell = Cell(_ONE_RUN, self.settings | {"study": scored_folds})
         state = state_of(cell, folder)
-        title = f"Fold {fold} of {self.folds}: {arm}" + (f", {site}" if site else "")
-        self.say(f"{title} (done)" if state == "finished" else title)
         note_keys(cell, folder)
+        self.say(f"All {self.folds} folds come from one run, in {folder}")
         if state == "new":
-            self.carry_out(Request([self._settings_of_the_first(), cell.settings], folder))
-        elif state == "broken" or again:
+            self.carry_out(Request([cell.settings], folder))
+        else:  # Even a finished one, because that refuses images that have changed.
             self.carry_out(Request([read_run_config(folder), cell.settings], folder, resume=True))
-        self._share_frozen_blocks(RunFolder(folder).frozen)
-        results = load_results(folder)
-        self._runs.append(results)
-        if results.evaluation is None or results.evaluation.unscored_sites:
-            raise UserError(
-                f"Not every site has scored {folder}. If one was offline, resume that run and go on. "
-                "If a fold has too few of a site's patients for its min-shard, use fewer --folds."
-            )
-        stored = load_counts(RunFolder(folder).counts)
-        counts = {key: self._of_one_kind(each) for key, each in stored.items() if site in (None, key)}
-        for key, each in counts.items():
-            add_to(self._counts[arm], key, each)
-        return counts
+        return load_results(folder)
 
-    def _of_one_kind(self, counts: AnyCounts) -> AnyCounts:
-        """A deployed run may have stored fine counts or coarse ones."""
-        return coarsened(counts, math.inf, 0) if self._deployed and isinstance(counts, Counts) else counts
+    def _write(self, sites: dict[str, SiteComparison], runs: list[Results], folds_done: int) -> dict[str, Any]:
+        dumped = {site: each.model_dump(mode="json") for site, each in sites.items()}
 
-    def _share_frozen_blocks(self, file: Path) -> None:
-        """Every run has the same, so a link saves their size dozens of times."""
-        first = self._first.frozen
-        if file.exists() and not file.samefile(first) and filecmp.cmp(file, first, shallow=False):
-            with suppress(OSError):  # Some file systems have no links.
-                file.with_suffix(".link").hardlink_to(first)
-                file.with_suffix(".link").replace(file)
+        def by_site(part: str, key: str) -> dict[str, Any]:
+            return {site: each[part][key] for site, each in dumped.items() if key in each[part]}
 
-    def _summary(self, folds_done: int) -> dict[str, Any]:
-        first = self._runs[0]
-        counts = self._counts
-        for arm in ARMS:
-            for site, each in counts[arm].items():
-                if (each.images_by_class != counts["federated"][site].images_by_class).any():
-                    raise UserError(f"The runs in {self.out} scored different images of {site}. Choose another --out.")
-        scores = {arm: {site: scores_of(each, first.classes) for site, each in counts[arm].items()} for arm in ARMS}
-        summary = COMPARISON.stamped({"method": first.method, "classes": first.classes})
-        found: dict[str, Any] = summary | {"folds": self.folds, "folds_done": folds_done, "flaws": flaws(self._runs)}
-        found["by_image"] = sorted(self._by_image)
-        found |= {arm: {site: each.model_dump() for site, each in scores[arm].items()} for arm in ARMS}
-        aucs = {arm: [each.auc for each in scores[arm].values() if each.auc is not None] for arm in ARMS}
-        found["mean_auc"] = {arm: fmean(values) if values else None for arm, values in aucs.items()}
-        found["differences"] = {
-            f"{ours} - {theirs}": {site: differences(counts[ours][site], each) for site, each in counts[theirs].items()}
-            for ours, theirs in GAPS
-        }
+        found = COMPARISON.stamped({"method": runs[0].method, "classes": runs[0].classes})
+        found |= {"folds": self.folds, "folds_done": folds_done, "flaws": flaws(runs)}
+        found["by_image"] = sorted(site for site, each in sites.items() if each.by_image)
+        found |= {arm: by_site("scores", arm) for arm in ARMS}
+        for figure in ("auc", "balanced_accuracy"):
+            known = {arm: [each[figure] for each in found[arm].values() if each[figure] is not None] for arm in ARMS}
+            found[f"mean_{figure}"] = {arm: fmean(values) if values else None for arm, values in known.items()}
+        found["differences"] = {f"{a} - {b}": by_site("differences", f"{a} - {b}") for a, b in GAPS}
+        write_json(self.out / COMPARISON_FILE, COMPARISON, found)
         return found
+
+
+def _fits_one_run(config: Config) -> bool:
+    """Every model must follow from exact sums, of which each site may have the total."""
+    settings = config.settings
+    is_from_sums = config.method.head_from is not Method.head_from
+    has_other_splits = settings.calibration or settings.validation
+    has_too_few_sites = settings.deployed and len(settings.sites) < LEAST_TO_SHARE
+    return is_from_sums and not (settings.epsilon or has_other_splits or has_too_few_sites)

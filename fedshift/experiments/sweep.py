@@ -33,6 +33,7 @@ from fedshift.common.storage.files import read_json, write_json
 from fedshift.common.storage.formats import SWEEP_CELL
 from fedshift.common.text import shown_lines
 from fedshift.common.version import VERSION
+from fedshift.datasets.partition.tiny_images import are_tiny
 from fedshift.launch.sessions import pausing_on_ctrl_z
 from fedshift.launch.supervisor import Supervisor
 from fedshift.strategies import find_method
@@ -113,7 +114,7 @@ def state_of(cell: Cell, folder: Path) -> str:
         return "new"
     table = read_run_config(folder)
     stored = plan(Request([table, cell.settings], folder, resume=True), find_method).config
-    fresh = plan(Request([cell.settings]), find_method).config
+    fresh = plan(Request([cell.settings]), find_method, are_tiny).config
     if _keys_file(folder).exists():
         refuse_changes(stored, fresh, among=set(read_json(_keys_file(folder), SWEEP_CELL)["keys"]) - cell.keys)
     elif table.get(WRITTEN_BY) == VERSION:  # Another command has made this run, and with the same defaults.

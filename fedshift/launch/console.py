@@ -7,6 +7,7 @@ from typing import Any, Self, TextIO
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fedshift.common.config.config import Config
+from fedshift.common.evaluation.verdict import scores_table
 from fedshift.common.method import Server
 from fedshift.common.results.results_file import load_results
 from fedshift.common.scenarios import find_scenario
@@ -74,8 +75,16 @@ class ConsoleObserver(Observer):
             print_table(self._console, closing.table)
         for line in closing.lines:
             self.say(line)
+        if results.shared_evaluation:
+            self.say(f"\nThe shared model of {results.method}, on the {results.scored_on} images:")
+            print_table(self._console, scores_table(results.shared_evaluation))
         if results.evaluation:
-            self.say(f"\nThe final model of {results.method}, on the {results.scored_on} images:")
+            model = (
+                "Each site's own head, which --site chooses"
+                if results.site_heads
+                else f"The final model of {results.method}"
+            )
+            self.say(f"\n{model}, on the {results.scored_on} images:")
             print_scores(self._console, results.evaluation)
         for line in results.privacy.get("statement", ()):
             self.say(line)

@@ -12,6 +12,7 @@ from fedshift.common.models.pretrained import locate
 from fedshift.common.plugins.references import file_of
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.training.devices import device_warning, precision_warning
+from fedshift.datasets.partition.tiny_images import are_tiny
 from fedshift.launch.console import ConsoleObserver
 from fedshift.launch.engines.inline import InlineGrid
 from fedshift.server_app.reporting.observer import Observer
@@ -31,7 +32,7 @@ def execute(
     output: TextIO | None = None,
     on_start: Callable[[Path], object] = lambda folder: None,
 ) -> Job:
-    job = plan(request, find_method)
+    job = plan(request, find_method, are_tiny)
     if job.config.settings.deployed:
         raise UserError(
             "These settings are for real sites. Use `fedshift deploy run`, or add --engine processes and --data."

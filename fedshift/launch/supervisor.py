@@ -111,6 +111,7 @@ class _Child:
         sessions.OWN.add(session)
         self._watchdog = subprocess.Popen(
             ["sh", "-c", _WATCHDOG, str(session), sys.executable, "-P", "-m", __name__, self._scratch, str(session)],
+            env=environment,
             stdin=subprocess.PIPE,
             start_new_session=True,
         )

@@ -28,17 +28,16 @@ from fedshift.common.results.evidence import Evidence
 from fedshift.common.results.history import Event
 from fedshift.common.results.predictions import as_csv, labelled
 from fedshift.common.results.results_file import history_of, write_results
+from fedshift.common.scenarios.adaptation import Adaptation
 from fedshift.common.storage.files import write_atomically
 from fedshift.common.storage.model_file import ModelHeader, save_model
 from fedshift.common.storage.run_folder import RunFolder
-from fedshift.common.training.pixels import stored_side
 from fedshift.common.training.seeds import seeded
 from fedshift.common.version import VERSION
 from fedshift.datasets.audit.non_samples import refuse_masks
 from fedshift.datasets.images.decode import name_unreadable
-from fedshift.datasets.images.pixel_cache import cached_pixels
 from fedshift.datasets.images.pooling import by_file
-from fedshift.datasets.partition.corpus import Corpus
+from fedshift.datasets.partition.corpus import Corpus, pixels_for
 from fedshift.datasets.partition.domain import UNLABELLED, Domain
 from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.reading.items import Item
@@ -81,7 +80,9 @@ def adapt(run: Path, data: Path, out: Path, given: dict[str, Any], site: str | N
         files, logits = by_file(paths, logits)
         predictions = sorted(labelled(files, classes, *Calibration().decide(logits)))
         write_atomically(folder.predictions, as_csv(predictions))
-        _save(folder, predictor, config, adapted)
+        found = {"evidence": evidence.model_dump(), "warnings": [*remarks, *evidence.warnings]}
+        found["adapted_with"] = config.as_table()
+        save_adapted(folder, predictor, adapted.method, config.settings.domains[0], found)
     return adapted
 
 
@@ -108,7 +109,7 @@ def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list
     file_index = FileIndex(Reading(**settings.model_dump(include=set(FileSettings.model_fields))))
     found = list(map(str, find_images(file_index, [data])))
     refuse_masks({"": [Item(path, None) for path in found]}, settings)
-    pixels, unreadable = cached_pixels(found, stored_side(settings.image_size, settings.augment), settings)
+    pixels, unreadable = pixels_for(settings, found, settings)
     if unreadable and not settings.skip_unreadable:
         raise UserError(f"{name_unreadable(unreadable)}\nMend or remove them, or use --set skip-unreadable=true.")
     paths = [Path(path) for path in found if path not in unreadable]
@@ -163,20 +164,17 @@ def _classifier_of(model: nn.Module, classes: int) -> set[str]:
     return {key for key, _ in head.named_parameters(name)}
 
 
-def _save(folder: RunFolder, predictor: Predictor, config: Config, adapted: Adapted) -> None:
-    """The folder keeps the run's own config, from which its network is built."""
+def save_adapted(folder: RunFolder, predictor: Predictor, method: str, site: str, found: dict[str, Any]) -> None:
+    """The folder keeps the run's own config, from which its network is built. `found` goes into its results."""
     source = predictor.folder
-    target = config.settings.domains[0]
     for file in filter(Path.exists, (source.frozen, source.summary, source.trained)):
         shutil.copyfile(file, folder.path / file.name)
     header = ModelHeader(classes=predictor.classes, architecture=predictor.backbone.architecture)
     save_model(folder.model, predictor.model.state_dict(), header)
-    event = Event(action="adapted", run=folder.path.name, method=adapted.method, versions=[VERSION], domains=[target])
+    event = Event(action="adapted", run=folder.path.name, method=method, versions=[VERSION], domains=[site])
     results = predictor.settings.model_dump(include={"dataset", "preset", "backbone", "seed"})
-    results |= {"status": "completed", "method": adapted.method, "scenario": config.scenario.name, "target": target}
-    results |= {"domains": [*predictor.settings.domains, target], "classes": predictor.classes}
-    results |= {"evidence": adapted.evidence.model_dump(), "warnings": [*adapted.remarks, *adapted.evidence.warnings]}
-    results["adapted_with"] = config.as_table()
+    results |= {"status": "completed", "method": method, "scenario": Adaptation.name, "target": site}
+    results |= {"domains": list(dict.fromkeys([*predictor.settings.domains, site])), "classes": predictor.classes}
     results["history"] = [each.model_dump() for each in (*history_of(source.path), event)]
-    write_results(folder.path, results)
+    write_results(folder.path, results | found)
     folder.write_config(read_run_config(source.path))

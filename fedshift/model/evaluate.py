@@ -16,7 +16,6 @@ from fedshift.common.results.scores import Evaluation
 from fedshift.common.results.trained_images import Hashes, load_trained
 from fedshift.common.text import counted, shown
 from fedshift.common.training.images import Images
-from fedshift.common.training.pixels import stored_side
 from fedshift.datasets.audit.non_samples import refuse_masks
 from fedshift.datasets.images.decode import name_unreadable
 from fedshift.datasets.partition.corpus import decode_domains, is_by_image
@@ -47,18 +46,13 @@ def evaluate(
     predictor = Predictor(run, device, site, any_site=site is None)
     _refuse_changed_code(predictor, given.accept_code)
     settings = predictor.settings
-    files = given.model_dump(include=set(FileSettings.model_fields))
-    reading = Reading(**files, fit=settings.fit, pixel_rule=settings.pixel_rule)
-    dataset = read_dataset(data, reading)
-    dataset.require_every_class()
-    refuse_masks(dataset.domains, reading)
+    dataset, reading = read_labelled(predictor, data, given)
     remarks = list(dataset.notes)
     if split:
         _keep_split(dataset, split)
     elif not predictor.folder.trained.exists():
         remarks += _warn_of_training_images(run, dataset)
-    side = stored_side(settings.image_size, settings.augment)
-    domains, skipped = decode_domains(dataset, _class_ids(dataset, predictor.classes), reading, side)
+    domains, skipped = decode_domains(dataset, class_ids(dataset, predictor.classes), reading, settings)
 
     is_asked_for = given.include_trained or split == "train"
     scored = _rows_to_score(domains, {} if is_asked_for else load_trained(predictor.folder.trained))
@@ -71,16 +65,26 @@ def evaluate(
     for name, rows in scored.items():
         domain = domains[name]
         images = _images(predictor, domain, rows)
-        if predictor.local and site is None:
+        if site is None and (predictor.local or predictor.folder.sites_with_heads()):
             remarks += _use_own_weights(predictor, name, images)
-        decided = predictor.calibration.decide(images.outputs(predictor.model))
+        decided = predictor.calibration.decide(images.outputs(predictor.classifier))
         counts[name] = count(*decided, domain.labels[rows], domain.units(rows))
     remarks += [name_unreadable(skipped) if skipped else "", dataset.passed_over.describe()]
     read = dataset.describe(agree(dataset.labels).classes)
-    as_read = settings.model_copy(update=files | {"dataset": OWN_DATA})
+    as_read = settings.model_copy(update={"group_by": reading.group_by, "dataset": OWN_DATA})
     by_image = [name for name in counts if is_by_image(domains[name], as_read)]
     evaluation = evaluation_of(predictor.classes, counts).model_copy(update={"by_image": by_image})
     return evaluation, [read, *filter(None, remarks)]
+
+
+def read_labelled(predictor: Predictor, data: Path, given: FileSettings) -> tuple[Dataset, Reading]:
+    """The files, and how the model wants their pixels."""
+    files = given.model_dump(include=set(FileSettings.model_fields))
+    reading = Reading(**files, fit=predictor.settings.fit, pixel_rule=predictor.settings.pixel_rule)
+    dataset = read_dataset(data, reading)
+    dataset.require_every_class()
+    refuse_masks(dataset.domains, reading)
+    return dataset, reading
 
 
 def _refuse_changed_code(predictor: Predictor, accepted: str | None) -> None:
@@ -117,7 +121,7 @@ def _warn_of_training_images(run: Path, dataset: Dataset) -> list[str]:
     return []
 
 
-def _class_ids(dataset: Dataset, classes: tuple[str, ...]) -> dict[str, int]:
+def class_ids(dataset: Dataset, classes: tuple[str, ...]) -> dict[str, int]:
     spellings = agree(dataset.labels, fixed=classes).spellings
     for item in (item for items in dataset.domains.values() for item in items):
         if item.label is None:
@@ -136,8 +140,9 @@ def _images(predictor: Predictor, domain: Domain, rows: np.ndarray) -> Images:
 
 
 def _use_own_weights(predictor: Predictor, domain: str, images: Images) -> list[str]:
-    if match_domain(domain, predictor.folder.sites_with_weights()):
+    own = predictor.folder.sites_with_weights() if predictor.local else predictor.folder.sites_with_heads()
+    if match_domain(domain, own):
         predictor.use_site(domain)
-        return []
+        return [f"'{domain}' is scored with that site's own head."] if predictor.head_file else []
     predictor.use_unseen_site(images)
     return [f"The run has no weights of a site '{domain}', so it is scored as an unseen site. --site names another's."]

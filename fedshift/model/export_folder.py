@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 from fedshift.common.errors import UserError
 from fedshift.common.plugins.references import file_of
@@ -33,6 +34,8 @@ def export_folder(run: Path, out: Path, site: str | None = None, with_summary: b
             table[key] = _with_its_code(table[key], folder.path)
         folder.write_config(table)
         save_model(folder.model, weights | own, header.model_copy(update={"local": ()}))
+        if predictor.head_file:
+            shutil.copyfile(predictor.head_file, folder.head)
         if source.frozen.exists():
             shutil.copyfile(source.frozen, folder.frozen)
         if (with_summary or predictor.settings.epsilon) and predictor.summary:
@@ -40,8 +43,15 @@ def export_folder(run: Path, out: Path, site: str | None = None, with_summary: b
         if (source.path / RESULTS_FILE).exists():
             results = read_results(source.path)
             public = {key: results[key] for key in _PUBLIC_RESULTS if key in results}
+            if results.get("site_heads"):
+                public |= _of_the_exported_model(results, with_a_head=predictor.head_file is not None)
             write_results(folder.path, public | {"backbone": table["backbone"]})
     return sorted(path.name for path in folder.path.glob("[!.]*"))
+
+
+def _of_the_exported_model(results: dict[str, Any], with_a_head: bool) -> dict[str, Any]:
+    """The run's own scores are with each site's head."""
+    return {"site_heads": results["site_heads"]} if with_a_head else {"evaluation": results.get("shared_evaluation")}
 
 
 def _with_its_code(reference: str, folder: Path) -> str:

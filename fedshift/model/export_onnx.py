@@ -73,7 +73,7 @@ def export_onnx(run: Path, path: Path, device: str = "cpu", site: str | None = N
     except Exception as error:  # A method's network may do anything.
         raise RunError(f"This model cannot be exported: {str(error)[:1500]}") from error
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # Its TF32 would differ by more than we allow.
-        logits = predictor.model(predictor.backbone.prepare(pixels.to(predictor.device)))
+        logits = predictor.classifier(predictor.backbone.prepare(pixels.to(predictor.device)))
     expected, _ = predictor.calibration.decide(logits)
     difference = float(np.abs(found - expected).max())
     if np.isnan(difference) or difference > _TOLERANCE:

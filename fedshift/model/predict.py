@@ -16,6 +16,7 @@ from fedshift.common.errors import UserError, suggest
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.familiarity import Familiarity
 from fedshift.common.models.axes import hide_classes
+from fedshift.common.models.with_site_head import WithSiteHead
 from fedshift.common.names import match_domain
 from fedshift.common.protocol.records import Tensors, mismatch
 from fedshift.common.results.predictions import Prediction, labelled
@@ -49,7 +50,7 @@ class Labelling(NamedTuple):
 
 
 class Predictor:
-    """If the method keeps weights at each site, `site` says whose. With `any_site`, that choice is left for later."""
+    """`site` says whose head and weights, where sites have their own. With `any_site`, that is left for later."""
 
     def __init__(self, run: Path, device: str = "auto", site: str | None = None, any_site: bool = False) -> None:
         self.folder = folder = RunFolder(run.absolute())
@@ -77,7 +78,8 @@ class Predictor:
         if self.backbone.frozen is not None:
             self.backbone.frozen.load_state_dict(load_tensors(folder.frozen)[0])
             self.backbone.frozen.to(self.device)
-        if self.local and not any_site:
+        self._use_head(folder.head)
+        if not any_site:
             self.use_site(site or config.settings.target)
 
     @cached_property
@@ -90,11 +92,31 @@ class Predictor:
         return None
 
     def use_site(self, site: str | None) -> None:
-        self.model.load_state_dict(_weights_of_site(self.folder, site), strict=False)
+        if self.local:
+            self.model.load_state_dict(_weights_of_site(self.folder, site), strict=False)
+        if site and self.settings.site_heads and not self.folder.head.exists():
+            self._use_head(self._head_of(site))
 
     def use_unseen_site(self, images: Images) -> None:
-        self.model.load_state_dict(self._untrained, strict=False)
-        measure_statistics(self.model, self.local, images)
+        self._use_head(self.folder.head)
+        if self.local:
+            self.model.load_state_dict(self._untrained, strict=False)
+            measure_statistics(self.model, self.local, images)
+
+    def _head_of(self, asked: str) -> Path:
+        """A site that has trained alone, or not at all, has the shared model."""
+        sites = self.folder.sites_with_heads()
+        if site := match_domain(asked, sites):
+            return self.folder.head_of(site)
+        if match_domain(asked, [self.settings.hold_out or ""]) or (not sites and len(self.settings.domains) == 1):
+            return self.folder.head
+        hint = suggest(asked, sites) if sites else "A real site has its own, and `adapt --labelled` fits another."
+        raise UserError(f"{self.folder.path} has no head of a site '{asked}'. {hint}")
+
+    def _use_head(self, file: Path) -> None:
+        """`classifier` gives the logits. It is `model` itself, unless that file exists."""
+        self.head_file = file if file.exists() else None
+        self.classifier = WithSiteHead(self.model, self.method, file).to(self.device) if self.head_file else self.model
 
     def prepare(self, pixels: np.ndarray) -> Tensor:
         """The model's input for decoded images."""
@@ -103,7 +125,7 @@ class Predictor:
     @torch.no_grad()
     def logits(self, paths: Sequence[Path], batch_size: int = _BATCH, skipped: dict[str, str] | None = None) -> Tensor:
         """Unreadable files are an error, unless there is a `skipped` to note them in. They then have no row."""
-        return torch.cat([self.model(x).cpu() for x in self._batches(paths, batch_size, skipped)])
+        return torch.cat([self.classifier(x).cpu() for x in self._batches(paths, batch_size, skipped)])
 
     @torch.no_grad()
     def _logits_and_distances(self, paths: Sequence[Path], skipped: dict[str, str] | None) -> tuple[Tensor, Tensor]:
@@ -116,7 +138,7 @@ class Predictor:
         logits = []
         distances = []
         for x in self._batches(paths, _BATCH, skipped):
-            logits.append(self.model(x).cpu())
+            logits.append(self.classifier(x).cpu())
             distances.append(familiarity.distances(self.method().features_of(self.model, x)))
         return torch.cat(logits), torch.cat(distances)
 

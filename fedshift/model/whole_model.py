@@ -26,7 +26,7 @@ class WholeModel(nn.Module):
     def __init__(self, predictor: Predictor) -> None:
         super().__init__()
         self.classes, self.image_size = predictor.classes, predictor.settings.image_size
-        self.frozen, self.model = copy.deepcopy((predictor.backbone.frozen or nn.Identity(), predictor.model))
+        self.frozen, self.model = copy.deepcopy((predictor.backbone.frozen or nn.Identity(), predictor.classifier))
         self._settings, self.scale = predictor.settings, predictor.calibration.scale
         self.register_buffer("shift", predictor.calibration.shift * (torch.arange(len(self.classes)) == 1))
         for name in ("mean", "std"):

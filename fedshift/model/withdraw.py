@@ -218,6 +218,8 @@ class _Withdrawal:
         target = self.config.settings.target
         if target in event.domains and target != self.name:
             lines.append(f"It is the sources' own head. {target} must adapt it again, with `fedshift adapt`.")
+        if self.config.settings.site_heads:
+            lines.append(f"The sites' heads held {self.name}'s sums too. `fedshift adapt --labelled` fits new ones.")
         if header.calibration:
             lines.append(f"It has no calibration or threshold, since images of {self.name} may have gone into those.")
         if self.config.settings.epsilon:

@@ -21,6 +21,7 @@ class ModelRecord(BaseModel):
     classes: list[str]
     history: list[Event]
     evaluation: Evaluation | None
+    site_heads: list[str]  # the sites that `evaluation` scores with their own
     evidence: Evidence | None
 
     @classmethod
@@ -36,7 +37,7 @@ class ModelRecord(BaseModel):
                         present.pop(name, None)
                     else:
                         present[name] = None
-        known = results.model_dump(include={"status", "backbone", "classes", "evaluation", "evidence"})
+        known = results.model_dump(include={"status", "backbone", "classes", "evaluation", "site_heads", "evidence"})
         return cls(**known, domains=list(domains), sites=list(sites), history=history)
 
     def describe(self) -> list[str]:
@@ -48,7 +49,8 @@ class ModelRecord(BaseModel):
         lines += [f"  {number}. {_describe(event)}" for number, event in enumerate(self.history, 1)]
         if self.evidence:
             lines += [*self.evidence.describe(), *self.evidence.warnings]
-        return [*lines, "Scores:" if self.evaluation else "Scores: none. `fedshift evaluate` gives them."]
+        title = "Scores, with each site's own head:" if self.site_heads else "Scores:"
+        return [*lines, title if self.evaluation else "Scores: none. `fedshift evaluate` gives them."]
 
 
 def _describe(event: Event) -> str:

@@ -10,7 +10,7 @@ from fedshift.common.protocol.records import SUMMARY, WEIGHTS
 from fedshift.server_app.schedule import Schedule
 
 
-def plan_masks(schedule: Schedule, method: type[Method], needs_summary: bool) -> MaskingPlan:
+def plan_masks(schedule: Schedule, method: type[Method], needs_summary: bool, shares_sums: bool) -> MaskingPlan:
     settings = schedule.settings
     masked = defaultdict[str, list[int]](list)
     unmasked = defaultdict[str, dict[str, list[int]]](dict)
@@ -40,7 +40,7 @@ def plan_masks(schedule: Schedule, method: type[Method], needs_summary: bool) ->
         masked[SUMMARY].append(task)
     elif settings.secure_aggregation is not True:
         let_out(SUMMARY, summarisers, task)
-    return MaskingPlan(tasks=schedule.tasks, masked=masked, unmasked=unmasked)
+    return MaskingPlan(tasks=schedule.tasks, masked=masked, unmasked=unmasked, shares_sums=shares_sums)
 
 
 def _is_masked(schedule: Schedule, method: type[Method], stage: Stage, task: int) -> bool:

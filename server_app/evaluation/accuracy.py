@@ -20,7 +20,7 @@ from fedshift.server_app.messaging.requests import ClientRequest, Requester
 from fedshift.server_app.schedule import Schedule
 
 
-def score(requester: Requester, schedule: Schedule, server: Server) -> Accuracy | None:
+def score(requester: Requester, schedule: Schedule, server: Server, own_heads: bool = False) -> Accuracy | None:
     """None if no client has labelled images to score."""
     if not (images := schedule.scorers(requester.turn.task)):
         return None
@@ -40,9 +40,10 @@ def score(requester: Requester, schedule: Schedule, server: Server) -> Accuracy 
     def needed(so_far: Exchange) -> int:
         return requester.scorers_needed(len(images)) - len(so_far.withheld)
 
+    order = {"stage": "", "own-heads": own_heads}
     if masks_scores(schedule.settings, min(images)):
-        return _masked_score(requester, schedule, ClientRequest(images, {"stage": ""}, write, no_fault, needed))
-    exchange = requester.ask(ClientRequest(images, {"stage": ""}, write, fault, needed))
+        return _masked_score(requester, schedule, ClientRequest(images, order, write, no_fault, needed))
+    exchange = requester.ask(ClientRequest(images, order, write, fault, needed))
     requester.progress.count_scoring(exchange)
     if len(exchange.replies) < needed(exchange):
         raise RunError(f"Scoring after round {number} is incomplete.\n{exchange.explain()}")

@@ -58,6 +58,7 @@ class FinalEvaluation:
     requester: Requester
     schedule: Schedule
     weights: Tensors
+    own_heads: bool = False
 
     def calibrate(self) -> Calibration | None:
         settings = self.schedule.settings
@@ -129,7 +130,11 @@ class FinalEvaluation:
         def needed(so_far: Exchange) -> int:
             return 0 if masked else requester.scorers_needed(len(images)) - len(so_far.withheld)
 
-        order = {"stage": stage, "shared": self._shared_domains(images) if masked and len(masked) > 1 else []}
+        order: dict[str, object] = {
+            "stage": stage,
+            "shared": self._shared_domains(images) if masked and len(masked) > 1 else [],
+        }
+        order |= {"own-heads": self.own_heads}
         order |= {"calibration": calibration.model_dump_json()} if calibration else {}
         exchange, sums = collect(requester, ClientRequest(images, order, write, take, needed), masked)
         requester.progress.dropped_replies += len(exchange.dropped)

@@ -35,6 +35,8 @@ _STEPS = {
     "query": "agreeing the run with the sites",
     "evaluate": "scoring",
     "evaluate.counts": "scoring the final model",
+    "evaluate.heads": "fitting the sites' own heads",
+    "evaluate.study": "comparing the models",
     "evaluate.summary": "summing up the sites' features",
     "evaluate.evidence": "gathering the target's evidence",
     "query.secure": "a step of a masked sum",

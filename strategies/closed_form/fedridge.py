@@ -4,9 +4,11 @@ It builds on RanPAC (McDonnell et al., NeurIPS 2023), Fed3R (Fanì et al., ICML 
 See docs/explanation/fedridge.md.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
-from fedshift.common.method import IncrementalMethod, Setup, Stage, Trunk
+from fedshift.common.method import Head, IncrementalMethod, Setup, Stage, Statistics, Trunk
 from fedshift.strategies.closed_form.halves import STATISTICS, SummingServer, UploadingClient
 from fedshift.strategies.closed_form.network import (
     DEMO,
@@ -16,6 +18,7 @@ from fedshift.strategies.closed_form.network import (
     RidgeNet,
     RidgeOptions,
 )
+from fedshift.strategies.closed_form.solver import head_from
 
 
 class RidgeServer(SummingServer):
@@ -28,7 +31,7 @@ class RidgeServer(SummingServer):
 
 
 class FedRidge(IncrementalMethod):
-    """Ridge regression on summed feature statistics: one upload per shard, and no forgetting."""
+    """A linear head from summed feature statistics: one upload per shard, and no forgetting."""
 
     name = "fedridge"
     options = RidgeOptions
@@ -40,7 +43,9 @@ class FedRidge(IncrementalMethod):
         "paper": RANDOM | {"backbone-width": 512, "image-size": 128},
         **{f"{preset}/demo": DEMO for preset in ("cpu", "paper")},
         **{f"{preset}/digits-five": {"image-size": 48} for preset in ("cpu", "paper")},
+        "cpu/folder": {"cv-folds": 3},
         "pretrained": PRETRAINED | {"expansion": 2048},
+        "mixed": {"expansion": 0},
         "private": PRIVATE,
     }
 
@@ -49,3 +54,6 @@ class FedRidge(IncrementalMethod):
 
     def features_of(self, model: RidgeNet, x: Tensor) -> Tensor:
         return model.features(x)
+
+    def head_from(self, folds: Sequence[Statistics], setup: Setup) -> tuple[Head, float]:
+        return head_from(folds, setup)

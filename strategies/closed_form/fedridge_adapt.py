@@ -17,6 +17,7 @@ from fedshift.common.method import (
     Sent,
     Setup,
     Stage,
+    Statistics,
     Tensors,
     Trunk,
     Update,
@@ -35,7 +36,7 @@ from fedshift.strategies.closed_form.network import (
     RidgeOptions,
 )
 from fedshift.strategies.closed_form.shift import separation, site_offset, with_equal_classes
-from fedshift.strategies.closed_form.solver import Statistics, solve
+from fedshift.strategies.closed_form.solver import solve
 
 _HEAD = Sent("the refitted head", like=lambda server, client: select(server.weights, "head.", "ridge"))
 

@@ -12,76 +12,82 @@ from fedshift.common.method import (
     Replies,
     Sent,
     Server,
+    Statistics,
     Tensors,
     Update,
     UserError,
+    folds_in,
+    stacked,
     to_device,
+    total,
 )
-from fedshift.strategies.closed_form.network import RidgeNet, RidgeOptions
+from fedshift.strategies.closed_form.network import RidgeNet, RidgeOptions, fold_count, gram_axes, has_gram_by_class
 from fedshift.strategies.closed_form.noisy_sums import SENSITIVITY, for_release, from_release
-from fedshift.strategies.closed_form.solver import Statistics, solve
+from fedshift.strategies.closed_form.solver import as_weights, head_from
 
 
-def measure(model: RidgeNet, images: Images) -> Statistics:
-    statistics = Statistics.empty(model.head.in_features, model.head.out_features, model.ridge.device)
+def measure(model: RidgeNet, images: Images, parts: Tensor, count: int) -> list[Statistics]:
+    """The sums of each of `count` parts. `parts` says which each image is in."""
+    width, classes = model.head.in_features, model.head.out_features
+    statistics = [Statistics.empty(width, classes, model.ridge.device) for _ in range(count)]
     model.eval()
     for batch in images.in_order():
-        shares = None if images.shares is None else to_device(images.shares[batch.index], batch.x.device)
-        statistics.add(model.features(batch.x), batch.y, shares)
+        features = model.features(batch.x)
+        for part in parts[batch.index].unique().tolist():
+            members = (parts[batch.index] == part).nonzero()[:, 0]
+            shares = None if images.shares is None else to_device(images.shares[batch.index[members]], batch.x.device)
+            statistics[part].add(features[members], batch.y[members], shares)
     return statistics
-
-
-def measure_by_class(model: RidgeNet, images: Images) -> Tensors:
-    """Class weights depend on all the sites' counts, so each class has a Gram matrix, and the server weighs them."""
-    members = [(images.labels == label).nonzero()[:, 0] for label in torch.arange(model.head.out_features)]
-    records = [measure(model, images.subset(index)).as_record() for index in members]
-    stacked = {name: torch.stack([record[name] for record in records]) for name in records[0]}
-    return {"gram": stacked["gram"], "sums": stacked["sums"].sum(0), "counts": stacked["counts"].sum(0)}
 
 
 def _shapes(server: "SummingServer", client: str) -> Tensors:
     classes, width = server.model.head.weight.shape
-    shapes = {"gram": [width * (width + 1) // 2], "sums": [width, classes], "counts": [classes]}
-    if server.settings.class_weight == "balanced":
-        shapes["gram"].insert(0, classes)
+    axes = gram_axes(server.setup)
+    folds = [] if has_gram_by_class(server.setup) else axes
+    shapes = {"gram": [*axes, width * (width + 1) // 2], "sums": [*folds, width, classes], "counts": [*folds, classes]}
     return {name: torch.empty(shape, dtype=torch.float64) for name, shape in shapes.items()}
 
 
 def _audit(record: Tensors, images: int) -> str | None:
     """Sums that no images could give would spoil every later solve."""
-    if record["gram"].ndim == 2:
+    if record["gram"].ndim > record["counts"].ndim:  # It has a Gram matrix for each class.
         masks = torch.eye(len(record["counts"]), dtype=torch.float64)
-        parts = [
-            {"gram": g, "sums": record["sums"] * m, "counts": record["counts"] * m}
-            for g, m in zip(record["gram"], masks, strict=True)
-        ]
-        return next(filter(None, (_audit(part, max(1, int(part["counts"].sum()))) for part in parts)), None)
-    gram, sums, counts = vars(Statistics.from_record(record)).values()
-    within = gram - (sums / counts.clamp(min=1)) @ sums.T  # the scatter around the class means
+        record = record | {"sums": record["sums"] * masks[:, None], "counts": record["counts"] * masks}
+    return None if all(map(_is_possible, folds_in(record))) else "its statistics are not those of any images"
+
+
+def _is_possible(statistics: Statistics) -> bool:
+    images = max(1, int(statistics.counts.sum()))
+    within = statistics.within_classes
     within.diagonal().add_(1e-9 * images)
-    if gram.trace() > 1.01 * images or sums[:, counts == 0].any() or torch.linalg.cholesky_ex(within).info:
-        return "its statistics are not those of any images"
-    return None
+    has_strays = statistics.sums[:, statistics.counts == 0].any()
+    return not (statistics.gram.trace() > 1.01 * images or has_strays or torch.linalg.cholesky_ex(within).info)
 
 
-_REVEALS = "the sum of the features' outer products, and each class's feature sum and count"
+_REVEALS = "the sum of the features' outer products, and each class's feature sum and count, by fold"
 STATISTICS = {"statistics": Sent(_REVEALS, reduce="sum", like=_shapes, audit=_audit, sensitivity=SENSITIVITY)}
 
 
 def _for_classes(record: Tensors, old: Sequence[str], new: Sequence[str]) -> Tensors:
     """The same sums for another list of classes. One that `old` lacks has no images."""
 
-    def rearranged(rows: Tensor) -> Tensor:
-        return torch.stack([rows[old.index(name)] if name in old else torch.zeros_like(rows[0]) for name in new])
+    def rearranged(tensor: Tensor, axis: int) -> Tensor:
+        rows = tensor.unbind(axis)
+        return torch.stack([rows[old.index(name)] if name in old else torch.zeros_like(rows[0]) for name in new], axis)
 
-    gram = rearranged(record["gram"]) if record["gram"].ndim == 2 else record["gram"]
-    return {"gram": gram, "sums": rearranged(record["sums"].T).T.contiguous(), "counts": rearranged(record["counts"])}
+    gram = rearranged(record["gram"], 0) if record["gram"].ndim > record["counts"].ndim else record["gram"]
+    return {"gram": gram, "sums": rearranged(record["sums"], -1), "counts": rearranged(record["counts"], -1)}
 
 
 class UploadingClient(Client):
     def upload(self) -> Update:
-        is_balanced = self.settings.class_weight == "balanced"
-        record = measure_by_class(self.model, self.data) if is_balanced else measure(self.model, self.data).as_record()
+        if has_gram_by_class(self.setup):  # Class weights depend on all the sites' counts, so the server applies them.
+            assert self.data.labels is not None
+            record = stacked(measure(self.model, self.data, self.data.labels, len(self.setup.classes)))
+            record |= {"sums": record["sums"].sum(0), "counts": record["counts"].sum(0)}
+        else:
+            count = fold_count(self.setup)
+            record = stacked(measure(self.model, self.data, self.data.folds(count), count))
         if self.settings.epsilon:
             record = for_release(record)
         return Update(self.name, len(self.data), {"statistics": record})
@@ -99,7 +105,14 @@ class SummingServer(Server[RidgeOptions, RidgeNet]):
         return None
 
     def summary_of_features(self) -> Tensors | None:
-        return self.state.get("statistics")
+        if (record := self.state.get("statistics")) is None:
+            return None
+        return (total(folds_in(record)).as_record() if record["counts"].ndim > 1 else record) | {
+            "ridge": self.weights["ridge"]
+        }
+
+    def sums_by_fold(self) -> Tensors:
+        return self.state["statistics"]
 
     def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
         for key in state.keys() & {"statistics", "released"}:
@@ -117,7 +130,7 @@ class SummingServer(Server[RidgeOptions, RidgeNet]):
             self._add(_for_classes(replies.totals["statistics"], its_classes, classes), replies.noise, sign=-1)
         kept = list(range(len(classes)))
         if not (self.settings.epsilon or self.settings.classes):
-            kept = self.state["statistics"]["counts"].nonzero()[:, 0].tolist()
+            kept = total(folds_in(self.state["statistics"])).counts.nonzero()[:, 0].tolist()
             self.state["statistics"] = _for_classes(self.state["statistics"], classes, [classes[k] for k in kept])
         if len(kept) < 2:
             raise UserError("Fewer than two classes would be left, so there would be no model.")
@@ -135,7 +148,7 @@ class SummingServer(Server[RidgeOptions, RidgeNet]):
 
     def _solved(self) -> Tensors:
         if "released" not in self.state:
-            return self.weights | solve(Statistics.weighted(self.state["statistics"]), self.options.ridge)
+            return self.weights | as_weights(*head_from(folds_in(self.state["statistics"]), self.setup))
         statistics, ridge = from_release(self.state["released"], float(self.state["noise"]["deviation"]))
         self.state["statistics"] = statistics.as_record()
-        return self.weights | solve(statistics, ridge if self.options.ridge == "auto" else self.options.ridge)
+        return self.weights | as_weights(*head_from([statistics], self.setup, ridge))

@@ -8,8 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from fedshift.common.method import Tensors
-from fedshift.strategies.closed_form.solver import Statistics
+from fedshift.common.method import Statistics, Tensors
 
 # How the budget is spent. An image adds at most a length of one to each part, so it adds one to the whole.
 _BUDGET = {"gram": 0.45, "sums": 0.5, "counts": 0.05}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fedshift.strategies.closed_form.solver import Statistics
+from fedshift.common.method import Statistics
 
 
 def _class_means(statistics: Statistics) -> Tensor:

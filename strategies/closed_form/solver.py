@@ -1,13 +1,42 @@
-"""Ridge regression from sums of feature statistics. See docs/explanation/fedridge.md."""
+"""The closed-form heads, from sums of feature statistics. See docs/explanation/fedridge.md."""
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fedshift.common.method import Statistics, Tensors
+from fedshift.common.method import Head, Setup, Statistics, Tensors, gaussian_head, total, tune
+from fedshift.strategies.closed_form.network import LOGIT_SCALE, has_gram_by_class
+
+
+def head_from(folds: Sequence[Statistics], setup: Setup, ridge: float | None = None) -> tuple[Head, float]:
+    """The head that the settings ask for, and its λ. A `ridge` takes the place of one that would be chosen."""
+    options = setup.options
+    ridge = ridge if options.ridge == "auto" else options.ridge
+    is_gaussian = setup.settings.class_weight == "balanced" and not has_gram_by_class(setup)
+    whole = total(folds)
+    if not is_gaussian and (options.cv_folds == 1 or len(folds) == 1):
+        weights = solve(whole, ridge or "auto")
+        return as_head(weights), float(weights["ridge"])
+    fit = gaussian_head if is_gaussian else _ridge_head
+    tuning = tune(folds if options.cv_folds > 1 else [whole], fit, is_gaussian, ridge)
+    return fit(whole, tuning.ridge).scaled(tuning.scale or 1), tuning.ridge
+
+
+def as_weights(head: Head, ridge: float) -> Tensors:
+    weights = {"head.weight": head.weight / LOGIT_SCALE, "head.bias": head.bias / LOGIT_SCALE}
+    return {name: tensor.float().contiguous() for name, tensor in (weights | {"ridge": torch.tensor(ridge)}).items()}
+
+
+def as_head(weights: Tensors) -> Head:
+    return Head(weights["head.weight"].double(), weights["head.bias"].double()).scaled(LOGIT_SCALE)
+
+
+def _ridge_head(statistics: Statistics, ridge: float) -> Head:
+    return as_head(solve(statistics, ridge))
 
 
 def solve(statistics: Statistics, ridge: float | Literal["auto"]) -> Tensors:

@@ -13,7 +13,11 @@ class FedBN(FedAvg):
     """Federated averaging of all but the BatchNorm layers, which stay at each site."""
 
     name = "fedbn"
-    presets = {"cpu": {"remeasure": True}, "pretrained": {"trainable-blocks": 2}}  # The paper does not remeasure.
+    presets = {
+        "cpu": {"remeasure": True},  # The paper does not.
+        "cpu/folder": {"backbone": "resnet10"},  # The default backbone has no BatchNorm.
+        "pretrained": {"trainable-blocks": 2},
+    }
 
     def local_weights(self, model: nn.Module) -> list[str]:
         layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.BatchNorm2d)}

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import fedshift
-from fedshift.common.config.options import keys_of
+from fedshift.common.config.options import keys_of, values_before
 from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan
 from fedshift.common.config.stored import config_of_run
@@ -64,7 +64,9 @@ def test_every_run_opens_whole(study):
 def test_a_migrated_config_leaves_no_option_to_a_default(study):
     for folder in (study / "runs").iterdir():
         options = config_of_run(folder, find_method).options
-        assert fedshift.load(folder).config["options"].keys() == keys_of(type(options))
+        assert fedshift.load(folder).config["options"].keys() | values_before(type(options)).keys() == keys_of(
+            type(options)
+        )
 
 
 @pytest.mark.parametrize(("version", "name"), STOPPED)

@@ -206,7 +206,7 @@ def test_the_check_and_a_run_agree_and_no_name_below_a_class_leaves_a_site(names
             )
         except UserError:
             return
-        sent = {name for domain, part in site.report().items() for name in (domain, *part.classes)}
+        sent = {name for domain, part in site.report(0).items() for name in (domain, *part.classes)}
         assert not re.search("patient|MRN|secret", " ".join(sent))
         shown = "\n".join(describe_site(site.dataset)).partition("will be sent")[2]
         assert all(name in shown for name in sent)

@@ -388,7 +388,7 @@ def test_masks_do_not_cancel_between_sites_that_send_different_records(sites, mo
     masked = OutgoingFilter.masked
 
     def with_another_name(outgoing, sums, *more):
-        if outgoing.order.client == "tinted":
+        if outgoing.request.client == "tinted":
             sums = {f"{name}-too": record for name, record in sums.items()}
         return masked(outgoing, sums, *more)
 

@@ -1,0 +1,59 @@
+"""Fitting a site's own head at the end of a run. The head stays at the site, and the reply is empty."""
+
+import numpy as np
+import torch
+from flwr.app import RecordDict
+from torch import Tensor, nn
+
+from fedshift.client_app.evidence import features_of
+from fedshift.client_app.loading.loader import Loader
+from fedshift.client_app.message_config import MessageConfig
+from fedshift.client_app.privacy.patients import hash_folds, labels_of, patients_of
+from fedshift.client_app.runtime.base import ClientRuntime
+from fedshift.common.errors import RefusalError
+from fedshift.common.heads.site_head import FOLDS, Labelled, from_logits, from_sums
+from fedshift.common.protocol.activity import activity
+from fedshift.common.protocol.records import SUMMARY, WEIGHTS, Tensors
+from fedshift.common.storage.tensor_files import save_tensors
+from fedshift.common.training.statistics import Statistics, total
+from fedshift.datasets.partition.clients import Rows
+
+
+def fit_head(site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors]) -> RecordDict:
+    activity.begin("fitting its own head")
+    settings = site.config.settings
+    if not settings.site_heads:
+        raise RefusalError("this run's settings ask for no head of its own")
+    file = site.run_folder(request).head_of(request.client)
+    if file.exists() or not (rows := site.training_rows(request)):  # A resumed run asks again.
+        return RecordDict()
+    model = site.own_model(request, received[WEIGHTS])
+    own = labelled_features(site, model, rows)
+    balanced = settings.class_weight == "balanced"
+    if SUMMARY in received:
+        summary = {name: tensor.cpu() for name, tensor in received[SUMMARY].items()}
+        others = Statistics.weighted(summary) - total(own.subset(are_summed(site, request, rows)).sums())
+        head = from_sums(own, others, float(summary["ridge"]), balanced)
+    else:
+        logits = site.images(rows, labelled=False).outputs(model).cpu().nan_to_num()
+        head = from_logits(own, logits, balanced, were_trained_on=True)
+    file.parent.mkdir(exist_ok=True)
+    save_tensors(file, head.as_record())
+    return RecordDict()
+
+
+def labelled_features(site: Loader, model: nn.Module, rows: Rows) -> Labelled:
+    features = features_of(site.config.method, model, site.images(rows, labelled=False))
+    folds = hash_folds(patients_of(site.corpus, rows), FOLDS)
+    labels = labels_of(site.corpus, rows)
+    return Labelled(features, torch.from_numpy(labels), torch.from_numpy(folds), len(site.corpus.classes))
+
+
+def summed_rows(site: ClientRuntime, request: MessageConfig, rows: Rows) -> Rows:
+    """Those that went into the federation's sums."""
+    return site.fit_to_train(rows, request.was_masked) if request.client in request.summed else {}
+
+
+def are_summed(site: ClientRuntime, request: MessageConfig, rows: Rows) -> Tensor:
+    summed = summed_rows(site, request, rows)
+    return torch.from_numpy(np.concatenate([np.isin(part, summed.get(name, ())) for name, part in rows.items()]))
