@@ -13,7 +13,7 @@ from fedshift.client_app.privacy.outgoing_filter import OutgoingFilter
 from fedshift.client_app.privacy.outgoing_scores import OutgoingScores
 from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.evaluation.calibration import Calibration, losses_by_scale
-from fedshift.common.evaluation.count_records import as_record, domain_record, template
+from fedshift.common.evaluation.count_records import as_record, compressed, domain_record, template
 from fedshift.common.evaluation.counts import Counts, add_to, count
 from fedshift.common.evaluation.tally import Tally
 from fedshift.common.privacy.rules import SCORES
@@ -69,7 +69,9 @@ def count_scores(site: ClientRuntime, request: MessageConfig, received: dict[str
         return as_record(coarse.counts(counts, sites)) | more
 
     if not is_masked:
-        return _packed({domain_record(name): record(counts, [name]) for name, counts in counted.items()})
+        records = {domain_record(name): record(counts, [name]) for name, counts in counted.items()}
+        is_real = site.config.settings.deployed
+        return _packed(records if is_real else {name: compressed(each) for name, each in records.items()})
     sums = {SCORES: record(reduce(add, counted.values()), list(counted), outgoing.sites_in_the_sum)}
     if calibrates or not outgoing.sends_figures:
         return _packed(outgoing.masked(sums, scored))

@@ -54,11 +54,10 @@ def plan(request: Request, find_method: FindMethod, are_tiny: AreTiny | None = N
 def resolve(request: Request, find_method: FindMethod, are_tiny: AreTiny | None = None) -> Config:
     check_code(request)
     config = _resolve(request, find_method(request.get("method")))
-    if not leaves_the_backbone_open(request, config):
-        return config
-    if are_tiny and not config.settings.deployed and are_tiny(config.settings):
-        return config
-    return _resolve(replace(request, layers=[{"backbone": DEFAULT_BACKBONE}, *request.layers]), config.method)
+    if leaves_the_backbone_open(request, config) and not (are_tiny and are_tiny(config.settings)):
+        config = _resolve(replace(request, layers=[{"backbone": DEFAULT_BACKBONE}, *request.layers]), config.method)
+    check_config(config)
+    return config
 
 
 def _resolve(request: Request, method: type[Method]) -> Config:
@@ -97,9 +96,7 @@ def _resolve(request: Request, method: type[Method]) -> Config:
     settings = scenario.settle(_give_way(settings, request.chosen_in, layers), request.chosen_in)
     if settings.precision == "auto":
         settings = settings.model_copy(update={"precision": _settled_precision(settings, request)})
-    config = Config(method, settings, validate(method.options, own))
-    check_config(config)
-    return config
+    return Config(method, settings, validate(method.options, own))
 
 
 def _left_unset(request: Request, scenario: Scenario) -> dict[str, Any]:

@@ -72,6 +72,7 @@ class IncrementalMethod(Method):
     scenario = "incremental"
     server: ClassVar[type[Server]] = Server
     client: ClassVar[type[Client]] = Client
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {"mixed": {"token-width": 256, "lr": 0.01}}
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return TokenNet(trunk, setup.settings.token_width, len(setup.classes))

@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 Interval = tuple[float, float]
+
+_MOST_CLASSES = 100  # With more, a file lists only the cells of `confusion` that hold images.
+_CELLS = "confusion_cells"
 
 
 class Scores(BaseModel, allow_inf_nan=False):
@@ -19,6 +22,23 @@ class Scores(BaseModel, allow_inf_nan=False):
     confusion: list[list[int]]  # Rows are true classes.
     unplaced: list[int] = []  # for each true class, the images that real sites have left out of `confusion`
     intervals: dict[str, Interval | None]
+
+    @model_serializer(mode="wrap")
+    def _with_only_its_cells(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        values = dump(self)
+        if len(self.confusion) > _MOST_CLASSES:
+            rows = enumerate(values.pop("confusion"))
+            values[_CELLS] = [[true, given, n] for true, row in rows for given, n in enumerate(row) if n]
+        return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_all_cells(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and _CELLS in values):
+            return values
+        classes = range(len(values["sensitivity"]))
+        cells = {(true, given): n for true, given, n in values[_CELLS]}
+        return values | {"confusion": [[cells.get((true, given), 0) for given in classes] for true in classes]}
 
     def is_about(self, classes: tuple[str, ...]) -> bool:
         """Whether it has the shape of scores of these classes."""

@@ -109,4 +109,27 @@ PUBLICATIONS = {
     ),
     "domainnet": _DOMAINNET,
     "feddomainnet": _DOMAINNET,
+    "ham10000": Publication(
+        "Tschandl, Rosendahl and Kittler, Scientific Data 5:180161, 2018; ViDIR Group, Medical University of Vienna",
+        "CC BY-NC 4.0.",
+        by_hand="Get the images and HAM10000_metadata.csv from https://doi.org/10.7910/DVN/DBW86T into {folder}.\n"
+        "Its columns `dataset`, `dx` and `lesion_id` give each image's domain, label and group. Save them as a "
+        "manifest, with each image's `path`, and give that as --data.",
+    ),
+    "fed-isic2019": Publication(
+        "Ogier du Terrail et al., FLamby, NeurIPS 2022. The images: Tschandl et al. 2018 (HAM10000), Combalia et al. "
+        "2019 (BCN20000) and Codella et al. 2018 (MSK)",
+        "CC BY-NC 4.0. Its split has some lesions on both sides, which flatters the scores.",
+        [Repository("flwrlabs/fed-isic2019")],
+    ),
+    "breast-ultrasound": Publication(
+        "busi: Al-Dhabyani et al., Data in Brief 28:104863, 2020. breast_usg: Pawłowska et al., Scientific Data, 2024. "
+        "bus_uclm: Vallez et al., Scientific Data 12:242, 2025",
+        "Each is commonly given as CC BY 4.0; check with its publisher. breast_usg is also under TCIA's usage policy.",
+        by_hand="Get each set from its publisher, and put its images, without masks, into {folder}/<domain>/<class>:\n"
+        "  busi: https://doi.org/10.1016/j.dib.2019.104863\n"
+        "  breast_usg: https://doi.org/10.7937/9WKK-Q141\n"
+        "  bus_uclm: https://doi.org/10.17632/7fvgj4jsp7\n"
+        "Then list them in a manifest, with each image's patient as its `group`, and give that as --data.",
+    ),
 }

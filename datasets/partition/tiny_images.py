@@ -12,6 +12,8 @@ _SAMPLES = 8  # of each domain
 
 def are_tiny(settings: Settings) -> bool:
     """Whether no sampled image of a simulation has a side above 64 px."""
+    if not settings.data or settings.deployed:
+        return False
     for items in read_simulated(settings).domains.values():
         for item in items[:: max(1, len(items) // _SAMPLES)]:
             with suppress(Exception):  # The run itself says what is wrong with a file.

@@ -22,7 +22,7 @@ def comparison_table(comparison: dict[str, Any], figure: str) -> list[list[str]]
     lines = [[f"{title}, by image" if comparison["by_image"] else title, "images", *arms, "personal − alone"]]
     for site, federated in comparison["federated"].items():
         scores = [comparison[arm][site] for arm in arms]
-        cells = [with_interval(each[figure], each["intervals"][figure], digits) for each in scores]
+        cells = [with_interval(each[figure], None, digits) for each in scores]
         gap = comparison["differences"][_GAIN][site][figure]
         lines.append([site, str(federated["images"]), *cells, _gap(gap, digits)])
     means = [with_interval(comparison[f"mean_{figure}"][arm], None, digits) for arm in arms]

@@ -13,7 +13,7 @@ from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import RunError, UserError, suggest
 from fedshift.common.evaluation.calibration import SCALES, Calibration, fit_temperature, fit_two_classes
-from fedshift.common.evaluation.count_records import domain_record, from_record, kind_of_counts, template
+from fedshift.common.evaluation.count_records import domain_record, expanded, from_record, kind_of_counts, template
 from fedshift.common.evaluation.counts import add_to
 from fedshift.common.evaluation.metrics import AnyCounts, scores_of
 from fedshift.common.evaluation.positive_class import positive_class
@@ -177,6 +177,8 @@ class FinalEvaluation:
         """Return why the reply must not be used, if so."""
         wrong = f"its counts are not those of its {images} images"
         like = self._template(stage)
+        if not self.requester.federation.has_real_sites:
+            records = {name: expanded(record) for name, record in records.items()}
         domains = {domain_record(name): name for name in self.schedule.roster.domains}
         if records.keys() - domains.keys() or any(mismatch(record, like) for record in records.values()):
             return wrong

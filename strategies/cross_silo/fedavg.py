@@ -20,6 +20,7 @@ class FedAvg(IncrementalMethod):
     name = "fedavg"
     scenario = "cross-silo"
     mixed_precision = True
+    presets = {"mixed": {"lr": 0.003}}
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return Network(OrderedDict(trunk=trunk, head=nn.Linear(trunk.width, len(setup.classes))))
