@@ -19,7 +19,7 @@ from fedshift.client_app.privacy.outgoing_filter import take_step
 from fedshift.client_app.privacy.sent_log import discreet, log_reply
 from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.client_app.runtime.delivery import keep_model
-from fedshift.client_app.runtime.real import RealRuntime
+from fedshift.client_app.runtime.real import RealRuntime, keeping_file_names_here
 from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.client_app.site_head import fit_head
@@ -35,6 +35,8 @@ from fedshift.common.method import Tensors
 from fedshift.common.protocol.records import EVIDENCE, SUMMARY, WEIGHTS
 from fedshift.common.protocol.site_messages import RunPlan, Software
 from fedshift.common.protocol.wire import unpack_all
+from fedshift.datasets.partition.site_data import list_site
+from fedshift.datasets.partition.tiny_images import are_tiny, has_only_tiny_images
 from fedshift.strategies import find_method
 
 app = ClientApp()
@@ -58,6 +60,8 @@ def _ordered(work: Callable[[ClientRuntime, MessageConfig, dict[str, Tensors]], 
 
 @app.query()
 def query(message: Message, context: Context) -> Message:
+    if message.content["config"].get("about") == "sizes":
+        return _reply(message, context, _sizes)
     return _answer(message, context, lambda site, config, received: _describe(site, config, context))
 
 
@@ -118,18 +122,18 @@ def _site(request: dict[str, Any], node: SiteConfig | None) -> ClientRuntime:
     if node:
         site = _real_site(site, request, node)
     elif site is None:
-        site = _simulated_site(request)
+        site = SimulatedRuntime(_simulated_config(request), Path(request["store"]).parent)
     sites[node] = site
     return site
 
 
-def _simulated_site(request: dict[str, Any]) -> ClientRuntime:
+def _simulated_config(request: dict[str, Any]) -> Config:
     asked = json.loads(request["settings"])
     if asked["engine"] == "deployment":
         raise RefusalError("its node config names no site; start it with `fedshift deploy site`")
     config = load_config(asked, find_method)
     _require_the_servers_code(config, request)
-    return SimulatedRuntime(config, Path(request["store"]).parent)
+    return config
 
 
 def _require_the_servers_code(config: Config, request: dict[str, Any]) -> None:
@@ -169,14 +173,33 @@ def _config_at(node: SiteConfig, request: dict[str, Any]) -> Config:
     return config
 
 
+def _sizes(request: dict[str, Any], node: SiteConfig | None) -> RecordDict:
+    if node is None:
+        tiny = are_tiny(_simulated_config(request))
+    else:
+        settings = _config_at(node, request).settings
+        with keeping_file_names_here():
+            tiny = has_only_tiny_images(list_site(node.site, node.data, node.domains, settings), settings)
+    return RecordDict({"config": ConfigRecord({"tiny": tiny})})
+
+
 def _answer(message: Message, context: Context, handle: Handler) -> Message:
+    def with_a_runtime(request: dict[str, Any], node: SiteConfig | None) -> RecordDict:
+        site = _site(request, node)
+        torch.set_num_threads(site.config.settings.threads)
+        return handle(site, request, site.on_device(unpack_all(message.content)))
+
+    return _reply(message, context, with_a_runtime)
+
+
+def _reply(
+    message: Message, context: Context, work: Callable[[dict[str, Any], SiteConfig | None], RecordDict]
+) -> Message:
     request: dict[str, Any] = dict(message.content.config_records.get("config") or {})
     node = None
     try:
         node = validate(SiteConfig, dict(context.node_config)) if "site" in context.node_config else None
-        site = _site(request, node)
-        torch.set_num_threads(site.config.settings.threads)
-        reply = Message(handle(site, request, site.on_device(unpack_all(message.content))), reply_to=message)
+        reply = Message(work(request, node), reply_to=message)
     except Exception as error:
         is_a_real_site = "site" in context.node_config
         reply = Message(discreet(error) if is_a_real_site else _in_full(error), reply_to=message)

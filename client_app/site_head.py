@@ -49,11 +49,7 @@ def labelled_features(site: Loader, model: nn.Module, rows: Rows) -> Labelled:
     return Labelled(features, torch.from_numpy(labels), torch.from_numpy(folds), len(site.corpus.classes))
 
 
-def summed_rows(site: ClientRuntime, request: MessageConfig, rows: Rows) -> Rows:
-    """Those that went into the federation's sums."""
-    return site.fit_to_train(rows, request.was_masked) if request.client in request.summed else {}
-
-
 def are_summed(site: ClientRuntime, request: MessageConfig, rows: Rows) -> Tensor:
-    summed = summed_rows(site, request, rows)
+    """For each image, whether it went into the federation's sums."""
+    summed = site.fit_to_train(rows, request.was_masked) if request.client in request.summed else {}
     return torch.from_numpy(np.concatenate([np.isin(part, summed.get(name, ())) for name, part in rows.items()]))

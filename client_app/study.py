@@ -14,7 +14,7 @@ from fedshift.client_app.privacy.outgoing_filter import OutgoingFilter
 from fedshift.client_app.privacy.outgoing_scores import OutgoingScores
 from fedshift.client_app.privacy.patients import patients_of
 from fedshift.client_app.runtime.base import ClientRuntime
-from fedshift.client_app.site_head import are_summed, labelled_features, summed_rows
+from fedshift.client_app.site_head import are_summed, labelled_features
 from fedshift.common.errors import RefusalError
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.counts import count
@@ -25,7 +25,6 @@ from fedshift.common.protocol.activity import activity
 from fedshift.common.protocol.records import FEDERATED, FIGURES, SUMMARY, WEIGHTS, Tensors
 from fedshift.common.results.comparison import SiteComparison
 from fedshift.common.training.statistics import Statistics, by_fold, folds_in, total
-from fedshift.datasets.partition.clients import Rows
 from fedshift.datasets.partition.corpus import is_by_image
 
 
@@ -36,7 +35,7 @@ def compare_models(site: ClientRuntime, request: MessageConfig, received: dict[s
     if not settings.study or outgoing.masks_scores():
         raise RefusalError("this run's settings allow no comparison")
     rows = site.training_rows(request)
-    folds = _folds_of(site, request, rows)
+    folds = site.folds(rows, settings.folds or 1)
     is_scored = folds < settings.study
     patients = patients_of(site.corpus, rows)
     if len(folds.unique()) < 2 or len(np.unique(patients[is_scored.numpy()])) < max(1, site.policy.min_shard):
@@ -57,18 +56,6 @@ def compare_models(site: ClientRuntime, request: MessageConfig, received: dict[s
     return RecordDict({"config": ConfigRecord({FIGURES: found.model_dump_json()})})
 
 
-def _folds_of(site: ClientRuntime, request: MessageConfig, rows: Rows) -> Tensor:
-    """As in its upload. An image that was left out of that goes with its patient."""
-    count = site.config.settings.folds or 1
-    pairs = [(each, site.folds(each, count)) for each in (rows, summed_rows(site, request, rows)) if each]
-    fold_of = {
-        patient: fold
-        for each, folds in pairs
-        for patient, fold in zip(patients_of(site.corpus, each).tolist(), folds.tolist(), strict=True)
-    }
-    return torch.tensor([fold_of[patient] for patient in patients_of(site.corpus, rows).tolist()])
-
-
 @dataclass
 class _Folds:
     site: ClientRuntime
@@ -85,7 +72,7 @@ class _Folds:
         summed = alone if self.is_summed.all() else self._sums(self.is_summed)
         others = [everyone - ours for everyone, ours in zip(self.federation, summed, strict=True)]
         logits = defaultdict[str, Tensor](lambda: self.own.features.new_zeros(len(self.folds), self.own.classes))
-        for fold in range(settings.study):
+        for fold in range(len(self.federated["ridge"])):
             heads = {"alone": self._solved(_without(alone, fold)), "unseen": self._solved(_without(others, fold))}
             heads["federated"] = Head(self.federated["weight"][fold], self.federated["bias"][fold])
             heads["personal"] = self._personal(fold, others) if settings.site_heads else heads["federated"]

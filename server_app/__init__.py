@@ -1,4 +1,4 @@
-"""The ServerApp. run.py takes a run from start to end, and rounds.py plays one round. It gets no image.
+"""The ServerApp. run.py takes a run from start to end, and rounds.py plays one round. It never opens an image.
 
-May import: common, strategies, datasets.partition.tiny_images.
+May import: common, strategies.
 """

@@ -1,5 +1,6 @@
 """The ServerApp that `flwr run` and `fedshift deploy run` start."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,10 +14,9 @@ from fedshift.common.evaluation.verdict import scores_table, warnings_about
 from fedshift.common.flower.busy import make_patient
 from fedshift.common.results.results_file import flaws, load_results
 from fedshift.common.text import aligned
-from fedshift.datasets.partition.tiny_images import are_tiny
 from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.reporting.submitted import SubmittedObserver
-from fedshift.server_app.run import serve
+from fedshift.server_app.run import ask_if_tiny, serve
 from fedshift.strategies import find_method
 
 app = ServerApp()
@@ -32,7 +32,7 @@ def main(grid: Grid, context: Context) -> None:
     try:
         folder = Path(__file__).parent.parent
         request = Request.from_json(str(submitted)) if submitted else from_run_config(context.run_config, folder)
-        job = plan(request, find_method, are_tiny)
+        job = plan(request, find_method, partial(ask_if_tiny, grid, observer))
         serve(grid, job, observer)
     except (UserError, RunError, DiskFullError) as error:
         if not submitted:

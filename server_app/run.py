@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from flwr.serverapp import Grid
 
+from fedshift.common.config.config import Config
 from fedshift.common.config.resolve import Job
 from fedshift.common.config.settings import is_pretrained
 from fedshift.common.errors import UserError
@@ -34,7 +35,7 @@ from fedshift.server_app.evaluation.accuracy import score
 from fedshift.server_app.evaluation.at_each_site import AtEachSite, shares_sums
 from fedshift.server_app.evaluation.final_scores import FinalEvaluation, check_threshold
 from fedshift.server_app.evaluation.gather_evidence import EvidenceCollector
-from fedshift.server_app.messaging.federation import Simulation
+from fedshift.server_app.messaging.federation import Federation, Simulation
 from fedshift.server_app.messaging.requests import Requester
 from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.reporting.tensorboard_log import TensorBoardLog, require_tensorboard
@@ -69,13 +70,22 @@ def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
     return read_results(job.out)
 
 
+def ask_if_tiny(grid: Grid, observer: Observer, config: Config) -> bool:
+    """Before there is a job, since the default backbone depends on it."""
+    replies = _federation(grid, Job(config, Path(), resume=False), observer).ask_before_the_run("sizes")
+    return all(reply.content["config"]["tiny"] is True for reply in replies)
+
+
+def _federation(grid: Grid, job: Job, observer: Observer) -> Federation:
+    return (Deployment if job.config.settings.deployed else Simulation)(grid, job, observer)
+
+
 class _Run:
     def __init__(self, grid: Grid, job: Job, folder: RunFolder, observer: Observer) -> None:
         self.folder = folder
         self.observer = observer
         self.clock = time.monotonic()
-        kind = Deployment if job.config.settings.deployed else Simulation
-        self.federation = kind(grid, job, observer)
+        self.federation = _federation(grid, job, observer)
         self.roster = self.federation.greet()
         self.config = job.config.completed_by(self.roster)
         observer.introduce(self.config)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fedshift.client_app.loading.loader import Loader
 from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.identity import Identity
-from fedshift.client_app.privacy.patients import count_patients
+from fedshift.client_app.privacy.patients import count_patients, hash_folds, without_thin_folds
 from fedshift.client_app.privacy.policy import Policy
 from fedshift.client_app.state import StateStore
 from fedshift.common.method import Setup, Trunk
@@ -79,10 +79,27 @@ class ClientRuntime(Loader, ABC):
         return rows
 
     def folds(self, rows: Rows, count: int) -> Tensor:
-        if not self.config.settings.study:
-            return super().folds(rows, count)
-        dealt = {name: folds for holdings in self.population.values() for name, folds in holdings.folds.items()}
-        return torch.from_numpy(np.concatenate([dealt[name][part] for name, part in rows.items()]))
+        return torch.from_numpy(np.concatenate([self._folds_of(name, count)[part] for name, part in rows.items()]))
+
+    def _folds_of(self, name: str, count: int) -> np.ndarray:
+        """For each row of a domain. Sums by fold must not describe fewer patients than a real site's sums may.
+
+        A simulation keeps to that rule too, so that it gives a deployment's model. Only its comparisons do not.
+        """
+        holdings = self.population.values()
+        domain = self.corpus.domains[name]
+        trained = np.unique(np.concatenate([rows[name] for each in holdings for rows in each.train if name in rows]))
+        if self.config.settings.study:
+            folds = next(each.folds[name] for each in holdings if name in each.folds).copy()
+            policy = self.policy
+        else:
+            folds = hash_folds(domain.group_of(np.arange(len(domain.labels))), count)
+            policy = max(self.policy, Policy(), key=lambda each: each.min_shard)
+        labels = domain.labels[trained]
+        needs = [(labels == label, policy.min_cell) for label in np.unique(labels)]
+        needs.append((np.ones(len(trained), dtype=bool), policy.min_shard))
+        folds[trained] = without_thin_folds(folds[trained], domain.group_of(trained), needs)
+        return folds
 
     def has_too_few(self, rows: Rows) -> bool:
         return count(rows) < self.config.settings.min_shard or self._lacks_patients(rows)

@@ -3,19 +3,18 @@
 import hmac
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.identity import SiteIdentity
 from fedshift.client_app.privacy.ledgers import Release, Salt
-from fedshift.client_app.privacy.patients import labels_of, patients_of, without_rare_classes, without_thin_folds
+from fedshift.client_app.privacy.patients import without_rare_classes
 from fedshift.client_app.privacy.releases import Releases
 from fedshift.client_app.privacy.sent_log import SENT_LOG
 from fedshift.client_app.runtime.base import ClientRuntime
@@ -51,6 +50,18 @@ _FIXED_COUNT = 1000  # the training images that a site with a budget claims for 
 _DISK_RESERVE = 10**9  # bytes
 
 
+@contextmanager
+def keeping_file_names_here() -> Iterator[None]:
+    """They may identify people."""
+    try:
+        yield
+    except RefusalError:
+        raise
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise RefusalError("its images cannot be read; its own log says why") from None
+
+
 class RealRuntime(ClientRuntime):
     """Until there is a run plan, it can only report."""
 
@@ -64,14 +75,9 @@ class RealRuntime(ClientRuntime):
         if run is None and shutil.disk_usage(node.state).free < _DISK_RESERVE:
             raise RefusalError("its disk has no room for another run")
         self._salt = Salt.lasting(node.private_folder)
-        try:
+        with keeping_file_names_here():
             self._listing = StoredListing.read(self._folder_of(run).listing) if run else None
             self.data = SiteData(node.site, node.data, node.domains, config.settings, self._listing, self._check_files)
-        except RefusalError:
-            raise
-        except UserError as error:  # File names may identify people, so they stay here.
-            print(f"Error: {error}", file=sys.stderr)
-            raise RefusalError("its images cannot be read; its own log says why") from None
         if config.settings.epsilon:
             self.data.salt_the_hash_splits(self._salt)
         print(*describe_site(self.data.dataset), sep="\n", flush=True)
@@ -160,14 +166,6 @@ class RealRuntime(ClientRuntime):
             return rows
         hidden = self.run_plan.common_classes if is_masked and not self._sends_its_own() else ()
         return without_rare_classes(self.corpus, rows, self.node.min_cell, hidden)
-
-    def folds(self, rows: Rows, count: int) -> Tensor:
-        """Sums by fold must not describe fewer patients than the site's sums may."""
-        labels = labels_of(self.corpus, rows)
-        needs = [(labels == label, self.node.min_cell) for label in np.unique(labels)]
-        needs.append((np.ones(len(labels), dtype=bool), self.node.min_shard))
-        folds = super().folds(rows, count).numpy()
-        return torch.from_numpy(without_thin_folds(folds, patients_of(self.corpus, rows), needs))
 
     def _sends_its_own(self) -> bool:
         """Whether a record goes unmasked beside the masked ones."""

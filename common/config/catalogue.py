@@ -39,7 +39,10 @@ _FEDDOMAINNET = {
     )
 }
 
-_BEST_KNOWN = {"incremental/cpu": {"fit": "pad", "class-weight": "balanced"}, "cross-silo/cpu": {"site-heads": True}}
+_BEST_KNOWN: dict[str, dict[str, Any]] = {
+    "incremental/cpu": {"fit": "pad", "class-weight": "balanced"},
+    "cross-silo/cpu": {"site-heads": True},
+}
 
 OWN_DATA = "folder"
 CATALOGUE = {

@@ -252,8 +252,8 @@ class Silos(SettingGroup):
         "A site that keeps its own BatchNorm statistics measures them afresh for each global model that it scores.",
     )
     site_heads: bool = setting(False, "Each site also fits [a head of its own](study.md#a-head-for-each-site).")
-    study: int = setting(
-        0, "In the one run of `fedshift compare`: how many of the `folds` it scores.", Role.INTERNAL, Role.RESUME, ge=0
+    study: int | None = setting(
+        None, "In the one run of `fedshift compare`: how many `folds` it scores.", Role.INTERNAL, Role.RESUME, ge=1
     )
     pooled: bool = setting(False, "In a simulation: one client trains on all the images, as if sites could share them.")
 

@@ -31,7 +31,7 @@ from fedshift.common.training.devices import fastest_precision, has_fast_bfloat1
 _ADAMW_RATE = 1e-3
 _CALIBRATION = 0.2
 
-AreTiny = Callable[[Settings], bool]  # whether a simulation's images are too small to gain from a pretrained backbone
+AreTiny = Callable[[Config], bool]  # whether the images are too small to gain from a pretrained backbone
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,14 @@ def plan(request: Request, find_method: FindMethod, are_tiny: AreTiny | None = N
 def resolve(request: Request, find_method: FindMethod, are_tiny: AreTiny | None = None) -> Config:
     check_code(request)
     config = _resolve(request, find_method(request.get("method")))
-    if leaves_the_backbone_open(request, config) and not (are_tiny and are_tiny(config.settings)):
+    if leaves_the_backbone_open(request, config) and not (are_tiny and _has_data(config.settings) and are_tiny(config)):
         config = _resolve(replace(request, layers=[{"backbone": DEFAULT_BACKBONE}, *request.layers]), config.method)
     check_config(config)
     return config
+
+
+def _has_data(settings: Settings) -> bool:
+    return bool(settings.data) != settings.deployed
 
 
 def _resolve(request: Request, method: type[Method]) -> Config:

@@ -1,4 +1,4 @@
-"""Linear discriminant analysis with equal priors. See docs/explanation/fedridge.md."""
+"""Linear discriminant analysis with equal priors."""
 
 from dataclasses import dataclass
 

@@ -81,7 +81,7 @@ def from_logits(images: Labelled, logits: Tensor, balanced: bool, were_trained_o
         scores[1, members] = alone(whole - held_out)(images.features[members])
     lean, weight = blend(scores, images.labels, [0.75, 0.25], balanced)
     if were_trained_on:  # Only the site's own model has been held out, so that always gets half of its own weight.
-        lean /= 2
+        lean = min(lean, 1) / 2
         weight = (weight + blend(scores[1:], images.labels, [1], balanced)[0]) / 2
     return SiteHead(alone(whole).scaled(weight), lean)
 

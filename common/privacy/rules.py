@@ -12,6 +12,7 @@ from fedshift.common.scenarios import find_scenario
 from fedshift.common.text import some
 
 SCORES = "scores"  # their name in `clear`
+LEAST_TO_SHARE = 3  # With fewer real sites in a total, each could work out another's own sums from it.
 LARGEST_GROUP = 100  # The work of sharing secrets grows with the cube of the group.
 
 

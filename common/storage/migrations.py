@@ -76,7 +76,7 @@ _READING_BEFORE_0_3: Values = {
     "allow": ["masks", "odd-labels", "parted-groups", "missing-groups", "missing-splits"],
 }
 _SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {"readout": "last"}
-_SCENARIO_SETTINGS_BEFORE_0_3: dict[str, Values] = {"cross-silo": {"site-heads": False, "study": 0}}
+_SCENARIO_SETTINGS_BEFORE_0_3: dict[str, Values] = {"cross-silo": {"site-heads": False}}
 
 
 def unchanged(values: Values, path: Path) -> Values:

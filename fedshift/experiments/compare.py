@@ -14,6 +14,7 @@ from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
 from fedshift.common.method import Method
+from fedshift.common.privacy.rules import LEAST_TO_SHARE
 from fedshift.common.protocol.roster import CHANGED_IMAGES
 from fedshift.common.results.comparison import ARMS, GAPS, SiteComparison
 from fedshift.common.results.results_file import RESULTS_FILE, Results, flaws, load_results
@@ -26,7 +27,6 @@ from fedshift.datasets.partition.tiny_images import are_tiny
 from fedshift.experiments.fold_runs import CarryOut, FoldRuns
 from fedshift.experiments.sweep import Cell, note_keys, state_of
 from fedshift.launch.launcher import Launcher
-from fedshift.server_app.evaluation.at_each_site import LEAST_TO_SHARE
 from fedshift.strategies import FOR_STUDIES, find_method
 
 COMPARISON_FILE = "comparison.json"

@@ -9,14 +9,13 @@ from flwr.app import ConfigRecord, Message, MessageType
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Server, folds_in
 from fedshift.common.privacy.plan import MaskingPlan
+from fedshift.common.privacy.rules import LEAST_TO_SHARE
 from fedshift.common.protocol.records import FEDERATED, FIGURES, SUMMARY, WEIGHTS, Tensors
 from fedshift.common.protocol.wire import addressed, pack
 from fedshift.common.results.comparison import ARMS, SiteComparison
 from fedshift.server_app.messaging.exchange import Exchange, Fault, is_withheld, no_fault
 from fedshift.server_app.messaging.requests import ClientRequest, Requester
 from fedshift.server_app.schedule import Schedule
-
-LEAST_TO_SHARE = 3  # With fewer real sites in a total, each could work out another's own sums from it.
 
 
 def shares_sums(server: Server, sites: int) -> bool:
@@ -71,7 +70,7 @@ class AtEachSite:
     def _head_for_each_fold(self, sums: Tensors) -> Tensors:
         method = self.requester.federation.job.config.method()
         folds = folds_in(sums)
-        scored = range(self.schedule.settings.study)
+        scored = range(self.schedule.settings.study or 0)
         solved = [method.head_from(folds[:fold] + folds[fold + 1 :], self.server.setup) for fold in scored]
         return {
             "weight": torch.stack([head.weight for head, _ in solved]),
@@ -90,5 +89,5 @@ class AtEachSite:
         order = {"stage": kind, "summed": summed, "was-masked": bool(self.plan.masked.keys() - {SUMMARY})}
         everyone = len(self._sites) if kind == "study" else 0
         exchange = self.requester.ask(ClientRequest(self._sites, order, write, fault, lambda so_far: everyone))
-        self.requester.progress.count_scoring(exchange)
+        self.requester.progress.dropped_replies += len(exchange.dropped)
         return exchange

@@ -47,6 +47,10 @@ class Federation(ABC):
         self.preamble = {"launch": uuid.uuid4().hex, "settings": json.dumps(job.config.as_table()), "code": self.code}
 
     @abstractmethod
+    def ask_before_the_run(self, about: str) -> list[Message]:
+        """A question about the files, for which no image is made ready. Whoever holds some replies."""
+
+    @abstractmethod
     def greet(self) -> Roster:
         """Learn who holds what."""
 
@@ -104,6 +108,12 @@ class Simulation(Federation):
     def __init__(self, grid: Grid, job: Job, observer: Observer) -> None:
         super().__init__(grid, job, observer)
         self.poll = 0 if isinstance(grid, PooledGrid) else 0.02  # Such a grid waits for a reply itself.
+
+    def ask_before_the_run(self, about: str) -> list[Message]:
+        answered = self.exchange([self.query("a node", self._connected()[0], about=about)])
+        if not answered.replies:
+            raise RunError(f"The data could not be described.\n{answered.explain()}")
+        return list(answered.replies.values())
 
     def greet(self) -> Roster:
         """One node describes the data. The others are asked too, so that every worker gets ready meanwhile."""

@@ -50,6 +50,10 @@ class Deployment(Federation):
     in_flight = 256
     scores_need_all, has_real_sites = False, True
 
+    def ask_before_the_run(self, about: str) -> list[Message]:
+        self.preamble["software"] = Software.own().model_dump_json()
+        return list(self._ask_all(self.job.config.settings.sites, no_fault, about=about).values())
+
     def greet(self) -> Roster:
         config = self.job.config
         stored = RunFolder(self.job.out).enrolment

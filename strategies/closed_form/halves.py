@@ -87,7 +87,8 @@ class UploadingClient(Client):
             record |= {"sums": record["sums"].sum(0), "counts": record["counts"].sum(0)}
         else:
             count = fold_count(self.setup)
-            record = stacked(measure(self.model, self.data, self.data.folds(count), count))
+            folds = self.data.folds(count) if count > 1 else torch.zeros(len(self.data), dtype=torch.int64)
+            record = stacked(measure(self.model, self.data, folds, count))
         if self.settings.epsilon:
             record = for_release(record)
         return Update(self.name, len(self.data), {"statistics": record})
@@ -107,9 +108,8 @@ class SummingServer(Server[RidgeOptions, RidgeNet]):
     def summary_of_features(self) -> Tensors | None:
         if (record := self.state.get("statistics")) is None:
             return None
-        return (total(folds_in(record)).as_record() if record["counts"].ndim > 1 else record) | {
-            "ridge": self.weights["ridge"]
-        }
+        whole = total(folds_in(record)).as_record() if record["counts"].ndim > 1 else record
+        return whole | {"ridge": self.weights["ridge"]}
 
     def sums_by_fold(self) -> Tensors:
         return self.state["statistics"]

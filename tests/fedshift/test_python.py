@@ -98,9 +98,7 @@ def test_a_comparison_and_an_adaptation_take_arrays(digits, tmp_path):
     assert found["federated"]["plain"]["images"] == 24
     assert found["folds_done"] == 2
     with warnings.catch_warnings(action="ignore"):
-        adapted = fedshift.load(tmp_path / "study/fold-1/federated").adapt(
-            arrays(digits / "tinted")[0], out=tmp_path / "a"
-        )
+        adapted = fedshift.load(tmp_path / "study/run").adapt(arrays(digits / "tinted")[0], out=tmp_path / "a")
     assert (adapted.results["target"], adapted.results["evidence"]["images"]) == ("new site", 24)
 
 

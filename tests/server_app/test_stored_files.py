@@ -130,7 +130,7 @@ def test_damaged_cache_entries_are_rebuilt(run, digits, tiny_vit, tmp_path, monk
     monkeypatch.setenv("FEDSHIFT_CACHE", str(tmp_path / "cache"))
     settings = {"data": shutil.make_archive(tmp_path / "digits", "zip", digits), "rounds": 1, **tiny_vit}
     expected = run("pl", settings).weights
-    for kind in ("pixels", "frozen", "archives"):
+    for kind in ("pixels", "features", "archives"):
         damaged = [file for entry in cache.entries() for file in entry.files() if f"/{kind}-" in file]
         for file in damaged:
             damage(Path(file))

@@ -25,7 +25,8 @@ OTHERS = {
     "ridge": 7.0,
     "adapt_batch_size": 3,
 }
-NEEDED_BY_NEW_RUNS = ("epsilon", "secure_aggregation", "fold")  # With others, most methods could not begin a run.
+# With others, most methods could not begin a run.
+NEEDED_BY_NEW_RUNS = ("epsilon", "secure_aggregation", "fold", "readout")
 KEPT = {"engine", "device", "compile", "tensorboard"}  # Others would need a program or a GPU.
 
 

@@ -1,6 +1,7 @@
 """Real sites, played in this process."""
 
 import json
+from functools import partial
 
 from fedshift.client_app.runtime.site_config import SiteConfig
 from fedshift.common.config.resolve import Job, plan
@@ -8,7 +9,7 @@ from fedshift.common.privacy.keys import public_key_text
 from fedshift.deploy.operator import bundles
 from fedshift.launch.engines.inline import InlineGrid
 from fedshift.server_app.reporting.observer import Observer
-from fedshift.server_app.run import serve
+from fedshift.server_app.run import ask_if_tiny, serve
 from fedshift.strategies import find_method
 from tests.support.helpers import Finished, configure, short_settings
 from tests.support.rig import copy_domains
@@ -68,7 +69,8 @@ class Sites:
         return Finished(self.folder / out)
 
     def carry_out(self, request):
-        serve(InlineGrid(dict(enumerate(self.configs.values(), 2))), plan(request, find_method), Observer())
+        grid = InlineGrid(dict(enumerate(self.configs.values(), 2)))
+        serve(grid, plan(request, find_method, partial(ask_if_tiny, grid, Observer())), Observer())
 
     def sent(self, name):
         return [json.loads(line) for line in (self.folder / name / "sent.jsonl").read_text().splitlines()]

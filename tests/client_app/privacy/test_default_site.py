@@ -179,9 +179,9 @@ def test_whatever_the_server_sets_no_record_is_made_from_too_few_patients(tmp_pa
         read(data, *arguments)
         paths[:] = data.paths["a"]
 
-    def loading(loader, domain, rows):
+    def loading(loader, domain, rows, progress):
         used.update(paths[row].split("/")[-2] for row in rows)
-        return stored(loader, domain, rows)
+        return stored(loader, domain, rows, progress)
 
     def check(message, reply):
         if reply.has_content() and (

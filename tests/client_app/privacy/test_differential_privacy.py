@@ -20,7 +20,7 @@ from fedshift.common.protocol.wire import pack
 from fedshift.common.storage.tensor_files import load_groups
 from fedshift.datasets.folders.class_folders import image_files
 from fedshift.strategies.closed_form.halves import UploadingClient
-from fedshift.strategies.closed_form.network import RidgeNet
+from fedshift.strategies.closed_form.network import RidgeNet, RidgeOptions
 from fedshift.strategies.closed_form.noisy_sums import SENSITIVITY, for_release, from_release
 from fedshift.strategies.closed_form.solver import Statistics
 from tests.support.helpers import Traffic, configure, same, short_settings
@@ -53,7 +53,7 @@ def test_the_noise_has_the_size_for_which_another_accountant_gives_the_epsilon(e
 def released(x, labels, groups, balanced):
     """What a client would add its noise to, for a backbone whose features are `x`."""
     settings = settings_with(epsilon=1, class_weight="balanced" if balanced else "none")
-    setup = SimpleNamespace(settings=settings, options=SimpleNamespace(expansion=0, patches=False), classes="abc")
+    setup = SimpleNamespace(settings=settings, options=RidgeOptions(gram_by_class=x.shape[1] % 2), classes="abc")
     trunk = torch.nn.Identity()
     trunk.width = x.shape[1]
     images = Images(lambda index, augmented: x[index], len(x), labels, shares=1 / groups.bincount()[groups].double())

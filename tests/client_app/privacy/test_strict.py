@@ -67,7 +67,7 @@ def test_no_setting_makes_a_strict_site_import_download_or_read_anything_else(tm
         site="a", data=tmp_path, state=tmp_path, bundle=tmp_path, code=code, backbones=tmp_path / "backbones"
     )
     Approvals(tmp_path).approve(METHOD)
-    asked = configure(method="fedavg", engine="deployment", compile=True).as_table()
+    asked = configure(method="fedavg", engine="deployment", compile=True, backbone="resnet10").as_table()
     assert node.overrule(asked | {"method": "/x/fedprox.py:FedProx"})["method"] == f"{code}/fedprox.py:FedProx"
     assert node.overrule(asked)["compile"] is False
     assert "data" not in node.overrule(asked | {"data": "/etc"})

@@ -65,7 +65,7 @@ def test_the_closed_form_head_is_the_simulations_however_sites_hold_the_domains(
     federation = sites(TWO_AND_ONE)
     assert same(run("fedridge", settings).weights, federation.run("fedridge", settings).weights)
     uploads = [entry["records"] for entry in federation.sent("a") if entry["stage"] == "upload"]
-    assert [(record["kind"], record["shapes"]["sums"]) for (record,) in uploads] == [("statistics", [32, 4])] * 2
+    assert [(record["kind"], record["shapes"]["sums"]) for (record,) in uploads] == [("statistics", [3, 32, 4])] * 2
     assert uploads[0][0]["bytes"] > 8 * 32 * 33 / 2
 
 

@@ -69,7 +69,7 @@ def test_intervals_cover_the_truth_on_grouped_data():
         counts = counts_of(two(expit(score)), labels, units)
         intervals = scores_of(counts, ["a", "b"]).intervals
         worse = counts_of(two(expit(score + rng.normal(size=60)[patient])), labels, units)
-        intervals["difference"] = differences(counts, worse)["auc"]["interval"]
+        intervals["difference"] = differences(counts, worse)["auc"].interval
         intervals["auc by image"] = scores_of(counts_of(two(expit(score)), labels), ["a", "b"]).intervals["auc"]
         for name, value in (truth | {"difference": gap, "auc by image": truth["auc"]}).items():
             covered[name] += intervals[name][0] <= value <= intervals[name][1]

@@ -223,7 +223,7 @@ def test_cached_and_uncached_frozen_blocks_agree_and_each_image_is_computed_once
     computed, compute = [], FrozenCache._compute
     monkeypatch.setattr(FrozenCache, "_compute", lambda self, rows: computed.append(len(rows)) or compute(self, rows))
     assert torch.equal(cold, outputs(cache_precision="fp32"))
-    assert computed == [1, 1]  # one image per domain, to learn the shape
+    assert computed == [1]  # one blank image, to learn the shape
 
 
 def test_frozen_blocks_never_travel_and_run_once_for_all_models(run, tiny_vit, monkeypatch):

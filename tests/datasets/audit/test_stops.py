@@ -60,10 +60,15 @@ def test_a_few_patients_at_two_sites(tmp_path):
     names = {"north": range(8), "south": range(7, 15)}
     data = put(tmp_path, *(f"{site}/{CLASSES[n % 2]}/patient-{n}/a.png" for site in names for n in names[site]))
 
-    def roster(**more):
+    def patients_on_both_sides(**more):
         settings = configure(**short_settings("fedavg", {"data": str(data), **more})).settings
-        return deal(SimulatedData(settings).corpus, settings).roster
+        corpus = SimulatedData(settings).corpus
+        sites = deal(corpus, settings).population
+        trained, scored = (
+            {group for site in names for group in corpus.domains[site].groups[getattr(sites[site], use)[0][site]]}
+            for use in ("train", "scored")
+        )
+        return len(trained & scored)
 
-    with pytest.raises(UserError, match="1 group name"):
-        roster()
-    assert "more than one site" in roster(allow="parted-groups").notes[0]
+    assert sum(patients_on_both_sides(folds=4, fold=fold) for fold in (1, 2, 3, 4)) == 0
+    assert sum(patients_on_both_sides(folds=4, fold=fold, allow="parted-groups") for fold in (1, 2, 3, 4)) > 0

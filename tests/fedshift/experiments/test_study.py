@@ -97,7 +97,8 @@ def test_impossible_counts_are_left_out_and_named(sites):
 def test_a_run_warns_of_a_class_that_it_never_finds(run, own_digits):
     for path in image_files(own_digits / "plain/3") + image_files(own_digits / "slanted/3")[1:]:
         path.unlink()
-    finished = run("fedridge", RIDGE | {"data": str(own_digits), "hold-out": "tinted", "ridge": 1000})
+    unbalanced = {"ridge": 1000, "class-weight": "none"}
+    finished = run("fedridge", RIDGE | unbalanced | {"data": str(own_digits), "hold-out": "tinted"})
     assert any(warning.startswith("At tinted, the model never finds") for warning in finished.results["warnings"])
     printed = cli("run", "--resume", "--out", finished.folder, "--engine", "inline").stdout
     assert printed.count("Warning: At tinted, the model never finds") == 1
@@ -112,12 +113,12 @@ def test_balanced_training_draws_every_class_equally_often():
     assert len(drawn.unique()) == 60
 
 
-def test_the_balanced_closed_form_head_is_that_of_pooled_weighted_training(run, sites, own_digits):
+def test_the_head_from_a_gram_matrix_for_each_class_is_that_of_pooled_weighted_training(run, sites, own_digits):
     federation = sites(ONE_EACH)
     for root in (own_digits, *federation.data.values()):
         for path in [*sorted(root.glob("plain/0/*")), *sorted(root.glob("tinted/[01]/*"))[2:]]:
             path.unlink()
-    settings = RIDGE | {"data": str(own_digits), "class-weight": "balanced", "ridge": 0.5}
+    settings = RIDGE | {"data": str(own_digits), "gram-by-class": True, "ridge": 0.5}
     weights = run("fedridge", settings).weights
     site = SimulatedRuntime(configure(**short_settings("fedridge", settings | {"pooled": True})))
     (holdings,), model = site.population.values(), site.fresh_model()
@@ -189,14 +190,15 @@ def test_evaluate_explains_data_that_does_not_fit(run, own_digits):
 
 
 @pytest.mark.runs
-def test_compare_scores_four_ways_on_the_same_images_and_resumes(study, tmp_path):
+def test_compare_by_separate_runs_scores_the_same_images_and_resumes(study, tmp_path):
     settings = {key: value for key, value in RIDGE.items() if key != "scenario"} | {"threads": 1}
+    (tmp_path / "out/fold-1").mkdir(parents=True)  # as if such a comparison had begun
     words = ["compare", "--data", study, "--folds", 2, "--out", tmp_path / "out", *set_flags(settings)]
     assert cli(*words, "--stop-after", 1).exit_code == 0
     (tmp_path / "out/fold-1/alone-north/results.json").unlink()
     printed = cli(*words).stdout
     assert printed.count("(done)") == 5
-    assert "federated − alone" in printed
+    assert "personal − alone" in printed
     found = json.loads((tmp_path / "out/comparison.json").read_text())
     assert {
         found[arm][site]["images"] for arm in ("alone", "federated", "pooled", "unseen") for site in found[arm]
@@ -220,12 +222,12 @@ def test_a_comparison_does_not_go_on_with_files_that_were_added_since(own_digits
     assert cli(*words, "--stop-after", 1).exit_code == 0
     put(own_digits, "plain/0/new.png")
     assert "have changed" in cli(*words).stderr
-    assert not (tmp_path / "out/fold-2").exists()
+    assert json.loads((tmp_path / "out/comparison.json").read_text())["folds_done"] == 1
 
 
-def test_real_sites_give_the_simulations_comparison(sites, digits, tmp_path):
+def test_separate_runs_at_two_real_sites_give_the_comparison_of_one_simulated_run(sites, digits, tmp_path):
     federation = sites({name: ONE_EACH[name] for name in ("plain", "tinted")})
-    settings = {key: value for key, value in RIDGE.items() if key != "scenario"} | {"threads": 1}
+    settings = {key: value for key, value in RIDGE.items() if key != "scenario"} | {"threads": 1, "cv-folds": 1}
     cli(
         "compare",
         "--data",

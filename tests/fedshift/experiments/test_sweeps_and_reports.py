@@ -150,7 +150,7 @@ def test_each_row_shows_its_own_value_of_a_setting_that_varies(run, tmp_path):
 
 
 def test_scoring_more_often_costs_no_bytes_of_training(run):
-    rarely, often = (run("fedavg", {"eval-every": rounds}).results for rounds in (0, 1))
+    rarely, often = (run("fedavg", {"eval-every": rounds, "site-heads": False}).results for rounds in (0, 1))
     assert (often["bytes_up"], often["bytes_down"]) == (rarely["bytes_up"], rarely["bytes_down"])
     assert often["scoring_bytes"] == 2 * rarely["scoring_bytes"] > 0
 

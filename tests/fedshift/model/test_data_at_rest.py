@@ -41,10 +41,14 @@ def test_all_that_was_made_from_an_archive_goes_with_it(run, digits, tiny_vit, t
         file.add(digits, "images")
     run("fedridge", {"data": str(archive), "scenario": "cross-silo", "backbone": tiny_vit["backbone"], "expansion": 0})
     cache.remove_outdated()
-    assert {entry.folder.parent.name.partition("-")[0] for entry in cache.entries()} == {"archives", "pixels", "frozen"}
+    assert {entry.folder.parent.name.partition("-")[0] for entry in cache.entries()} == {
+        "archives",
+        "pixels",
+        "features",
+    }
     archive.unlink()
-    cache.remove_outdated()
-    assert cache.entries() == []
+    cache.prune(unused_for=float("inf"))
+    assert [file for entry in cache.entries() for file in entry.files()] == []
 
 
 def test_a_full_cache_loses_what_was_used_longest_ago(own_digits, own_cache):

@@ -31,7 +31,11 @@ from fedshift.strategies.closed_form.shift import separation, site_offset, with_
 from fedshift.strategies.closed_form.solver import Statistics, solve
 from tests.support.helpers import Traffic, configure, halves, same, short_settings, tensor_images
 
-RANDOM = {"backbone": "random-conv", "min-shard": 0}
+RANDOM = {"backbone": "random-conv", "min-shard": 0, "class-weight": "none", "cv-folds": 1}
+
+
+def measured(model, images):
+    return measure(model, images, torch.zeros(len(images), dtype=torch.int64), 1)[0]
 
 
 def pooled_head(features, labels, classes, ridge):
@@ -65,7 +69,7 @@ def test_any_split_and_order_gives_the_pooled_head(order, tasks, ridge, expansio
     labels, rest = torch.arange(40) % 3, list(order)
 
     def upload(rows):
-        statistics = measure(client.model, tensor_images(x[rows], labels[rows]))
+        statistics = measured(client.model, tensor_images(x[rows], labels[rows]))
         return Update("any", len(rows), {"statistics": statistics.as_record()})
 
     for sizes in tasks:
@@ -91,7 +95,7 @@ def test_any_order_of_domains_and_classes_and_any_withdrawal_give_the_pooled_hea
         if earlier:
             server.inherit(earlier.weights, earlier.state)
         x, names = torch.randn(9, 8, 1, 1, generator=torch.Generator().manual_seed(task)), (held * 5)[:9]
-        record = measure(model, tensor_images(x, torch.tensor([classes.index(name) for name in names]))).as_record()
+        record = measured(model, tensor_images(x, torch.tensor([classes.index(name) for name in names]))).as_record()
         sent.append((Replies({"statistics": record}, []), classes, model.features(x), names))
         server.weights = server.finish_stage(sent[-1][0])
 

@@ -151,7 +151,7 @@ def test_predict_and_export_take_a_sites_own_model(run, sites, digits, tmp_path)
     deployed, paths = federation.run("fedbn"), image_files(digits / "tinted")
     (kept,) = (federation.folder / "tinted").glob("runs/*")
     expected = Predictor(simulated.folder, site="tinted").probabilities(paths)
-    assert torch.equal(Predictor(kept).probabilities(paths), expected)
+    assert torch.equal(Predictor(kept, site="tinted").probabilities(paths), expected)
     assert not torch.equal(Predictor(simulated.folder, site="plain").probabilities(paths), expected)
     assert export_onnx(simulated.folder, tmp_path / "model.onnx", site="tinted") < 1e-4
     assert "name one with --site" in cli("predict", simulated.folder, paths[0]).stderr
