@@ -27,6 +27,7 @@ RECORD, PICTURE = ROOT / "records/privacy.json", ROOT / "docs/privacy.png"
 EPSILONS = (0.25, 0.5, 1, 2, 4, 8)
 PLAIN = 1000  # The largest ε has next to no noise, and the same split by hash.
 FIXED = {"method": "fedridge", "scenario": "cross-silo", "backbone": "dinov2-small", "secure-aggregation": True}
+FIXED |= {"fit": "stretch", "class-weight": "none", "site-heads": False}  # on both datasets alike
 
 
 def overall(settings: dict[str, Any]) -> dict[str, Any]:

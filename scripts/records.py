@@ -39,6 +39,7 @@ CLIFF = "office-caltech10-cliff"
 FULL_SCALE = "reffil-protocols"
 ADAPTED = {"PACS": "pacs-adaptation", "Office-Caltech10": "office-caltech10-adaptation"}
 PARTS = "cdap", "gpl", "dpcl", "mixup"  # of the papers' methods; each is on by default
+STUDIES = [(name, "balanced_accuracy") for name in ("ham10000", "blood-cells", "ultrasound")] + [("ultrasound", "auc")]
 VARIANTS = "cautious", "incautious"
 _SCRATCH = tempfile.TemporaryDirectory(prefix="fedshift-records-")
 
@@ -177,14 +178,25 @@ def _with_mean(figures: list[float]) -> list[str]:
 
 
 def comparisons() -> str:
-    """The AUC table of each comparison on the ultrasound set."""
+    """Each medical set's balanced accuracies, and the ultrasound set's AUCs."""
     lines: list[list[str]] = []
-    for method in ("fedridge", "fedavg", "fedbn"):
-        found = json.loads((RECORDS / f"ultrasound-{method}.json").read_text(encoding="utf-8"))
-        header, *rows = comparison_table(found, "auc")
-        lines += [["Method", "Site", *header[1:]]] if not lines else []
-        lines += [[f"`{method}`" if row is rows[0] else "", *row] for row in rows]
+    for name, figure in STUDIES:
+        found = json.loads((RECORDS / f"{name}-comparison.json").read_text(encoding="utf-8"))
+        (title, *header), *rows = comparison_table(found | {"pooled": {}}, figure)  # That equals `federated`.
+        lines += [["Data", "Site", *header]] if not lines else []
+        lines += [[f"`{name}`, {title}" if row is rows[0] else "", *row] for row in rows]
     return markdown(lines)
+
+
+def flamby() -> str:
+    """Balanced accuracy at each centre, on FLamby's split."""
+    results = json.loads((RECORDS / "ham10000-flamby.json").read_text(encoding="utf-8"))
+    rows = {f"FLamby: {method}": figures for method, figures in PAPERS["flamby"].items()}
+    for title, key in {"`fedridge`: the shared model": "shared_evaluation", "**`fedridge`**": "evaluation"}.items():
+        scores = [each["balanced_accuracy"] for each in results[key]["per_domain"].values()]
+        rows[title] = [*scores, fmean(scores)]
+    lines = [[title, *(f"{figure:.1f}" for figure in figures)] for title, figures in rows.items()]
+    return markdown([["Balanced accuracy (%)", *results["domains"], "Mean"], *lines])
 
 
 def suite() -> dict[str, list[dict[str, Any]]]:
@@ -290,7 +302,7 @@ def mean_over_targets(name: str) -> dict[str, float]:
 
 def rebuilt(page: str) -> str:
     """Fill each `<!-- records/NAME -->` block with that sweep's table, and the others by the function of that name."""
-    makers = leads, protocols, comparisons, arrivals, harm, starts, warnings, malignant, headlines
+    makers = leads, protocols, comparisons, flamby, arrivals, harm, starts, warnings, malignant, headlines
     tables = {table.__name__: table for table in makers}
 
     def fill(block: re.Match[str]) -> str:

@@ -29,6 +29,7 @@ def hash_folds(patients: np.ndarray, count: int) -> np.ndarray:
 def without_thin_folds(folds: np.ndarray, patients: np.ndarray, needs: list[tuple[np.ndarray, int]]) -> np.ndarray:
     """Join patients' folds until each fold has none, or at least so many, of each set of images in `needs`.
 
+    The first fold always gets some, so that a set which is too small even whole lies with every other site's there.
     Patients only ever move to a lower fold, so this ends.
     """
     folds = folds.copy()
@@ -40,7 +41,7 @@ def without_thin_folds(folds: np.ndarray, patients: np.ndarray, needs: list[tupl
 
 def _thin_pair(folds: np.ndarray, patients: np.ndarray, least: int) -> tuple[np.ndarray, int] | None:
     """Of two neighbouring folds of which one is thin: the higher one's patients, and the lower."""
-    members = {fold: np.unique(patients[folds == fold]) for fold in np.unique(folds).tolist()}
+    members = {fold: np.unique(patients[folds == fold]) for fold in np.union1d(0, folds).tolist()}
     for higher, lower in pairwise(reversed(members)):
         if min(len(members[higher]), len(members[lower])) < least:
             return members[higher], lower

@@ -60,7 +60,9 @@ def warnings_about(evaluation: Evaluation) -> list[str]:
             )
         largest = max(sizes, key=lambda label: sizes[label])
         right = round(scores.accuracy * scores.images / 100)
-        if right <= sizes[largest] < scores.images:
+        # A balanced model gives up some accuracy to find the rare classes.
+        finds_the_rare = scores.balanced_accuracy > 50 + 50 / sum(size > 0 for size in sizes.values())
+        if right <= sizes[largest] < scores.images and not finds_the_rare:
             warnings.append(
                 f"{where}, the model's accuracy of {scores.accuracy:.1f}% is no better than always answering with "
                 f"the largest class, {largest} ({100 * sizes[largest] / scores.images:.1f}%). "

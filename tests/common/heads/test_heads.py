@@ -135,4 +135,4 @@ def test_no_fold_of_a_class_is_thinner_than_it_must_be(images):
     assert len(set(zip(patients, folds, strict=True))) == len(set(patients))
     for members, least in needs:
         sizes = [len(set(patients[members & (folds == fold)])) for fold in set(folds[members])]
-        assert len(sizes) == 1 or min(sizes) >= least
+        assert min(sizes) >= least or set(folds[members]) == {0}
