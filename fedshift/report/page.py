@@ -85,7 +85,10 @@ def _first_run(row: ReportRow) -> _Run:
     record = ModelRecord.of(row.first.run.folder).describe()[:-1]
     if (evaluation := row.first.results.evaluation) is None:
         return _Run(_name(row), [], [], record)
-    return _Run(_name(row), scores_table(evaluation), [CAPTION, *warnings_about(evaluation)], record)
+    captions = [CAPTION]
+    if row.first.results.site_heads:
+        captions.append("Each site is scored with its own head. The confusion matrix is that of the shared model.")
+    return _Run(_name(row), scores_table(evaluation), [*captions, *warnings_about(evaluation)], record)
 
 
 def _name(row: ReportRow) -> str:

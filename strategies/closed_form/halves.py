@@ -79,6 +79,15 @@ def _for_classes(record: Tensors, old: Sequence[str], new: Sequence[str]) -> Ten
     return {"gram": gram, "sums": rearranged(record["sums"], -1), "counts": rearranged(record["counts"], -1)}
 
 
+def _other_form(stored: Tensors, wanted: Tensors) -> str | None:
+    """Which settings would let sums be added to the `stored` ones, if they cannot be as they are."""
+    if all(stored[name].shape[:-1] == wanted[name].shape[:-1] for name in ("gram", "counts")):
+        return None
+    by_class = stored["gram"].ndim > stored["counts"].ndim
+    folds = len(stored["counts"]) if stored["counts"].ndim > 1 else 1
+    return f"Set cv-folds={folds} and gram-by-class={str(by_class).lower()}."
+
+
 class UploadingClient(Client):
     def upload(self) -> Update:
         if has_gram_by_class(self.setup):  # Class weights depend on all the sites' counts, so the server applies them.
@@ -117,6 +126,8 @@ class SummingServer(Server[RidgeOptions, RidgeNet]):
     def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
         for key in state.keys() & {"statistics", "released"}:
             state[key] = _for_classes(state[key], self.settings.earlier_classes, self.setup.classes)
+            if problem := _other_form(state[key], _shapes(self, "")):
+                raise UserError(f"The run in --init-from has its sums in another form. {problem}")
         super().inherit(weights, state)
 
     def finish_stage(self, replies: Replies) -> Tensors | None:

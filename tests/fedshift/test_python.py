@@ -86,8 +86,8 @@ def test_a_closed_form_model_has_a_true_gradient(run, digits, tiny_vit, backbone
     model = fedshift.load(run("fedridge", settings).folder).model()
     x = torch.rand(1, 3, 16, 16, requires_grad=True)
     model(x)[0, 1].backward()
-    step = 1e-3 * x.grad / x.grad.norm()
-    slope = (model(x + step) - model(x - step))[0, 1] / 2e-3
+    step = 5e-3 * x.grad / x.grad.norm()  # A shorter one would drown in the rounding of the features.
+    slope = (model(x + step) - model(x - step))[0, 1] / 1e-2
     assert x.grad.norm() > 0
     assert slope.item() == pytest.approx(x.grad.norm().item(), rel=0.05)
 

@@ -19,7 +19,7 @@ from fedshift.experiments.compare import Comparison
 from fedshift.model.predict import Predictor
 from fedshift.model.withdraw import withdraw
 from fedshift.report.comparison import findings
-from tests.support.helpers import same, set_flags, short_run
+from tests.support.helpers import go_on, same, set_flags, short_run
 from tests.support.inputs import cli
 from tests.support.sites import ONE_EACH, Sites
 
@@ -118,6 +118,17 @@ def test_a_withdrawal_gives_the_tuned_head_of_the_others_and_no_site_head(finish
     withdraw(finished.folder, "tinted", tmp_path / "left")
     assert same(others.weights, load_tensors(tmp_path / "left/model.safetensors")[0])
     assert not (tmp_path / "left/heads").exists()
+
+
+def test_a_continued_run_has_the_tuned_head_of_all_sites(finished, images, tmp_path):
+    first = short_run("fedridge", RIDGE | {"data": str(images), "domains": "plain,slanted"}, tmp_path / "first")
+    assert same(finished.weights, go_on(first, tmp_path / "second").weights)
+
+
+def test_a_continued_run_cannot_have_other_folds(images, tmp_path):
+    first = short_run("fedridge", RIDGE | {"data": str(images), "domains": "plain,slanted"}, tmp_path / "first")
+    with pytest.raises(UserError, match="Set cv-folds=3 and gram-by-class=false"):
+        go_on(first, tmp_path / "second", cv_folds=1)
 
 
 def test_default_sites_get_the_simulations_model_and_keep_their_heads(finished, images, tmp_path):
