@@ -78,7 +78,7 @@ class PerImage(Dataset):
 
 
 def plain_images(
-    site: ClientRuntime, rows: dict[str, np.ndarray], labelled: bool, ours: Any = ClientRuntime.images
+    site: ClientRuntime, rows: dict[str, np.ndarray], labelled: bool, ours: Any = ClientRuntime.images, **more: Any
 ) -> Images:
     def shuffled(batch_size: int, epochs: int, steps_per_epoch: int = 0) -> Iterator[Batch]:
         workers = 0 if TINY else min(cores(), 4)
@@ -90,7 +90,7 @@ def plain_images(
                 if len(x) > 1:
                     yield Batch(x.to(site.device), index, y.to(site.device) if labelled else None, epoch)
 
-    images = ours(site, rows, labelled)
+    images = ours(site, rows, labelled, **more)
     images.shuffled = shuffled
     return images
 

@@ -50,7 +50,9 @@ def federation(folder):
 
 
 def simulated(folder, name, *words):
-    fedshift_in_image(folder, "run", "--data", "data", "--engine", "inline", "--out", name, *words)
+    """It has no network, so it takes the default backbone from a bundle."""
+    backbone = "backbone=./federation/server/backbones/facebook--dinov2-small"
+    fedshift_in_image(folder, "run", "--data", "data", "--engine", "inline", "--out", name, "--set", backbone, *words)
     return Finished(folder / name)
 
 

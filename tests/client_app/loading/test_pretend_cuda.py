@@ -74,9 +74,9 @@ def test_the_gpu_catches_a_tensor_left_behind_and_a_wait(on_gpu, settings, tmp_p
 def test_a_cpu_never_reads_the_frozen_outputs_that_a_gpu_cached(on_gpu, run, settings, tiny_vit, tmp_path):
     settings |= tiny_vit | {"image-size": 12}
     expected = run("fdac", settings | {"device": "cpu"}).weights
-    before = set(cache_root().glob("frozen-*/*/*"))
+    before = set(cache_root().glob("features-*/*/*"))
     _, steps, waits = on_gpu(scenes.train, "fdac", settings, tmp_path / "on-GPU")
-    of_the_gpu = set(cache_root().glob("frozen-*/*/*")) - before
+    of_the_gpu = set(cache_root().glob("features-*/*/*")) - before
     assert of_the_gpu
     assert steps
     assert not waits
