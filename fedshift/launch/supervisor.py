@@ -98,11 +98,12 @@ class _Child:
         # Sockets go in here, and the path of a socket is limited to about 100 bytes.
         parent = None if len(tempfile.gettempdir()) < 16 else "/tmp"
         self._scratch = Path(tempfile.mkdtemp(prefix="fedshift-", dir=parent))
+        environment = environment | {"FLWR_HOME": str(self._scratch / "flwr")}
         self.connection, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedshift.launch.simulation", self._scratch, str(theirs.fileno())],
-                env=environment | {"FLWR_HOME": str(self._scratch / "flwr")},
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
