@@ -190,7 +190,9 @@ def test_ray_is_private_survives_a_dead_worker_ctrl_c_and_a_kill_and_matches_inl
 
 
 def servers():
-    return [child for child in psutil.Process().children() if "launch.simulation" in " ".join(child.cmdline())]
+    """Other tests may have left children that have ended."""
+    living = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in living if "launch.simulation" in " ".join(child.cmdline())]
 
 
 @pytest.mark.system
