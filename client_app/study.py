@@ -24,7 +24,7 @@ from fedshift.common.heads.site_head import Labelled, from_sums
 from fedshift.common.protocol.activity import activity
 from fedshift.common.protocol.records import FEDERATED, FIGURES, SUMMARY, WEIGHTS, Tensors
 from fedshift.common.results.comparison import SiteComparison
-from fedshift.common.training.statistics import Statistics, by_fold, folds_in, total
+from fedshift.common.training.statistics import Statistics, by_fold, folds_in, total, without_fold
 from fedshift.datasets.partition.corpus import is_by_image
 
 
@@ -73,7 +73,10 @@ class _Folds:
         others = [everyone - ours for everyone, ours in zip(self.federation, summed, strict=True)]
         logits = defaultdict[str, Tensor](lambda: self.own.features.new_zeros(len(self.folds), self.own.classes))
         for fold in range(len(self.federated["ridge"])):
-            heads = {"alone": self._solved(_without(alone, fold)), "unseen": self._solved(_without(others, fold))}
+            heads = {
+                "alone": self._solved(without_fold(alone, fold)),
+                "unseen": self._solved(without_fold(others, fold)),
+            }
             heads["federated"] = Head(self.federated["weight"][fold], self.federated["bias"][fold])
             heads["personal"] = self._personal(fold, others) if settings.site_heads else heads["federated"]
             if not settings.deployed:  # The pooled images have the federation's sums.
@@ -94,8 +97,4 @@ class _Folds:
     def _personal(self, fold: int, others: list[Statistics]) -> Head:
         ridge = float(self.federated["ridge"][fold])
         balanced = self.site.config.settings.class_weight == "balanced"
-        return from_sums(self.own.subset(self.folds != fold), total(_without(others, fold)), ridge, balanced).own
-
-
-def _without(folds: list[Statistics], fold: int) -> list[Statistics]:
-    return folds[:fold] + folds[fold + 1 :]
+        return from_sums(self.own.subset(self.folds != fold), total(without_fold(others, fold)), ridge, balanced).own

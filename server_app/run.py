@@ -111,7 +111,6 @@ class _Run:
         )
         self.trained: set[tuple[str, int]] = set()  # the clients whose replies were used, each with the task
         self.calibration: Calibration | None = None
-        self.site_heads: list[str] = []
         self.found: dict[str, Any] = {"evaluation": None}  # of the final model, as results.json holds it
         self.evidence: Evidence | None = None
         self.first_task = len(self.settings.earlier_domains)
@@ -174,15 +173,14 @@ class _Run:
         """Where sites have heads of their own, the run's scores are those with the heads."""
         trained = sorted({client for client, _ in self.trained})
         at_each_site = AtEachSite(final.requester, self.schedule, self.server, self.plan, trained)
-        self.site_heads = at_each_site.fit_heads()
-        if self.site_heads:
-            self.found["site_heads"] = self.site_heads
+        if site_heads := at_each_site.fit_heads():
+            self.found["site_heads"] = site_heads
             if last := score(final.requester, self.schedule, self.server, own_heads=True):
                 self.progress.scores = [last]
             if shared := final.evaluate(self.calibration):
                 self.found["shared_evaluation"] = shared[0].as_json()
                 save_counts(self.folder.shared_counts, shared[1])
-        if judged := replace(final, own_heads=bool(self.site_heads)).evaluate(self.calibration):
+        if judged := replace(final, own_heads=bool(site_heads)).evaluate(self.calibration):
             evaluation, counts = judged
             self.found["evaluation"] = evaluation.as_json()
             save_counts(self.folder.counts, counts)
@@ -238,7 +236,7 @@ class _Run:
         order = self._requester(self.total).position(member.name for member in self.roster.members)
         if self.calibration:
             order["calibration"] = self.calibration.model_dump_json()
-        order["own-heads"] = bool(self.site_heads)
+        order["own-heads"] = "site_heads" in self.found
         order["history"] = json.dumps(self._results("completed")["history"])
         delivery = self.federation.deliver(self.server.weights, order, bool(self.local))
         self.progress.count(delivery)

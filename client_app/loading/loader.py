@@ -19,7 +19,7 @@ from fedshift.common.protocol.activity import activity
 from fedshift.common.text import some
 from fedshift.common.training.devices import pick_device
 from fedshift.common.training.pixels import centre_crop, random_crop
-from fedshift.datasets.partition.clients import Rows
+from fedshift.datasets.partition.clients import Rows, count
 from fedshift.datasets.partition.corpus import Corpus
 
 
@@ -59,27 +59,23 @@ class Loader:
 
         def load(index: Tensor, augmented: bool) -> Tensor:
             activity.advance(len(index))
-            return feed(index).float() if self._caches_frozen else self._prepare(feed(index), augmented)
+            return feed(index).float() if self.config.settings.caches_frozen else self._prepare(feed(index), augmented)
 
         balanced = self.config.settings.class_weight == "balanced"
         shown = torch.from_numpy(labels_of(self.corpus, rows)) if labelled else None
         return Images(load, len(flat), shown, feed.ahead, balanced, self._shares(rows), note, partial(self.folds, rows))
 
-    def folds(self, rows: Rows, count: int) -> Tensor:
-        return torch.from_numpy(hash_folds(patients_of(self.corpus, rows), count))
+    def folds(self, rows: Rows, parts: int) -> Tensor:
+        return torch.from_numpy(hash_folds(patients_of(self.corpus, rows), parts))
 
     def _shares(self, rows: Rows) -> Tensor | None:
         settings = self.config.settings
         if settings.epsilon is None:
             return None
         if settings.privacy_unit != "group":
-            return torch.ones(sum(map(len, rows.values())), dtype=torch.float64)
+            return torch.ones(count(rows), dtype=torch.float64)
         _, member, sizes = np.unique(patients_of(self.corpus, rows), return_inverse=True, return_counts=True)
         return torch.from_numpy(1 / sizes[member])
-
-    @property
-    def _caches_frozen(self) -> bool:
-        return self.config.settings.caches_frozen
 
     @cached_property
     def _frozen(self) -> FrozenCache:
@@ -93,7 +89,7 @@ class Loader:
 
     def _stored(self, domain: str, rows: np.ndarray, progress: FeatureProgress) -> Tensor:
         pixels = self.corpus.domains[domain].pixels
-        if self._caches_frozen:
+        if self.config.settings.caches_frozen:
             return self._frozen.read(pixels, rows, progress.computing)
         return torch.from_numpy(pixels.take(rows))
 

@@ -78,8 +78,8 @@ class ClientRuntime(Loader, ABC):
     def fit_to_train(self, rows: Rows, is_masked: bool) -> Rows:
         return rows
 
-    def folds(self, rows: Rows, count: int) -> Tensor:
-        return torch.from_numpy(np.concatenate([self._folds_of(name, count)[part] for name, part in rows.items()]))
+    def folds(self, rows: Rows, parts: int) -> Tensor:
+        return torch.from_numpy(np.concatenate([self._folds_of(name, parts)[part] for name, part in rows.items()]))
 
     def _folds_of(self, name: str, count: int) -> np.ndarray:
         """For each row of a domain. Sums by fold must not describe fewer patients than a real site's sums may.
@@ -161,8 +161,10 @@ class ClientRuntime(Loader, ABC):
         return model
 
     def model_to_score(self, request: MessageConfig, weights: Tensors) -> nn.Module:
-        """With the site's own head, if that is asked for and it has one."""
-        model = self.own_model(request, weights)
+        return self.with_own_head(request, self.own_model(request, weights))
+
+    def with_own_head(self, request: MessageConfig, model: nn.Module) -> nn.Module:
+        """If that is asked for, and the site has one."""
         head = self.run_folder(request).head_of(request.client)
         if request.own_heads and head.exists():
             return WithSiteHead(model, self.config.method, head).to(self.device)

@@ -47,7 +47,7 @@ def keep_model(site: RealRuntime, request: MessageConfig, weights: Tensors) -> N
         _save_predictions(folder.predictions, site, request, logits_of(site, request, model, everything), everything)
     evaluation = None
     if scored := site.population[request.client].scored[request.task]:
-        logits = logits_of(site, request, site.model_to_score(request, weights), scored)
+        logits = logits_of(site, request, site.with_own_head(request, model), scored)
         _save_predictions(folder.scored_predictions, site, request, logits, scored)
         evaluation = _own_scores(site, request, logits, scored)
         print("The final model, on this site's own test images:", *aligned(scores_table(evaluation)), sep="\n")

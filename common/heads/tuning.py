@@ -47,11 +47,13 @@ def tune(folds: Sequence[Statistics], fit: Fit, balanced: bool, ridge: float | N
         return torch.stack(each).sum(0)
 
     weights = 1 / whole.counts.clamp(min=1) if balanced else torch.ones_like(whole.counts)
+
+    def least_loss(step: int) -> float:
+        return float((losses(step) @ weights).min())
+
     step = 0
     for direction in () if ridge else (-1, 1):
-        while abs(step + direction) <= _REACH and _best(losses(step + direction), weights) < _best(
-            losses(step), weights
-        ):
+        while abs(step + direction) <= _REACH and least_loss(step + direction) < least_loss(step):
             step += direction
     return Tuning(ridge or ridge_for(whole, 10 ** (step / 2)), float(SCALES[int(losses(step).sum(1).argmin())]))
 
@@ -66,10 +68,6 @@ def ridge_for(statistics: Statistics, shrinkage: float) -> float:
 def _can_be_held_out(fold: Statistics, whole: Statistics) -> bool:
     is_learnt = whole.counts > fold.counts
     return bool(is_learnt.sum() >= 2 and fold.counts[is_learnt].any())
-
-
-def _best(losses: Tensor, weights: Tensor) -> float:
-    return float((losses @ weights).min())
 
 
 def _held_out_losses(head: Head, learnt: Statistics, fold: Statistics) -> Tensor:

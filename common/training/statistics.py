@@ -95,6 +95,10 @@ def total(parts: Sequence[Statistics]) -> Statistics:
     return reduce(add, parts)
 
 
+def without_fold(folds: list[Statistics], fold: int) -> list[Statistics]:
+    return folds[:fold] + folds[fold + 1 :]
+
+
 def by_fold(features: Tensor, labels: Tensor, classes: int, folds: Tensor, count: int) -> list[Statistics]:
     parts = [Statistics.empty(features.shape[1], classes, features.device) for _ in range(count)]
     for fold, part in enumerate(parts):

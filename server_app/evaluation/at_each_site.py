@@ -13,6 +13,7 @@ from fedshift.common.privacy.rules import LEAST_TO_SHARE
 from fedshift.common.protocol.records import FEDERATED, FIGURES, SUMMARY, WEIGHTS, Tensors
 from fedshift.common.protocol.wire import addressed, pack
 from fedshift.common.results.comparison import ARMS, SiteComparison
+from fedshift.common.training.statistics import without_fold
 from fedshift.server_app.messaging.exchange import Exchange, Fault, is_withheld, no_fault
 from fedshift.server_app.messaging.requests import ClientRequest, Requester
 from fedshift.server_app.schedule import Schedule
@@ -71,7 +72,7 @@ class AtEachSite:
         method = self.requester.federation.job.config.method()
         folds = folds_in(sums)
         scored = range(self.schedule.settings.study or 0)
-        solved = [method.head_from(folds[:fold] + folds[fold + 1 :], self.server.setup) for fold in scored]
+        solved = [method.head_from(without_fold(folds, fold), self.server.setup) for fold in scored]
         return {
             "weight": torch.stack([head.weight for head, _ in solved]),
             "bias": torch.stack([head.bias for head, _ in solved]),

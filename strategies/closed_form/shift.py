@@ -8,13 +8,7 @@ from fedshift.common.method import Statistics
 
 def _class_means(statistics: Statistics) -> Tensor:
     """A column for each class that has images."""
-    present = statistics.counts > 0
-    return statistics.sums[:, present] / statistics.counts[present]
-
-
-def _within_classes(statistics: Statistics) -> Tensor:
-    """The scatter of the features around their own class's mean."""
-    return statistics.gram - _class_means(statistics) @ statistics.sums[:, statistics.counts > 0].T
+    return statistics.class_means[:, statistics.counts > 0]
 
 
 def with_equal_classes(statistics: Statistics) -> Statistics:
@@ -24,12 +18,12 @@ def with_equal_classes(statistics: Statistics) -> Statistics:
     size = statistics.counts[present].mean()
     sums = torch.zeros_like(statistics.sums)
     sums[:, present] = size * means
-    return Statistics(_within_classes(statistics) + size * means @ means.T, sums, size * present)
+    return Statistics(statistics.within_classes + size * means @ means.T, sums, size * present)
 
 
 def separation(statistics: Statistics) -> float:
     """The share of the features' variance that lies between the classes."""
-    return 1 - float(_within_classes(statistics).trace() / statistics.counts.sum()) / statistics.variance
+    return 1 - float(statistics.within_classes.trace() / statistics.counts.sum()) / statistics.variance
 
 
 def site_offset(sources: Statistics, ridge: float, target_mean: Tensor) -> Tensor:
@@ -39,7 +33,7 @@ def site_offset(sources: Statistics, ridge: float, target_mean: Tensor) -> Tenso
     Every mix is equally likely. No mix leads out of the span of the class means, so the gap there gives the factor.
     `sources` must have equally large classes.
     """
-    covariance = _within_classes(sources)
+    covariance = sources.within_classes
     covariance.diagonal().add_(ridge * sources.variance)
     whitening = torch.linalg.cholesky(covariance / sources.counts.sum())
     gap = target_mean - sources.mean
