@@ -12,6 +12,8 @@ import torch
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedshift.client_app.adaptation.choice import check_knowledge, choose
+from fedshift.client_app.adaptation.class_sums import sum_by_class
 from fedshift.client_app.evaluate import count_scores, tally
 from fedshift.client_app.evidence import examine, summarise
 from fedshift.client_app.message_config import MessageConfig
@@ -32,7 +34,7 @@ from fedshift.common.config.validation import validate
 from fedshift.common.errors import DiskFullError, RefusalError, UserError
 from fedshift.common.flower import codes
 from fedshift.common.method import Tensors
-from fedshift.common.protocol.records import EVIDENCE, SUMMARY, WEIGHTS
+from fedshift.common.protocol.records import CHOICE, EVIDENCE, SUMMARY, WEIGHTS
 from fedshift.common.protocol.site_messages import RunPlan, Software
 from fedshift.common.protocol.wire import unpack_all
 from fedshift.datasets.partition.site_data import list_site
@@ -100,6 +102,16 @@ def evidence(message: Message, context: Context) -> Message:
     return _answer(message, context, _ordered(examine))
 
 
+@app.evaluate("start")
+def class_sums(message: Message, context: Context) -> Message:
+    return _answer(message, context, _ordered(sum_by_class))
+
+
+@app.evaluate(CHOICE)
+def choice(message: Message, context: Context) -> Message:
+    return _answer(message, context, _ordered(choose))
+
+
 @app.evaluate("heads")
 def heads(message: Message, context: Context) -> Message:
     return _answer(message, context, _ordered(fit_head))
@@ -123,6 +135,7 @@ def _site(request: dict[str, Any], node: SiteConfig | None) -> ClientRuntime:
         site = _real_site(site, request, node)
     elif site is None:
         site = SimulatedRuntime(_simulated_config(request), Path(request["store"]).parent)
+        check_knowledge(site)
     sites[node] = site
     return site
 
@@ -150,6 +163,8 @@ def _real_site(site: ClientRuntime | None, request: dict[str, Any], node: SiteCo
     if run_plan and site.run_plan is None:
         terms = hashlib.sha256(json.dumps([request["settings"], request["run-plan"]]).encode()).hexdigest()
         site.join(_config_at(node, request), run_plan, terms)
+        with keeping_file_names_here():
+            check_knowledge(site)
     return site
 
 

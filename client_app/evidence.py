@@ -30,9 +30,7 @@ def summarise(site: ClientRuntime, request: MessageConfig, received: dict[str, T
     if not settings.evidence or settings.epsilon or request.audience:
         raise RefusalError("this run's settings allow no summary of its features")
     outgoing = OutgoingFilter(site, request, received)
-    if not outgoing.is_masked:
-        site.policy.check_unprotected({SUMMARY})
-        site.check_announced({SUMMARY}, request.task)
+    outgoing.check_sums(SUMMARY)
     rows = {name: part for task in site.population[request.client].train for name, part in task.items()}
     if site.has_too_few(rows):
         return outgoing.withheld(rows)
@@ -41,9 +39,7 @@ def summarise(site: ClientRuntime, request: MessageConfig, received: dict[str, T
         features = features_of(site.config.method, site.own_model(request, received[WEIGHTS]), images)
     statistics = Statistics.empty(features.shape[1], 1)
     statistics.add(on_grid(features), torch.zeros(len(features), dtype=torch.int64))
-    sums = {SUMMARY: statistics.as_record()}
-    records = outgoing.masked(sums, rows) if outgoing.is_masked else sums
-    return RecordDict({name: pack(record) for name, record in records.items()})
+    return outgoing.of_sums({SUMMARY: statistics.as_record()}, rows)
 
 
 def examine(site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors]) -> RecordDict:

@@ -22,6 +22,7 @@ from fedshift.common.evaluation.verdict import warnings_about
 from fedshift.common.method import Turn
 from fedshift.common.models.trial import try_backbone
 from fedshift.common.privacy.rules import as_results, meanings_of
+from fedshift.common.protocol.records import CLASS_SUMS, SUMMARY
 from fedshift.common.results.evidence import Evidence
 from fedshift.common.results.history import Event
 from fedshift.common.results.results_file import mark_ended, read_results, write_results
@@ -32,6 +33,7 @@ from fedshift.common.version import VERSION
 from fedshift.server_app.aggregation.masking_plan import plan_masks
 from fedshift.server_app.checkpoint import Progress, Snapshot, inherit_checkpoint, restore_checkpoint, save_checkpoint
 from fedshift.server_app.evaluation.accuracy import score
+from fedshift.server_app.evaluation.adaptation import StartAndChoice
 from fedshift.server_app.evaluation.at_each_site import AtEachSite, shares_sums
 from fedshift.server_app.evaluation.final_scores import FinalEvaluation, check_threshold
 from fedshift.server_app.evaluation.gather_evidence import EvidenceCollector
@@ -100,7 +102,11 @@ class _Run:
         self.local = self.config.local_weights(model)
         self.server.weights = {name: tensor for name, tensor in self.server.weights.items() if name not in self.local}
         shares = shares_sums(self.server, sum(any(member.train) for member in self.roster.members))
-        self.plan = plan_masks(self.schedule, method, EvidenceCollector.needs_a_summary(self.server), shares)
+        asked = {
+            CLASS_SUMS: self.config.starts_from_a_head(model),
+            SUMMARY: EvidenceCollector.needs_a_summary(self.server),
+        }
+        self.plan = plan_masks(self.schedule, method, [record for record in asked if asked[record]], shares)
         self.federation.announce(self.plan, self.plan.describe(meanings_of(method)))
         self.progress = Progress(
             method=method.name,
@@ -150,6 +156,9 @@ class _Run:
 
     def complete(self) -> None:
         collector = EvidenceCollector(self.schedule, self.server, self.folder)
+        adaptation = StartAndChoice(self.schedule, self.server, self.folder)
+        if self.config.starts_from_a_head(self.server.model) and not self.progress.rounds:
+            adaptation.begin(self._requester(1), self.plan, self._feature_width())
         with closing(Saver()) as saver:
             while self.progress.rounds < self.total:
                 row = self._play_a_round(collector, saver)
@@ -158,6 +167,7 @@ class _Run:
                     self.tensorboard.add(row)
                 self.observer.round_ended(row)
             saver.wait()
+        self._choose(adaptation)
         final = FinalEvaluation(self._requester(self.total), self.schedule, self.server.weights)
         self.calibration = final.calibrate()
         self._save_model(None)
@@ -168,6 +178,17 @@ class _Run:
             self.progress.warnings += self.evidence.warnings
         self._deliver()
         write_results(self.folder.path, self._results("completed"))
+
+    def _choose(self, adaptation: StartAndChoice) -> None:
+        """The checkpoint keeps the adapted weights, so a resumed run chooses anew."""
+        requester = self._requester(self.total)
+        if not (chosen := adaptation.choose(requester)):
+            return
+        choice, other = chosen
+        self.found["choice"] = choice.model_dump()
+        save_model(self.folder.beside_the_delivered().model, other, self._header())
+        if choice.delivered == "start":
+            self.progress.scores = list(filter(None, [score(requester, self.schedule, self.server)]))
 
     def _evaluate(self, final: FinalEvaluation) -> None:
         """Where sites have heads of their own, the run's scores are those with the heads."""
@@ -247,14 +268,17 @@ class _Run:
         """Those from before a resume too."""
         return list(dict.fromkeys([*self.progress.warnings, *self.observer.warnings]))
 
-    def _save_model(self, task: int | None) -> None:
-        header = ModelHeader(
+    def _header(self) -> ModelHeader:
+        return ModelHeader(
             classes=self.roster.classes,
             architecture=self.backbone.architecture,
             local=tuple(sorted(self.local)),
             calibration=self.calibration,
         )
-        save_model(self.folder.model if task is None else self.folder.task_model(task), self.server.weights, header)
+
+    def _save_model(self, task: int | None) -> None:
+        path = self.folder.model if task is None else self.folder.task_model(task)
+        save_model(path, self.server.weights, self._header())
 
     def _results(self, status: str) -> dict[str, Any]:
         method = self.config.method

@@ -17,11 +17,12 @@ from fedshift.common.method.server import can_withdraw
 from fedshift.common.privacy import codec, protocol
 from fedshift.common.privacy.primitives import digest_of
 from fedshift.common.privacy.rules import SCORES, is_protected, masks_scores, shares_noise
-from fedshift.common.protocol.records import CALIBRATE, SUMMARY, WITHHELD, Tensors
+from fedshift.common.protocol.records import CALIBRATE, CLASS_SUMS, SUMMARY, WITHHELD, Tensors
+from fedshift.common.protocol.wire import pack
 from fedshift.datasets.partition.clients import Rows
 
-# Sums at the end of a run that may be over other clients than its scores. The ledger has the values.
-_APART = {CALIBRATE: True, SUMMARY: SUMMARY}
+# Sums outside a run's rounds that may be over other clients than its scores. The ledger has the values.
+_APART = {CALIBRATE: True, SUMMARY: SUMMARY, CLASS_SUMS: CLASS_SUMS}
 _PROMISED = {"task", "round", "stage", "audience", "calibration", "shared", "own_heads"}  # to all in a masked sum
 
 
@@ -92,7 +93,7 @@ class OutgoingFilter:
     @property
     def _kind(self) -> str:
         """Of what is summed outside training."""
-        return SUMMARY if self.request.stage == SUMMARY else SCORES
+        return self.request.stage if self.request.stage in (SUMMARY, CLASS_SUMS) else SCORES
 
     def withheld(self, rows: Rows) -> RecordDict:
         return RecordDict({"metrics": MetricRecord({WITHHELD: self.site.count_to_tell(rows)})})
@@ -146,6 +147,16 @@ class OutgoingFilter:
             shares = {name: examples for name in summed if returns[name].reduce == "mean"}
             records |= self.masked(sums, rows, shares)
         return records, MetricRecord({"examples": told})
+
+    def check_sums(self, record: str) -> None:
+        """Before sums of features are made outside a stage."""
+        if not self.is_masked:
+            self.site.policy.check_unprotected({record})
+            self.site.check_announced({record}, self.request.task)
+
+    def of_sums(self, sums: dict[str, Tensors], rows: Rows) -> RecordDict:
+        records = self.masked(sums, rows) if self.is_masked else sums
+        return RecordDict({name: pack(record) for name, record in records.items()})
 
     def masks_scores(self) -> bool:
         """It raises if scores must not leave at all."""

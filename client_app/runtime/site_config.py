@@ -9,7 +9,8 @@ from pydantic import Field, field_validator
 from fedshift.client_app.privacy.approvals import Approvals
 from fedshift.client_app.privacy.keyring import Keyring
 from fedshift.client_app.privacy.policy import Policy
-from fedshift.common.config.options import Role, split_names
+from fedshift.common.config.groups import TargetKnowledge
+from fedshift.common.config.options import Role, keys_of, split_names
 from fedshift.common.config.reading import GROUPING_RULES, FileSettings, Reading
 from fedshift.common.config.settings import Settings, is_pretrained, keys_with
 from fedshift.common.errors import RefusalError
@@ -21,7 +22,7 @@ from fedshift.datasets.reading.dataset import read_dataset
 from fedshift.strategies import is_built_in
 
 
-class SiteConfig(Policy, FileSettings):
+class SiteConfig(Policy, FileSettings, TargetKnowledge):
     """The keys of a SuperNode's node config, as docs/guides/site.md describes them."""
 
     site: Name
@@ -65,6 +66,10 @@ class SiteConfig(Policy, FileSettings):
     def overrule(self, asked: dict[str, Any]) -> dict[str, Any]:
         """The server's settings, with this site's own paths, limits and consent in place of the server's."""
         own = {key: value for key, value in self.model_dump(by_alias=True).items() if key in keys_with(Role.SITE)}
+        if not asked.get("fall-back"):
+            own = {key: value for key, value in own.items() if key not in keys_of(TargetKnowledge)}
+        elif self.target_labels:
+            own["target-labels"] = str((self.data if self.data.is_dir() else self.data.parent) / self.target_labels)
         own["group-by"] = self._group_by(asked["group-by"])
         if self.fixes_its_counts:  # Whether it withholds would tell the count.
             own["min-shard"] = 0

@@ -42,6 +42,13 @@ _FEDDOMAINNET = {
 _BEST_KNOWN: dict[str, dict[str, Any]] = {
     "incremental/cpu": {"fit": "pad", "class-weight": "balanced"},
     "cross-silo/cpu": {"site-heads": True},
+    "adaptation/cpu": {
+        "fit": "pad",
+        "class-weight": "balanced",
+        "closed-form-start": True,
+        "even-target": True,
+        "fall-back": True,
+    },
 }
 
 OWN_DATA = "folder"

@@ -1,7 +1,7 @@
 """Refusing settings that cannot train together, or that lack the user's consent."""
 
 from fedshift.common.config.config import Config
-from fedshift.common.config.settings import Settings, is_pretrained
+from fedshift.common.config.settings import RANDOM_BACKBONE, Settings, is_pretrained
 from fedshift.common.errors import UserError
 from fedshift.common.method import Method, Server
 from fedshift.common.privacy.rules import check_privacy
@@ -27,8 +27,12 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError(f"A domain is named twice in {', '.join(settings.domains)}.")
     if len(set(settings.classes)) < len(settings.classes):
         raise UserError(f"A class is named twice in {', '.join(settings.classes)}.")
-    if settings.readout == "mixed" and (settings.trainable_blocks != 0 or not is_pretrained(settings.backbone)):
-        raise UserError("readout=mixed needs a pretrained backbone with trainable-blocks=0. Set readout=last.")
+    if settings.readout != "last" and (settings.trainable_blocks != 0 or not is_pretrained(settings.backbone)):
+        raise UserError(
+            f"readout={settings.readout} needs a pretrained backbone with trainable-blocks=0. Set readout=last."
+        )
+    if settings.added_blocks and settings.readout == "last" and settings.backbone != RANDOM_BACKBONE:
+        raise UserError("added-blocks needs readout=mixed or wide. To train the backbone, set trainable-blocks.")
     if taken := RESERVED & method.sends.keys():
         raise UserError(f"{method.name} declares a record '{min(taken)}', a name that fedshift uses itself. Rename it.")
     for stage in method.server.declared_stages:

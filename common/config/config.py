@@ -12,7 +12,7 @@ from fedshift.common.config.options import MethodOptions
 from fedshift.common.config.request import WRITTEN_BY
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
-from fedshift.common.method import Method, Server, Setup
+from fedshift.common.method import CosineNet, Method, Server, Setup, Trunk
 from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.backbone import Backbone, build_backbone
 from fedshift.common.models.trunk import MissingPartError
@@ -86,12 +86,21 @@ class Config:
         with seeded(self.settings.seed, "model"):
             torch.set_rng_state(backbone.generator_state)
             try:
-                return self.method().build_model(backbone.trunk, setup)
+                model = self.method().build_model(backbone.trunk, setup)
             except MissingPartError as part:
                 raise UserError(
                     f"{self.method.name} needs a backbone with {part}, but {self.settings.backbone} gives only "
                     "features. Choose another backbone or method; docs/guides/backbones.md says which go together."
                 ) from None
+        for module in model.modules() if self.starts_from_a_head(model) else ():
+            if isinstance(module, Trunk | CosineNet):
+                module.prepare_for_a_start()
+        return model
+
+    def starts_from_a_head(self, model: nn.Module) -> bool:
+        """A network without `start_from` begins untrained."""
+        is_wanted = self.settings.closed_form_start and not self.method.server.closed_form
+        return is_wanted and hasattr(model, "start_from")
 
     def build(self, classes: tuple[str, ...], saved: Architecture | None = None) -> tuple[Setup, Backbone, nn.Module]:
         setup = self.setup(classes)

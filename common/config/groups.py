@@ -94,10 +94,14 @@ class Network(SettingGroup):
     trainable_blocks: NonNegativeInt | Literal["all"] = setting(
         "all", "`all`, or how many of the last blocks train. A number also freezes the stem.", Role.KEPT
     )
-    readout: Literal["last", "mixed"] = setting(
+    readout: Literal["last", "mixed", "wide"] = setting(
         "last",
-        "The [features](backbones.md#the-readout): the `last` block's, or `mixed` from two blocks of a transformer.",
+        "The [features](backbones.md#the-readout): the `last` block's, `mixed` from two blocks of a transformer, "
+        "or `wide`, which is both.",
         Role.KEPT,
+    )
+    added_blocks: Annotated[int, Limit(24)] = setting(
+        0, "How many [small blocks](backbones.md#the-readout) train on top of a mixed or wide readout.", Role.KEPT, ge=0
     )
     mirror: bool = setting(True, "`random-conv` treats an image and its mirror image alike. Not on digits.", Role.KEPT)
     cache_frozen: bool = setting(True, "Keep the frozen blocks' output on disk when `augment=none`.", Role.SAME_ROW)
@@ -265,3 +269,31 @@ class Target(SettingGroup):
     target_lr: Rate = setting(1e-2, "The target's `lr`. Its SGD has Nesterov momentum.", gt=0)
     target_backbone_lr_scale: Rate = setting(0.1, "The target's `backbone-lr-scale`; 0.01 under `cpu`.", ge=0)
     target_weight_decay: Rate = setting(1e-3, "The target's `weight-decay`.", ge=0)
+    closed_form_start: bool = setting(
+        False, "A gradient method [begins from](adapting.md#the-recipe) the sources' closed-form head."
+    )
+    even_target: bool = setting(
+        False, "The target [debiases its pseudo-labels](adapting.md#the-recipe), and draws their classes evenly."
+    )
+    fall_back: bool = setting(
+        False, "Deliver the adapted model only if [the evidence](adapting.md#falling-back) is for it.", *_OPERATIONAL
+    )
+
+
+class TargetKnowledge(SettingGroup):
+    """What the target knows of its images."""
+
+    target_shares: tuple[str, ...] = setting(
+        (),
+        "Its rough [class shares](adapting.md#if-the-target-knows-more), as in `benign:70,malignant:30`.",
+        Role.SITE,
+        *_OPERATIONAL,
+    )
+    target_labels: str | None = setting(
+        None,
+        "A table with [a few of its labels](adapting.md#if-the-target-knows-more), in the columns path and label.",
+        Role.SITE,
+        *_OPERATIONAL,
+    )
+
+    _split_shares = field_validator("target_shares", mode="before")(split_names)

@@ -36,5 +36,14 @@ def suits_the_mixed_readout(so_far: Request, method: type[Method]) -> bool:
     return is_wanted and is_frozen and not is_private and is_dinov2(so_far.get("backbone"))
 
 
+def suits_the_wide_readout(request: Request, so_far: Request) -> bool:
+    """Whether the user has left the features open, or has asked for these."""
+    if request.get("readout") is not None:
+        return request.get("readout") == "wide"
+    is_frozen = str(request.get("trainable-blocks") or 0) == "0" and so_far.get("augment") == "none"
+    is_wanted = _takes_the_best_known(so_far.get("dataset"), so_far.get("preset"))
+    return is_wanted and is_frozen and so_far.get("epsilon") is None and is_dinov2(so_far.get("backbone"))
+
+
 def _takes_the_best_known(dataset: str, preset: str) -> bool:
     return preset == "cpu" and not entry(dataset).is_of_a_paper

@@ -125,7 +125,7 @@ def from_run_config(run_config: Mapping[str, Any], app_folder: Path) -> Request:
 def normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = None) -> dict[str, Any]:
     """Spell keys with dashes and make paths absolute, so that they mean the same in every process."""
     layer = {key.replace("_", "-"): value for key, value in values.items()}
-    for key in ("method", "dataset", "data", "preset", "backbone", "init-from"):
+    for key in ("method", "dataset", "data", "preset", "backbone", "init-from", "target-labels"):
         if key in layer and not (isinstance(layer[key], str) and layer[key]):
             raise UserError(f"'{key}' must be a name or a path, not {layer[key]!r}.")
     if not isinstance(layer.get("options", {}), dict):
@@ -134,7 +134,7 @@ def normalise(values: Mapping[str, Any], base: Path, app_folder: Path | None = N
     def absolute(path: str, folder: Path = base) -> Path:
         return (folder / Path(path).expanduser()).resolve()
 
-    for key in layer.keys() & {"data", "init-from"}:
+    for key in layer.keys() & {"data", "init-from", "target-labels"}:
         layer[key] = str(absolute(layer[key]))
     backbone = layer.get("backbone")
     if backbone and not file_of(backbone):

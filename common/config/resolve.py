@@ -16,7 +16,7 @@ from fedshift.common.config.continuation import continuing
 from fedshift.common.config.layers import choose_scenario, implied_by, preset_of, sort_keys
 from fedshift.common.config.limits import refuse_excess
 from fedshift.common.config.options import unset_values
-from fedshift.common.config.own_images import leaves_the_backbone_open, suits_the_mixed_readout
+from fedshift.common.config.own_images import leaves_the_backbone_open, suits_the_mixed_readout, suits_the_wide_readout
 from fedshift.common.config.request import WRITTEN_BY, Request, is_stored
 from fedshift.common.config.settings import DEFAULT_BACKBONE, Settings, is_pretrained
 from fedshift.common.config.stored import resumed_config
@@ -85,7 +85,10 @@ def _resolve(request: Request, method: type[Method]) -> Config:
         layers.append(preset_of(method, "pretrained", scenario))
     if request.get("epsilon") is not None:
         layers.append(preset_of(method, "private", scenario))
-    if suits_the_mixed_readout(Request([common, *layers, *request.layers]), method):
+    so_far = Request([common, *layers, *request.layers])
+    if scenario.on_wide_features and suits_the_wide_readout(request, so_far):
+        layers.append({**scenario.on_wide_features, **preset_of(method, "wide", scenario)})
+    elif suits_the_mixed_readout(so_far, method):
         layers.append({"readout": "mixed", "image-size": 224} | preset_of(method, "mixed", scenario))
     preset_keys = set(common)
     if any(layer.keys() >= preset_keys and layer["preset"] != preset for layer in request.layers):

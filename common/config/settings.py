@@ -9,6 +9,7 @@ from fedshift.common.config.groups import (
     Silos,
     Supervised,
     Target,
+    TargetKnowledge,
     Training,
     WhatRuns,
 )
@@ -31,7 +32,18 @@ IN_EVERY_SCENARIO: tuple[type[SettingGroup], ...] = (
 
 
 class Settings(
-    Target, Silos, Arrivals, Supervised, Execution, Privacy, RareClasses, Training, Network, Reading, WhatRuns
+    TargetKnowledge,
+    Target,
+    Silos,
+    Arrivals,
+    Supervised,
+    Execution,
+    Privacy,
+    RareClasses,
+    Training,
+    Network,
+    Reading,
+    WhatRuns,
 ):
     """The settings of the scenarios that a run is not in are switched off."""
 

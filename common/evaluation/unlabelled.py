@@ -37,10 +37,16 @@ def observe(features: Tensor, before: Tensor | None, after: Tensor, classes: int
         record["distance"] = distances.median().float()
         record["unfamiliar"] = (distances >= UNFAMILIAR).float().mean()
     # Adaptation makes neighbours agree whether or not they are right, so only the labels before it tell anything.
-    sample = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:_MOST_POINTS]
-    votes = F.one_hot((after if before is None else before)[sample], classes)
-    record["agreement"] = torch.tensor(agreement(votes.double(), nearest(features[sample].cpu(), _NEIGHBOURS)[1]))
+    votes = F.one_hot(after if before is None else before, classes)
+    record["agreement"] = torch.tensor(neighbours_agree(features, [votes])[0])
     return record
+
+
+def neighbours_agree(features: Tensor, votes: Sequence[Tensor]) -> list[float]:
+    """For each set of one-hot labels, how far an image gets the same as its nearest neighbours."""
+    sample = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:_MOST_POINTS]
+    neighbours = nearest(features[sample].cpu(), _NEIGHBOURS)[1]
+    return [agreement(each[sample].double(), neighbours) for each in votes]
 
 
 def evidence_of(record: Tensors, classes: Sequence[str]) -> Evidence:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.training.seeds import generator
@@ -25,6 +25,12 @@ class Head:
 
     def scaled(self, factor: float) -> "Head":
         return Head(factor * self.weight, factor * self.bias)
+
+    @torch.no_grad()
+    def copy_into(self, layer: nn.Linear, length: float = 1.0) -> None:
+        """For a layer whose inputs are `length` times this head's."""
+        layer.weight.copy_(self.weight / length)
+        layer.bias.copy_(self.bias)
 
 
 class Discriminant:

@@ -6,6 +6,7 @@ May import: common.
 from fedshift.common.config.options import Before, Limit, MethodOptions
 from fedshift.common.errors import UserError
 from fedshift.common.heads.gaussian import Head, gaussian_head
+from fedshift.common.heads.start import Start
 from fedshift.common.heads.tuning import tune
 from fedshift.common.method.client import AdaptationClient, Client
 from fedshift.common.method.context import Setup, Turn
@@ -14,15 +15,17 @@ from fedshift.common.method.server import AdaptationServer, Server, flower_serve
 from fedshift.common.method.traffic import MEAN_WEIGHTS, OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average, frozen_copy, select
 from fedshift.common.models.cosine_net import CosineNet
+from fedshift.common.models.linear_net import LinearNet
 from fedshift.common.models.token_net import TokenNet
 from fedshift.common.models.trunk import Trunk
-from fedshift.common.protocol.records import Tensors
+from fedshift.common.protocol.records import CLASS_SUMS, Tensors
 from fedshift.common.training.devices import to_device
 from fedshift.common.training.images import Batch, Images
 from fedshift.common.training.neighbours import agreement, nearest
 from fedshift.common.training.statistics import Statistics, folds_in, on_grid, stacked, total
 
 __all__ = [
+    "CLASS_SUMS",
     "MEAN_WEIGHTS",
     "OWN_WEIGHTS",
     "AdaptationClient",
@@ -36,6 +39,7 @@ __all__ = [
     "Images",
     "IncrementalMethod",
     "Limit",
+    "LinearNet",
     "Method",
     "MethodOptions",
     "Replies",
@@ -43,6 +47,7 @@ __all__ = [
     "Server",
     "Setup",
     "Stage",
+    "Start",
     "Statistics",
     "Tensors",
     "TokenNet",

@@ -21,6 +21,15 @@ from fedshift.common.training.images import Batch, Images
 _LASTING = {"momentum_buffer": "momentum", "exp_avg": "adamw/mean", "exp_avg_sq": "adamw/square", "step": "adamw/step"}
 
 
+_SAMPLE = 2048  # images
+_LIFT = 0.5  # as in DebiasPL (Wang et al., CVPR 2022)
+_MEMORY = 0.8
+
+
+def _log_of(shares: Tensor) -> Tensor:
+    return shares.clamp(min=1e-6).log()
+
+
 @dataclass(kw_only=True, eq=False, repr=False)
 class Client(Generic[Options, Model]):
     """Cross-entropy training on a client's images.
@@ -108,6 +117,36 @@ class AdaptationClient(Client[Options, Model]):
     """Sources run `train`. The target, whose `data` has no labels, runs `adapt`, which minimises `target_loss`."""
 
     teachers: dict[str, Model]  # this round's source models, frozen, by the source's name
+
+    _teacher_shares: Tensor | None = None
+
+    def batches(
+        self, images: Images | None = None, epochs: int | None = None, size: int | None = None
+    ) -> Iterator[Batch]:
+        images = self.data if images is None else images
+        if self.settings.even_target and images.labels is None:
+            images = images.drawn_evenly(self._pseudo_labels(images))
+        return super().batches(images, epochs, size)
+
+    def _pseudo_labels(self, images: Images) -> Tensor:
+        """The model's own, with a lift for the classes that it seldom gives. A short epoch needs only a sample."""
+        chosen = torch.randperm(len(images))[: _SAMPLE if self.settings.steps_per_epoch else None]
+        logits = images.subset(chosen).outputs(self.model).cpu()
+        labels = torch.full((len(images),), -1)
+        labels[chosen] = (logits - _LIFT * _log_of(logits.softmax(1).mean(0))).argmax(1)
+        return labels
+
+    def debiased(self, logits: Tensor) -> Tensor:
+        """The teachers' (teachers, batch, classes) logits, for pseudo-labels.
+
+        With `even-target`, each teacher's are less the log of the running share that it gives each class.
+        """
+        if not self.settings.even_target:
+            return logits
+        shares = logits.detach().float().softmax(2).mean(1, keepdim=True)
+        earlier = torch.full_like(shares, 1 / shares.shape[2]) if self._teacher_shares is None else self._teacher_shares
+        self._teacher_shares = earlier.lerp(shares, 1 - _MEMORY)
+        return logits - _log_of(self._teacher_shares)
 
     def adapt(self) -> Update:
         self.teachers = {

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fedshift.common.config.settings import RANDOM_BACKBONE, SCRATCH_BACKBONE, Settings
 from fedshift.common.errors import UserError
 from fedshift.common.models import pretrained
+from fedshift.common.models.added_blocks import AddedTrunk
 from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.dividing import divide
 from fedshift.common.models.random_conv import RandomConv
@@ -57,7 +58,7 @@ def build_backbone(settings: Settings, saved: Architecture | None = None) -> Bac
         features = RandomConv(settings)
         arguments = {"mirror": settings.mirror}  # The fingerprint must tell the two apart.
         architecture = Architecture(name=RANDOM_BACKBONE, arguments=arguments, mean=(0.5,) * 3, std=(0.5,) * 3)
-        return Backbone(architecture, features, _empty_trunk(features.width))
+        return Backbone(architecture, features, AddedTrunk(features.width, settings.added_blocks))
     if settings.backbone == SCRATCH_BACKBONE:
         architecture = Architecture(name=SCRATCH_BACKBONE)
         trunk = resnet10(settings.backbone_width, settings.image_size)
@@ -68,8 +69,8 @@ def build_backbone(settings: Settings, saved: Architecture | None = None) -> Bac
     else:
         architecture, weights = (saved, None) if saved else pretrained.read(settings.backbone)
         trunk = divide(_timm_network(architecture, weights, settings), settings.image_size)
-    if settings.readout == "mixed":
-        return _with_mixed_readout(architecture, trunk, settings.backbone)
+    if settings.readout != "last":
+        return _with_mixed_readout(architecture, trunk, settings)
     if settings.trainable_blocks == "all":
         return Backbone(architecture, None, trunk)
     depth = len(trunk.blocks)
@@ -81,16 +82,14 @@ def build_backbone(settings: Settings, saved: Architecture | None = None) -> Bac
     return Backbone(architecture, trunk.split_off(depth - settings.trainable_blocks), trunk)
 
 
-def _with_mixed_readout(architecture: Architecture, trunk: Trunk, name: str) -> Backbone:
+def _with_mixed_readout(architecture: Architecture, trunk: Trunk, settings: Settings) -> Backbone:
     if not (isinstance(trunk, TransformerTrunk) and trunk.has_class_token):
-        raise UserError(f"readout=mixed needs a vision transformer with a class token, which {name} is not.")
-    readout = MixedReadout(trunk, architecture)
-    return Backbone(architecture, readout, _empty_trunk(readout.width))
-
-
-def _empty_trunk(width: int) -> Trunk:
-    """For a frozen part that gives one vector for each image."""
-    return Trunk(nn.Identity(), [], nn.Identity(), width, 1)
+        raise UserError(
+            f"readout={settings.readout} needs a vision transformer with a class token, "
+            f"which {settings.backbone} is not."
+        )
+    readout = MixedReadout(trunk, architecture, is_wide=settings.readout == "wide")
+    return Backbone(architecture, readout, AddedTrunk(readout.width, settings.added_blocks))
 
 
 def _timm_network(architecture: Architecture, weights: dict[str, Tensor] | None, settings: Settings) -> nn.Module:

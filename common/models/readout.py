@@ -9,26 +9,28 @@ from torch.nn import functional as F
 from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.trunk import TransformerTrunk
 
-_DEPTHS = (2 / 3, 5 / 6)  # of the blocks that are read. Later ones are not computed.
+_DEPTHS = (2 / 3, 5 / 6)  # of the blocks that are read. Only the wide readout computes later ones.
 _PARTS = 3
 
 
 class MixedReadout(nn.Module):
     """The class token, the mean of the central patches, and the spread of all patches, side by side.
 
+    If `is_wide`, the last block's class token follows them.
     Black rows and columns of patches, such as padding, are left out.
     """
 
     is_central: Tensor
 
-    def __init__(self, trunk: TransformerTrunk, architecture: Architecture) -> None:
+    def __init__(self, trunk: TransformerTrunk, architecture: Architecture, is_wide: bool = False) -> None:
         super().__init__()
         self.read_after = {max(1, round(depth * len(trunk.blocks))) for depth in _DEPTHS}
         self.stem = trunk.stem
-        self.blocks = trunk.blocks[: max(self.read_after)]
+        self.is_wide = is_wide
+        self.blocks = trunk.blocks if is_wide else trunk.blocks[: max(self.read_after)]
         self.norm = trunk.norm
         self.prefix = trunk.prefix
-        self.width = _PARTS * trunk.width
+        self.width = (_PARTS + is_wide) * trunk.width
         self.side = math.isqrt(trunk.n_tokens - trunk.prefix)
         places = torch.arange(self.side)
         is_central = (places >= self.side // 4) & (places < self.side - self.side // 4)
@@ -67,7 +69,10 @@ class MixedReadout(nn.Module):
             state = block(state, attn_mask=mask)
             if number in self.read_after:
                 readings.append(self._parts(self.norm(state).float(), is_used, is_central))
-        parts = F.normalize(torch.stack(readings).sum(0), dim=2)
+        parts = torch.stack(readings).sum(0)
+        if self.is_wide:
+            parts = torch.cat([parts, self.norm(state[:, :1]).float()], dim=1)
+        parts = F.normalize(parts, dim=2)
         return (parts * math.sqrt(parts.shape[2])).flatten(1)[:, :, None, None]  # A value is about 1, as in a token.
 
     def _parts(self, tokens: Tensor, is_used: Tensor, is_central: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ class Trunk(nn.Module):
     """
 
     is_transformer = False
+    has_one_width = False  # whether every block gives states of the same shape
 
     def __init__(self, stem: nn.Module, blocks: list[nn.Module], norm: nn.Module, width: int, n_tokens: int) -> None:
         super().__init__()
@@ -29,9 +30,14 @@ class Trunk(nn.Module):
         self.norm = norm
         self.width, self.n_tokens = width, n_tokens
         self.frozen_blocks = 0
+        self.length = 0.0  # If it has one, a call scales each feature vector to it.
 
     def require(self, part: Part) -> None:
         """Every backbone has features. A network that needs more of it says so as it is built."""
+
+    def prepare_for_a_start(self) -> None:
+        """A closed-form head is one on features of equal length. At this length, each value is about 1."""
+        self.length = self.width**0.5
 
     def split_off(self, count: int) -> nn.Module:
         """Remove the stem and the first `count` blocks, and return them frozen."""
@@ -55,7 +61,8 @@ class Trunk(nn.Module):
         return self.pool(state)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.finish(self.stem(x), 0)
+        features = self.finish(self.stem(x), 0)
+        return self.length * F.normalize(features, dim=1) if self.length else features
 
     def pool(self, state: Tensor) -> Tensor:
         """Features from the last block's output."""
@@ -120,7 +127,7 @@ class WholeTrunk(Trunk):
 class TransformerTrunk(Trunk):
     """A vision transformer, whose features are its first token at the end."""
 
-    is_transformer = True
+    is_transformer = has_one_width = True
     has_class_token = True  # Otherwise its last block pools the others into the first.
     prefix = 1  # pooled, class, distillation and register tokens, which come before the patches at the end
 

@@ -7,7 +7,7 @@ from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, Server, Stage
 from fedshift.common.method.server import makes_up_its_stages, takes_whole_replies
 from fedshift.common.privacy.plan import MaskingPlan
-from fedshift.common.protocol.records import SUMMARY, WEIGHTS
+from fedshift.common.protocol.records import CLASS_SUMS, SUMMARY, WEIGHTS
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.text import some
 
@@ -90,8 +90,9 @@ def _check_noise(settings: Settings, method: type[Method], stages: list[Stage]) 
 
 def meanings_of(method: type[Method]) -> dict[str, str]:
     """What each record that may leave a client reveals."""
+    sums = "sums over the features of its images"
     own = {name: sent.description for name, sent in method.sends.items()}
-    return {WEIGHTS: "the weights that it has trained", SUMMARY: "sums over the features of its images", **own}
+    return {WEIGHTS: "the weights that it has trained", SUMMARY: sums, CLASS_SUMS: f"{sums}, by class", **own}
 
 
 def as_results(settings: Settings, ungrouped: tuple[str, ...], plan: MaskingPlan) -> dict[str, Any]:

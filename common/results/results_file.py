@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from fedshift.common.errors import UserError
+from fedshift.common.results.choice import Choice
 from fedshift.common.results.comparison import SiteComparison
 from fedshift.common.results.evidence import Evidence
 from fedshift.common.results.history import Event
@@ -76,6 +77,7 @@ class Results(BaseModel, extra="allow"):
     shared_evaluation: Evaluation | None = None  # without those
     comparison: dict[str, SiteComparison] = {}
     evidence: Evidence | None = None
+    choice: Choice | None = None
     history: list[Event] = []
 
     seconds: float = 0.0

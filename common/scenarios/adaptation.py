@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedshift.common.config.groups import Target
-from fedshift.common.config.settings import DEFAULT_BACKBONE, Settings
+from fedshift.common.config.groups import Target, TargetKnowledge
+from fedshift.common.config.settings import DEFAULT_BACKBONE, Settings, is_pretrained
+from fedshift.common.errors import UserError
 from fedshift.common.machine import cores
 from fedshift.common.results.results_file import Accuracy, Results
 from fedshift.common.scenarios.base import Closing, Columns, Scenario
@@ -14,7 +15,7 @@ from fedshift.common.scenarios.base import Closing, Columns, Scenario
 
 class Adaptation(Scenario):
     name = family = "adaptation"
-    groups = (Target,)
+    groups = (Target, TargetKnowledge)
     headline = ("target_accuracy",)
     presets = {
         "cpu": {
@@ -49,6 +50,15 @@ class Adaptation(Scenario):
         },
         "paper": {},
     }
+    on_wide_features = {
+        "readout": "wide",
+        "image-size": 224,
+        "trainable-blocks": 0,
+        "added-blocks": 1,
+        "batch-size": 64,
+        "backbone-lr-scale": 1.0,
+        "target-backbone-lr-scale": 1.0,
+    }
     trial = {"domains": ("plain", "tinted", "grainy"), "rounds": 5}
     short_trial = {"target": "grainy"}
 
@@ -59,6 +69,18 @@ class Adaptation(Scenario):
         if asked("engine") == "deployment":  # There the domains are the sites.
             values["domains"] = ()
         return values
+
+    def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
+        """An untrained backbone has no features to start from. A closed-form head has steep gradients."""
+        if not is_pretrained(settings.backbone) and chosen_in("closed-form-start") < 0:
+            return settings.model_copy(update={"closed_form_start": False})
+        if settings.closed_form_start and chosen_in("clip-norm") < 0:
+            return settings.model_copy(update={"clip_norm": 1.0})
+        return settings
+
+    def check(self, settings: Settings) -> None:
+        if (settings.target_shares or settings.target_labels) and not settings.fall_back:
+            raise UserError("target-shares and target-labels decide whether to fall back, so they need fall-back=true.")
 
     def busy_clients(self, settings: Settings) -> int:
         return len(settings.domains) - 1
@@ -71,8 +93,10 @@ class Adaptation(Scenario):
 
     def conclude(self, results: Results, folder: Path) -> Closing:
         accuracy = "no labels" if results.target_accuracy is None else f"{results.target_accuracy:.2f}"
-        table = [["method", "target", "last-round accuracy (%)"], [results.method, str(results.target), accuracy]]
+        table = [["method", "target", "accuracy (%)"], [results.method, str(results.target), accuracy]]
         closing = Closing("", table)
+        if results.choice:
+            closing.lines += results.choice.describe(folder)
         if results.evidence:
             closing.lines += results.evidence.describe()
             closing.warnings += results.evidence.warnings

@@ -36,6 +36,7 @@ class Scenario(ABC):
     implied_by: ClassVar[tuple[str, ...]] = ()  # settings that choose it when the user names no scenario
     presets: ClassVar[Mapping[str, Values]]
     pretrained: ClassVar[Mapping[str, Values]]  # what changes in each preset when the backbone is pretrained
+    on_wide_features: ClassVar[Values] = {}  # If there are any, a user's own images get these and the wide readout.
     headline: ClassVar[tuple[str, ...]]  # the keys of results.json that sum a run up
     between_domains: ClassVar[str] = ", "  # in a title
     # For `check_method`: settings for learning the demo, and what changes for its short runs.

@@ -57,7 +57,7 @@ _SCENARIO_SETTINGS_BEFORE_0_2: dict[str, Values] = {
 _OPTIONS_BEFORE_0_2: dict[str, Values] = {
     "kd3a": {"exact-sources": 1000},
     "fedridge": {"patches": False},
-    "fedridge-adapt": {"patches": False, "cautious": False},
+    "fedridge-adapt": {"patches": False},
 }
 
 # 0.1 passed over images with these endings, and over published validation splits. It took all that a manifest listed.
@@ -75,8 +75,11 @@ _READING_BEFORE_0_3: Values = {
     "frames": 0,
     "allow": ["masks", "odd-labels", "parted-groups", "missing-groups", "missing-splits"],
 }
-_SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {"readout": "last"}
-_SCENARIO_SETTINGS_BEFORE_0_3: dict[str, Values] = {"cross-silo": {"site-heads": False}}
+_SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {"readout": "last", "added-blocks": 0}
+_SCENARIO_SETTINGS_BEFORE_0_3: dict[str, Values] = {
+    "cross-silo": {"site-heads": False},
+    "adaptation": {"closed-form-start": False, "even-target": False, "fall-back": False},
+}
 
 
 def unchanged(values: Values, path: Path) -> Values:
@@ -91,7 +94,7 @@ def config_2(values: Values, path: Path) -> Values:
     if is_of_a_run:
         implied = _SETTINGS_BEFORE_0_3 | _SCENARIO_SETTINGS_BEFORE_0_3.get(values.get("scenario", ""), {})
         values = _without_new_groups({"written-by": _UNSTATED_WRITER} | implied | values)
-    return _without_reading(values)
+    return _without_caution(_without_reading(values))
 
 
 def run_config_2(values: Values, path: Path) -> Values:
@@ -101,7 +104,14 @@ def run_config_2(values: Values, path: Path) -> Values:
     implied |= _SETTINGS_BEFORE_0_3 | _SCENARIO_SETTINGS_BEFORE_0_3.get(scenario, {})
     implied |= {"written-by": _UNSTATED_WRITER, "scenario": scenario, "allow-crashes": "quorum" in values}
     options = _OPTIONS_BEFORE_0_2.get(values.get("method", ""), {}) | values.get("options", {})
-    return _without_reading(_without_new_groups(implied | values | {"options": options}))
+    return _without_caution(_without_reading(_without_new_groups(implied | values | {"options": options})))
+
+
+def _without_caution(values: Values) -> Values:
+    """fedridge-adapt had a variant that did harm. Its models are like any other's, and its runs go on without it."""
+    if values.get("method") != "fedridge-adapt" or "options" not in values:
+        return values
+    return values | {"options": {key: value for key, value in values["options"].items() if key != "cautious"}}
 
 
 def _without_new_groups(values: Values) -> Values:

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from fedshift.common.config.request import CONFIG_FILE, LEFTOVERS, LOCK_FILE
 from fedshift.common.errors import UserError
+from fedshift.common.results.choice import NOT_DELIVERED
 from fedshift.common.storage import formats
 from fedshift.common.storage.files import flush, make_private, name_for_a_file, naming_a_full_disk, write_atomically
 
@@ -31,6 +32,7 @@ class RunFolder:
         self.frozen = path / "frozen.safetensors"
         self.summary = path / "summary.safetensors"
         self.start = path / "start.safetensors"
+        self.not_delivered = path / NOT_DELIVERED
         self.counts = path / "scores.safetensors"
         self.shared_counts = path / "shared-scores.safetensors"
         self.head = path / "head.safetensors"  # of a folder that is one site's model
@@ -101,6 +103,15 @@ class RunFolder:
 
     def write_config(self, table: Mapping[str, Any]) -> None:
         write_atomically(self.config, tomli_w.dumps(formats.RUN_CONFIG.stamped(table)).encode())
+
+    def beside_the_delivered(self) -> "RunFolder":
+        """A folder for the other model of an adaptation, with all else that it needs to be opened."""
+        other = RunFolder(self.not_delivered)
+        with naming_a_full_disk(other.path):
+            make_private(other.path)
+            for file in filter(Path.exists, (self.config, self.frozen, self.trained)):
+                shutil.copyfile(file, other.path / file.name)
+        return other
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with naming_a_full_disk(self.metrics):

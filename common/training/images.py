@@ -1,5 +1,6 @@
 """A client's images, as a method sees them."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ class Images:
     ) -> None:
         # Under differential privacy: each image's part of what is protected. The images of a group add up to one.
         self.shares = shares
-        self._balanced = balanced
+        self._strata = labels if balanced else None  # Training draws each equally often. One below 0 is not drawn.
         self._load = load
         self._count = count
         self.labels = labels
@@ -63,16 +64,23 @@ class Images:
 
     def subset(self, index: Tensor) -> "Images":
         labels = None if self.labels is None else self.labels[index]
-        return Images(
+        chosen = Images(
             lambda inner, augmented: self._load(index[inner], augmented),
             len(index),
             labels,
             lambda inner: self._ahead(index[inner]),
-            self._balanced,
+            False,
             None if self.shares is None else self.shares[index],
             lambda use, inner: self._note(use, index[inner]),
             lambda folds: self._deal(folds)[index],
         )
+        return chosen if self._strata is None else chosen.drawn_evenly(self._strata[index])
+
+    def drawn_evenly(self, classes: Tensor) -> "Images":
+        """The same images, of which training draws each of these classes equally often, and none of class −1."""
+        twin = copy.copy(self)
+        twin._strata = classes
+        return twin
 
     def folds(self, count: int) -> Tensor:
         """A fold from 0 to `count` − 1 for each image. A patient's images share one, whichever client has them."""
@@ -119,9 +127,9 @@ class Images:
 
     def _epoch(self) -> Tensor:
         """If balanced, a rare class's images are repeated, and a common one's are drawn without repeats."""
-        if self.labels is None or not self._balanced:
+        if (strata := self._strata) is None:
             return torch.randperm(len(self))
-        classes = [(self.labels == label).nonzero()[:, 0] for label in self.labels.unique()]
+        classes = [(strata == label).nonzero()[:, 0] for label in strata.unique() if label >= 0]
         quota = math.ceil(len(self) / len(classes))
         drawn = [members[torch.randperm(len(members))][torch.arange(quota) % len(members)] for members in classes]
         return torch.cat(drawn)[torch.randperm(quota * len(classes))[: len(self)]]

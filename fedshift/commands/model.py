@@ -97,9 +97,9 @@ def adapt(
         return
     with plain_console(stderr=True).status("Adapting"):
         adapted = adapt(run, data, out, given, site)
-    lines = [*adapted.remarks, *adapted.evidence.describe()]
+    lines = [*adapted.remarks, *(adapted.choice.describe(out) if adapted.choice else ()), *adapted.evidence.describe()]
     lines += [f"Warning: {warning}" for warning in adapted.evidence.warnings]
-    lines.append(f"Adapted with {adapted.method}. The model and predictions.csv are in {out}")
+    lines.append(f"The method was {adapted.method}. The model and predictions.csv are in {out}")
     print(shown_lines("\n".join(lines)))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedshift.client_app.adaptation.knowledge import knowledge_of
 from fedshift.client_app.evidence import features_of, labels_of
 from fedshift.client_app.loading.loader import Loader
 from fedshift.common.config.config import Config
@@ -20,10 +21,12 @@ from fedshift.common.config.request import Request, read_run_config
 from fedshift.common.config.resolve import resolve
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.evaluation.calibration import Calibration
+from fedshift.common.evaluation.fall_back import Knowledge, weigh
 from fedshift.common.evaluation.unlabelled import evidence_of, observe
-from fedshift.common.method import Images, Turn
+from fedshift.common.method import Images, Start, Turn, frozen_copy
 from fedshift.common.models.axes import declared_axes
-from fedshift.common.protocol.records import SUMMARY, WEIGHTS, all_finite
+from fedshift.common.protocol.records import CLASS_SUMS, SUMMARY, WEIGHTS, all_finite
+from fedshift.common.results.choice import Choice
 from fedshift.common.results.evidence import Evidence
 from fedshift.common.results.history import Event
 from fedshift.common.results.predictions import as_csv, labelled
@@ -52,6 +55,7 @@ _LEAST_IMAGES = 10
 class Adapted:
     method: str
     evidence: Evidence
+    choice: Choice | None
     remarks: list[str]
 
 
@@ -61,29 +65,46 @@ def adapt(run: Path, data: Path, out: Path, given: dict[str, Any], site: str | N
     folder.require_unused()
     predictor = Predictor(run, given.get("device", "auto"), site, any_site=site is None)
     config = _config_of_the_adapter(predictor, data, given)
-    paths, images, remarks = _read_images(predictor, config, data)
+    paths, digests, images, remarks = _read_images(predictor, config, data)
+    knowledge = knowledge_of(config.settings, predictor.classes, digests)
     if predictor.local and site is None:
         predictor.use_unseen_site(images)
-    if predictor.calibration != Calibration():
-        remarks.append("The run's calibration and threshold do not hold for the adapted model, so it has neither.")
-
     model, classes = predictor.model, predictor.classes
+    unadapted = frozen_copy(model)
     before = labels_of(model, images, Calibration())
-    _train(predictor, config, images)
-    logits = images.outputs(model)
-    _, after = Calibration().decide(logits)
-    features = features_of(predictor.method, model, images)
-    evidence = evidence_of(observe(features, before, torch.from_numpy(after), len(classes), predictor.summary), classes)
-
-    adapted = Adapted(config.method.name, evidence, remarks)
+    start = _train(predictor, config, images)
+    choice = _choose(predictor, unadapted, images, start, knowledge) if config.settings.fall_back else None
+    delivered, other = (unadapted, model) if choice and choice.delivered == "start" else (model, unadapted)
+    is_unchanged = delivered is unadapted and not ((choice and choice.corrected) or predictor.local)
+    calibration = predictor.calibration if is_unchanged else Calibration()
+    if calibration != predictor.calibration:
+        remarks.append("The run's calibration and threshold do not hold for the adapted model, so it has neither.")
+    logits = images.outputs(delivered)
+    after = torch.from_numpy(Calibration().decide(logits)[1])
+    features = features_of(predictor.method, delivered, images)
+    evidence = evidence_of(observe(features, before, after, len(classes), predictor.summary), classes)
+    adapted = Adapted(config.method.name, evidence, choice, remarks)
     with folder.written_whole():
         files, logits = by_file(paths, logits)
-        predictions = sorted(labelled(files, classes, *Calibration().decide(logits)))
+        predictions = sorted(labelled(files, classes, *calibration.decide(logits)))
         write_atomically(folder.predictions, as_csv(predictions))
         found = {"evidence": evidence.model_dump(), "warnings": [*remarks, *evidence.warnings]}
-        found["adapted_with"] = config.as_table()
+        found |= {"adapted_with": config.as_table(), "choice": choice and choice.model_dump()}
+        save_weights(folder, predictor, delivered, calibration if calibration != Calibration() else None)
         save_adapted(folder, predictor, adapted.method, config.settings.domains[0], found)
+        if choice:
+            save_weights(folder.beside_the_delivered(), predictor, other)
     return adapted
+
+
+def _choose(predictor: Predictor, unadapted: Any, images: Images, start: Start | None, knowledge: Knowledge) -> Choice:
+    """If the class shares are known, the unadapted model is corrected for them."""
+    before, after = (images.outputs(model).cpu().nan_to_num() for model in (unadapted, predictor.model))
+    reason, correction = weigh(features_of(predictor.method, unadapted, images), before, after, start, knowledge)
+    choice = Choice.because(reason, corrected=bool(correction.any()))
+    if start and choice.corrected:
+        unadapted.start_from(start.corrected(correction))
+    return choice
 
 
 def _config_of_the_adapter(predictor: Predictor, data: Path, given: dict[str, Any]) -> Config:
@@ -98,13 +119,14 @@ def _config_of_the_adapter(predictor: Predictor, data: Path, given: dict[str, An
         raise UserError(f"{method.name} cannot adapt a model without its sources. Use --method {usual}.")
     name = given.get("target") or data.absolute().stem
     ours = {"data": str(data), "target": name, "domains": [name]} | {key: settings[key] for key in _OF_THE_MODEL}
+    ours |= {"fall-back": True} | {key: settings[key] for key in ("class-weight", "closed-form-start")}
     config = resolve(Request([ours, given]), lambda _: method)
     refuse_excess(config.settings, config.options)
     return config
 
 
-def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list[Path], Images, list[str]]:
-    """The paths, their images, and remarks. Folders are not read as classes, and even the order tells no label."""
+def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list[Path], np.ndarray, Images, list[str]]:
+    """The paths, their hashes and images, and remarks. Neither folders nor the order tell a label."""
     settings = config.settings
     file_index = FileIndex(Reading(**settings.model_dump(include=set(FileSettings.model_fields))))
     found = list(map(str, find_images(file_index, [data])))
@@ -122,11 +144,14 @@ def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list
     loader.backbone = predictor.backbone
     loader.corpus = Corpus({"": Domain(pixels, np.full(len(paths), UNLABELLED), none, none)}, predictor.classes, "")
     order = np.argsort(pixels.digests, kind="stable")
-    return [paths[row] for row in order], loader.images({"": order}, labelled=False), remarks
+    return [paths[row] for row in order], pixels.digests[order], loader.images({"": order}, labelled=False), remarks
 
 
-def _train(predictor: Predictor, config: Config, images: Images) -> None:
-    """No gradient reaches the classifier: it is all that remains of the sources' labels."""
+def _train(predictor: Predictor, config: Config, images: Images) -> Start | None:
+    """No gradient reaches the classifier: it is all that remains of the sources' labels.
+
+    Return the closed-form start, if the method has one.
+    """
     model, settings = predictor.model, config.settings
     classifier = _classifier_of(model, len(predictor.classes))
     for name, parameter in model.named_parameters():
@@ -147,6 +172,7 @@ def _train(predictor: Predictor, config: Config, images: Images) -> None:
         client.adapt_alone()
     if not all_finite({WEIGHTS: model.state_dict()}):
         raise RunError("Adaptation diverged, and nothing was written. Lower target-lr, or set clip-norm.")
+    return Start.from_record(client.state[CLASS_SUMS]) if CLASS_SUMS in client.state else None
 
 
 def _classifier_of(model: nn.Module, classes: int) -> set[str]:
@@ -164,13 +190,20 @@ def _classifier_of(model: nn.Module, classes: int) -> set[str]:
     return {key for key, _ in head.named_parameters(name)}
 
 
+def save_weights(
+    folder: RunFolder, predictor: Predictor, model: nn.Module, calibration: Calibration | None = None
+) -> None:
+    header = ModelHeader(
+        classes=predictor.classes, architecture=predictor.backbone.architecture, calibration=calibration
+    )
+    save_model(folder.model, model.state_dict(), header)
+
+
 def save_adapted(folder: RunFolder, predictor: Predictor, method: str, site: str, found: dict[str, Any]) -> None:
     """The folder keeps the run's own config, from which its network is built. `found` goes into its results."""
     source = predictor.folder
     for file in filter(Path.exists, (source.frozen, source.summary, source.trained)):
         shutil.copyfile(file, folder.path / file.name)
-    header = ModelHeader(classes=predictor.classes, architecture=predictor.backbone.architecture)
-    save_model(folder.model, predictor.model.state_dict(), header)
     event = Event(action="adapted", run=folder.path.name, method=method, versions=[VERSION], domains=[site])
     results = predictor.settings.model_dump(include={"dataset", "preset", "backbone", "seed"})
     results |= {"status": "completed", "method": method, "scenario": Adaptation.name, "target": site}

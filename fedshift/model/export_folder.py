@@ -12,10 +12,10 @@ from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import save_tensors
 from fedshift.model.predict import Predictor
 
-_PRIVATE_SETTINGS = ("data", "init-from", "ray-address", "accept-code")
+_PRIVATE_SETTINGS = ("data", "init-from", "ray-address", "accept-code", "target-labels")
 _PUBLIC_RESULTS = (
     *("status", "method", "scenario", "dataset", "preset", "seed", "domains", "classes", "target", "hold_out"),
-    *("history", "privacy", "calibration", "evaluation", "evidence"),
+    *("history", "privacy", "calibration", "evaluation", "evidence", "choice"),
 )
 
 

@@ -22,7 +22,7 @@ from fedshift.common.training.statistics import Statistics
 from fedshift.datasets.images.decode import name_unreadable
 from fedshift.datasets.partition.clients import Rows
 from fedshift.datasets.partition.corpus import Corpus, decode_domains, with_copies
-from fedshift.model.adapt import save_adapted
+from fedshift.model.adapt import save_adapted, save_weights
 from fedshift.model.evaluate import class_ids, read_labelled
 from fedshift.model.predict import Predictor
 
@@ -63,6 +63,7 @@ def fit_new_site(run: Path, data: Path, out: Path, given: dict[str, Any], site: 
     remarks = [remark for remark in remarks if remark]
     with folder.written_whole():
         save_tensors(folder.head, head.as_record())
+        save_weights(folder, predictor, predictor.model)
         save_adapted(folder, predictor, _METHOD, settings.target or ", ".join(rows), {"warnings": remarks})
         save_trained(folder.trained, trained, learnt)
     return [dataset.describe(agree(dataset.labels).classes), *remarks]

@@ -6,11 +6,12 @@ from fedshift.common.errors import UserError
 from fedshift.common.method import Method, Stage, Turn
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.privacy.rules import LARGEST_GROUP, can_be_masked, is_protected, masks_scores, masks_sum
-from fedshift.common.protocol.records import SUMMARY, WEIGHTS
+from fedshift.common.protocol.records import WEIGHTS
 from fedshift.server_app.schedule import Schedule
 
 
-def plan_masks(schedule: Schedule, method: type[Method], needs_summary: bool, shares_sums: bool) -> MaskingPlan:
+def plan_masks(schedule: Schedule, method: type[Method], feature_sums: list[str], shares_sums: bool) -> MaskingPlan:
+    """`feature_sums` are the records that the clients are asked for outside the stages."""
     settings = schedule.settings
     masked = defaultdict[str, list[int]](list)
     unmasked = defaultdict[str, dict[str, list[int]]](dict)
@@ -35,11 +36,12 @@ def plan_masks(schedule: Schedule, method: type[Method], needs_summary: bool, sh
         for record in sorted(undeclared):
             let_out(record, [member.name for member in schedule.roster.members if member.train[task]], task)
 
-    summarisers = list(schedule.summarisers()) if needs_summary else []
-    if masks_sum(settings, len(summarisers)):
-        masked[SUMMARY].append(task)
-    elif settings.secure_aggregation is not True:
-        let_out(SUMMARY, summarisers, task)
+    summarisers = list(schedule.summarisers())
+    for record in feature_sums:
+        if masks_sum(settings, len(summarisers)):
+            masked[record].append(task)
+        elif settings.secure_aggregation is not True:
+            let_out(record, summarisers, task)
     return MaskingPlan(tasks=schedule.tasks, masked=masked, unmasked=unmasked, shares_sums=shares_sums)
 
 

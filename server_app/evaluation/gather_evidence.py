@@ -1,25 +1,30 @@
 """Gathering the evidence without labels. It changes no weight, and a run goes on without whatever is missing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from flwr.app import ConfigRecord, Message, MessageType, RecordDict
 
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.unlabelled import evidence_of, template
 from fedshift.common.method import Server, Turn, average
 from fedshift.common.method.weights import RunningSum
 from fedshift.common.privacy.plan import MaskingPlan
-from fedshift.common.protocol.records import EVIDENCE, START, SUMMARY, WEIGHTS, Tensors, all_finite, mismatch
-from fedshift.common.protocol.wire import addressed, pack, unpack_all
+from fedshift.common.protocol.records import (
+    CLASS_SUMS,
+    EVIDENCE,
+    START,
+    SUMMARY,
+    WEIGHTS,
+    Tensors,
+    mismatch,
+)
 from fedshift.common.results.evidence import Evidence
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import load_tensors, save_tensors
 from fedshift.server_app.checkpoint import Progress
-from fedshift.server_app.messaging.collect import collect
-from fedshift.server_app.messaging.exchange import is_withheld
-from fedshift.server_app.messaging.requests import ClientRequest, Requester
+from fedshift.server_app.evaluation.queries import Query
+from fedshift.server_app.messaging.requests import Requester
 from fedshift.server_app.schedule import Schedule
 
 
@@ -31,13 +36,17 @@ class EvidenceCollector:
 
     @property
     def _targets(self) -> list[str]:
-        return self.schedule.audiences(Turn()).get("target", []) if self.schedule.settings.evidence else []
+        return self.schedule.audiences(Turn()).get("target", [])
 
     def note_the_start(self, progress: Progress, is_last_round: bool) -> None:
         """After each round, keep the model that adaptation is compared with: the last that the target has no part in.
 
         If the target trains from the first round on, the mean of the sources' last models stands in for it.
         """
+        settings = self.schedule.settings
+        has_its_start = CLASS_SUMS in self.server.state and self.folder.start.exists()
+        if has_its_start or not (settings.evidence or settings.fall_back):
+            return
         sources = [update.records.get(WEIGHTS, {}) for update in getattr(self.server, "source_updates", [])]
         for target in self._targets:
             if target not in progress.devices:
@@ -66,7 +75,9 @@ class EvidenceCollector:
         classes = self.schedule.roster.classes
         found = []
         images = {m.name: m.train[0] for m in self.schedule.roster.members if m.name in self._targets}
-        records = {SUMMARY: summary} if summary else {}
+        if not (images and self.schedule.settings.evidence):
+            return None
+        records = {WEIGHTS: self.server.weights} | ({SUMMARY: summary} if summary else {})
         if self.folder.start.exists():
             records[START] = load_tensors(self.folder.start)[0]
 
@@ -77,59 +88,24 @@ class EvidenceCollector:
             return None
 
         order = {"calibration": calibration.model_dump_json()} if calibration else {}
-        self._ask(requester, EVIDENCE, images, records, order, take)
+        Query(EVIDENCE, EVIDENCE, images, take).ask(requester, records, order)
         return found[0] if found else None
 
     def _collect_summary(self, requester: Requester, like: Tensors, is_masked: bool) -> Tensors:
         total = RunningSum()
 
         def take(client: str, record: Tensors) -> str | None:
-            if is_masked:
-                return None
             if mismatch(record, like) or record["counts"] < 1:
                 return "its summary is not that of any images"
             total.add(record)
             return None
 
-        sums = self._ask(
-            requester, SUMMARY, self.schedule.summarisers(), {}, {}, take, {SUMMARY: like} if is_masked else None
-        )
+        query = Query(SUMMARY, SUMMARY, self.schedule.summarisers(), take)
+        sums = query.ask(requester, {WEIGHTS: self.server.weights}, masked_like=like if is_masked else None).sums
         if sums and sums[SUMMARY]["counts"] < 1:
             requester.federation.observer.warn("The masked summary is not that of any images, so the run has none.")
             return {}
         return sums[SUMMARY] if sums else total.result()
-
-    def _ask(
-        self,
-        requester: Requester,
-        kind: str,
-        images: dict[str, int],
-        records: dict[str, Tensors],
-        order: dict[str, str],
-        take: Callable[[str, Tensors], str | None],
-        masked: dict[str, Tensors] | None = None,
-    ) -> dict[str, Tensors] | None:
-        """Return the sums of the records in `masked`."""
-        if not images:
-            return None
-        arrays = {name: pack(record) for name, record in {WEIGHTS: self.server.weights, **records}.items()}
-
-        def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
-            return addressed(nodes, f"{MessageType.EVALUATE}.{kind}", config, arrays)
-
-        def fault(client: str, reply: Message) -> str | None:
-            if is_withheld(reply):
-                return None
-            received = unpack_all(reply.content)
-            reply.content = RecordDict()
-            return take(client, received.get(kind, {})) if all_finite(received) else "it sent NaN or infinity"
-
-        exchange, sums = collect(
-            requester, ClientRequest(images, {"stage": kind} | order, write, fault, lambda so_far: 0), masked
-        )
-        if exchange.dropped:
-            requester.federation.observer.warn(f"The {kind} at the end of the run leaves out {exchange.explain()}")
-        return sums
 
 
 def _like_a_summary(width: int) -> Tensors:

@@ -6,6 +6,7 @@ authors' code. Features of single target images reach the server and every sourc
 
 import math
 import warnings
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -20,11 +21,13 @@ from fedshift.common.method import (
     AdaptationMethod,
     AdaptationServer,
     Batch,
+    Head,
     MethodOptions,
     Replies,
     Sent,
     Setup,
     Stage,
+    Start,
     Tensors,
     Trunk,
     Update,
@@ -73,6 +76,19 @@ class Network(nn.Module):
         self.trunk = trunk
         self.disentangler = mlp(trunk.width, 2 * WIDTH)
         self.classifier = nn.Linear(WIDTH, classes)
+
+    @torch.no_grad()
+    def start_from(self, start: Start) -> None:
+        """Each value passes the ReLU as the difference of its positive and its negative part."""
+        half = WIDTH // 2
+        inner: Any = self.disentangler[0]
+        outer: Any = self.disentangler[2]
+        first, second = start.through(half)
+        both_signs = Head(torch.cat([first.weight, -first.weight]), torch.cat([first.bias, -first.bias]))
+        both_signs.copy_into(inner, self.trunk.length)
+        outer.weight[:half] = torch.cat([torch.eye(half), -torch.eye(half)], dim=1)
+        outer.bias[:half] = 0
+        Head(F.pad(second.weight, (0, half)), second.bias).copy_into(self.classifier)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(self.disentangler(self.trunk(x))[:, :WIDTH])
@@ -181,5 +197,7 @@ class FADA(AdaptationMethod):
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         if not list(trunk.parameters()):
-            raise UserError("fada aligns the backbone's features, so it needs trainable-blocks=1 or more.")
+            raise UserError(
+                "fada aligns the backbone's features, so it needs trainable-blocks or added-blocks of 1 or more."
+            )
         return Network(trunk, len(setup.classes))

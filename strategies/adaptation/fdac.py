@@ -61,17 +61,19 @@ def candidate_blocks(choice: str, trunk: Trunk) -> list[int]:
     count = len(trunk.blocks)
     frozen = trunk.frozen_blocks
     if not count:
-        raise UserError("Domain augmentation needs a trainable block. Raise trainable-blocks, or set lambda1=0.")
+        raise UserError(
+            "Domain augmentation needs a trainable block. Raise trainable-blocks or added-blocks, or set lambda1=0."
+        )
     if choice[0].isdigit():
         places = sorted({int(number) - frozen for number in choice.split(",")})
         if not 1 <= places[0] <= places[-1] <= count:
             raise UserError(f"blocks={choice}, but the trainable blocks are {frozen + 1} to {frozen + count}.")
-        if not trunk.is_transformer and places != [count]:
+        if not trunk.has_one_width and places != [count]:
             raise UserError(
                 f"blocks={choice}, but without a plain transformer only the last block ({frozen + count}) can be used."
             )
         return places
-    if not trunk.is_transformer:
+    if not trunk.has_one_width:
         if choice != "late":
             raise UserError(
                 f"blocks={choice} needs a plain transformer. On other backbones, only the last block is used."
@@ -102,7 +104,7 @@ class FDACClient(AdaptationClient[Options, Network]):
         options = self.options
         released = self.options.variant == "released"
         source_logits, source_states = zip(*(t.trace(batch.x) for t in self.teachers.values()), strict=True)
-        vote = knowledge_vote(torch.stack(source_logits).softmax(2), options.gate)
+        vote = knowledge_vote(self.debiased(torch.stack(source_logits)).softmax(2), options.gate)
         mix = Mix.draw(batch.x, 2.0, per_image=True) if released else None
         logits, states = self.model.trace(batch.x if mix is None else mix(batch.x))
 

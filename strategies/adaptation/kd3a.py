@@ -3,8 +3,6 @@
 Feng et al., "KD3A: Unsupervised Multi-Source Decentralized Domain Adaptation via Knowledge Distillation", ICML 2021.
 """
 
-from collections import OrderedDict
-
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -15,6 +13,7 @@ from fedshift.common.method import (
     AdaptationMethod,
     AdaptationServer,
     Batch,
+    LinearNet,
     MethodOptions,
     Sent,
     Setup,
@@ -66,7 +65,9 @@ class KD3AClient(AdaptationClient[Options]):
         return self.update(consensus={"focus": focus, "agreement": agreement})
 
     def target_loss(self, batch: Batch) -> Tensor:
-        self.seen.append(torch.stack([teacher(batch.x).softmax(1) for teacher in self.teachers.values()]))
+        self.seen.append(
+            self.debiased(torch.stack([teacher(batch.x) for teacher in self.teachers.values()])).softmax(2)
+        )
         mix = Mix.draw(batch.x, 2.0, per_image=False) if self.options.mixup else None
         logits = self.model(batch.x if mix is None else mix(batch.x))
         return vote_loss(logits, knowledge_vote(self.seen[-1], self.gate), mix)
@@ -105,4 +106,4 @@ class KD3A(AdaptationMethod):
     client = KD3AClient
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
-        return nn.Sequential(OrderedDict(trunk=trunk, head=nn.Linear(trunk.width, len(setup.classes))))
+        return LinearNet(trunk, len(setup.classes))

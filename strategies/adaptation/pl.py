@@ -9,7 +9,8 @@ from fedshift.common.method import AdaptationClient, AdaptationMethod, Batch
 
 class PseudoLabelClient(AdaptationClient):
     def target_loss(self, batch: Batch) -> Tensor:
-        labels = torch.stack([teacher(batch.x) for teacher in self.teachers.values()]).mean(0).argmax(1)
+        logits = self.debiased(torch.stack([teacher(batch.x) for teacher in self.teachers.values()]))
+        labels = logits.mean(0).argmax(1)
         return F.cross_entropy(self.model(batch.x), labels)
 
 

@@ -3,6 +3,8 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedshift.common.method import (
+    CLASS_SUMS,
     OWN_WEIGHTS,
     AdaptationClient,
     AdaptationMethod,
@@ -22,6 +25,7 @@ from fedshift.common.method import (
     Server,
     Setup,
     Stage,
+    Start,
     Tensors,
     Trunk,
     Update,
@@ -56,6 +60,11 @@ class Ensemble(nn.Module):
         super().__init__()
         self.members = nn.ModuleList(BottleneckNet(copy.deepcopy(trunk), len(setup.classes)) for _ in setup.sources)
 
+    def start_from(self, start: Start) -> None:
+        member: Any
+        for member in self.members:
+            member.start_from(start)
+
     def forward(self, x: Tensor) -> Tensor:
         log_p = torch.stack([member(x).log_softmax(1) for member in self.members])
         return log_p.logsumexp(0) - math.log(len(self.members))
@@ -75,7 +84,9 @@ class SourceFreeServer(Server):
         return 2
 
     def stages(self) -> list[Stage]:
-        return [self.declared_stages[self.turn.round - 1]]
+        """A source needs the weights only if they hold a start."""
+        stage = self.declared_stages[self.turn.round - 1]
+        return [replace(stage, send_weights=True) if CLASS_SUMS in self.state else stage]
 
     def finish_stage(self, replies: Replies) -> Tensors:
         return self.weights | {name: tensor for update in replies.updates for name, tensor in update.weights.items()}

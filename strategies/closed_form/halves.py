@@ -130,7 +130,7 @@ class SummingServer(Server[RidgeOptions, RidgeNet]):
                 raise UserError(f"The run in --init-from has its sums in another form. {problem}")
         super().inherit(weights, state)
 
-    def finish_stage(self, replies: Replies) -> Tensors | None:
+    def finish_stage(self, replies: Replies) -> Tensors:
         self._add(replies.totals["statistics"], replies.noise, sign=1)
         return self._solved()
 

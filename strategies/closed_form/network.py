@@ -13,6 +13,7 @@ from fedshift.common.method import (
     Limit,
     MethodOptions,
     Setup,
+    Start,
     Trunk,
     UserError,
     on_grid,
@@ -62,7 +63,7 @@ class RidgeNet(nn.Module):
     def __init__(self, trunk: Trunk, setup: Setup) -> None:
         super().__init__()
         self.trunk = trunk
-        self.patches = setup.options.patches and setup.settings.readout == "last"  # The mixed one has them.
+        self.patches = setup.options.patches and setup.settings.readout == "last"  # The others have them.
         if self.patches and not trunk.is_transformer:
             raise UserError("patches=true needs a transformer as the backbone.")
         width = trunk.width * (2 if self.patches else 1)
@@ -89,6 +90,9 @@ class RidgeNet(nn.Module):
         """The class token and the mean patch token, at equal lengths."""
         tokens = self.trunk.tokens(x)
         return torch.cat([F.normalize(tokens[:, 0], dim=1), F.normalize(self.trunk.patch_mean(tokens), dim=1)], dim=1)
+
+    def start_from(self, start: Start) -> None:
+        start.head.scaled(1 / LOGIT_SCALE).copy_into(self.head)
 
     def forward(self, x: Tensor) -> Tensor:
         return LOGIT_SCALE * self.head(self.features(x).float())

@@ -12,17 +12,21 @@ from fedshift.common.method import Head, Setup, Statistics, Tensors, gaussian_he
 from fedshift.strategies.closed_form.network import LOGIT_SCALE, has_gram_by_class
 
 
+def is_gaussian(setup: Setup) -> bool:
+    return setup.settings.class_weight == "balanced" and not has_gram_by_class(setup)
+
+
 def head_from(folds: Sequence[Statistics], setup: Setup, ridge: float | None = None) -> tuple[Head, float]:
     """The head that the settings ask for, and its λ. A `ridge` takes the place of one that would be chosen."""
     options = setup.options
     ridge = ridge if options.ridge == "auto" else options.ridge
-    is_gaussian = setup.settings.class_weight == "balanced" and not has_gram_by_class(setup)
+    balanced = is_gaussian(setup)
     whole = total(folds)
-    if not is_gaussian and (options.cv_folds == 1 or len(folds) == 1):
+    if not balanced and (options.cv_folds == 1 or len(folds) == 1):
         weights = solve(whole, ridge or "auto")
         return as_head(weights), float(weights["ridge"])
-    fit = gaussian_head if is_gaussian else _ridge_head
-    tuning = tune(folds if options.cv_folds > 1 else [whole], fit, is_gaussian, ridge)
+    fit = gaussian_head if balanced else _ridge_head
+    tuning = tune(folds if options.cv_folds > 1 else [whole], fit, balanced, ridge)
     return fit(whole, tuning.ridge).scaled(tuning.scale or 1), tuning.ridge
 
 

@@ -3,15 +3,9 @@
 McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentralized Data", AISTATS 2017.
 """
 
-from collections import OrderedDict
-
 from torch import nn
 
-from fedshift.common.method import IncrementalMethod, Setup, Trunk
-
-
-class Network(nn.Sequential):
-    class_axes = {"head.weight": 0, "head.bias": 0}
+from fedshift.common.method import IncrementalMethod, LinearNet, Setup, Trunk
 
 
 class FedAvg(IncrementalMethod):
@@ -23,4 +17,4 @@ class FedAvg(IncrementalMethod):
     presets = {"mixed": {"lr": 0.003}}
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
-        return Network(OrderedDict(trunk=trunk, head=nn.Linear(trunk.width, len(setup.classes))))
+        return LinearNet(trunk, len(setup.classes))

@@ -47,6 +47,7 @@ def data(digits, tmp_path_factory):
 def shared(case, data, tmp_path_factory):
     method, options = CASES[case]
     settings = {"data": str(data), "allow-per-image": True, **options, **QUICK_OPTIONS.get(case, {})}
+    settings |= {"fall-back": False} if case in ADAPTATION else {}
     finished = short_run(method, settings, tmp_path_factory.mktemp("shared") / "run", intercept=(traffic := Traffic()))
     return SharedRun(settings, finished, traffic)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from fedshift.common.errors import UserError
+from fedshift.common.storage.model_file import load_model, save_model
 from fedshift.datasets.folders.class_folders import image_files
 from fedshift.model.adapt import adapt
 from fedshift.model.predict import Predictor
@@ -15,12 +16,15 @@ from tests.support.inputs import cli
 
 RANDOM = {"backbone": "random-conv"}
 SOURCES = {"scenario": "cross-silo", "domains": "plain,slanted"}
-QUICK = {"local-epochs": 1, "batch-size": 8}
+ALWAYS = {"fall-back": False}
+QUICK = {"local-epochs": 1, "batch-size": 8, **ALWAYS}
 
 
 def test_a_closed_form_model_adapts_as_it_would_have_within_a_run(run, digits, tmp_path):
-    within = run("fedridge-adapt", RANDOM)
-    cli("adapt", within.folder, "--data", digits / "tinted", "--out", tmp_path / "again")
+    within = run("fedridge-adapt", RANDOM | ALWAYS)
+    sources = shutil.copytree(within.folder, tmp_path / "sources")
+    save_model(sources / "model.safetensors", within.model("start"), load_model(sources / "model.safetensors")[1])
+    cli("adapt", sources, "--data", digits / "tinted", "--out", tmp_path / "again", "--set", "fall-back=false")
     for name, tensor in Finished(tmp_path / "again").weights.items():
         assert tensor.flatten().tolist() == pytest.approx(within.weights[name].flatten().tolist(), abs=1e-4)
 
@@ -30,7 +34,7 @@ def test_a_closed_form_model_adapts_as_it_would_have_within_a_run(run, digits, t
     [("fedridge", RANDOM | SOURCES, "fedridge-adapt"), ("fedavg", SOURCES, "shot"), ("fedbn", SOURCES, "shot")],
 )
 def test_the_new_folder_predicts_what_it_wrote_and_no_label_is_read(run, digits, tmp_path, method, settings, adapter):
-    finished, given = run(method, settings), QUICK if adapter == "shot" else {}
+    finished, given = run(method, settings), QUICK if adapter == "shot" else ALWAYS
     assert adapt(finished.folder, digits / "tinted", tmp_path / "new", given).method == adapter
     adapted = Finished(tmp_path / "new")
     assert not same(finished.weights, adapted.weights)

@@ -12,23 +12,19 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.neighbors import kneighbors_graph
 
+import fedshift
 from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.config.request import gather
 from fedshift.common.config.resolve import plan
 from fedshift.common.errors import RunError
-from fedshift.common.method import Replies, Update
+from fedshift.common.method import Replies, Update, gaussian_head
 from fedshift.common.storage.tensor_files import load_groups
 from fedshift.strategies import find_method
-from fedshift.strategies.closed_form.fedridge_adapt import (
-    Options,
-    confident_weights,
-    self_train,
-    self_train_cautiously,
-)
 from fedshift.strategies.closed_form.graph import NeighbourGraph
 from fedshift.strategies.closed_form.halves import measure
+from fedshift.strategies.closed_form.self_training import Options, confident_weights, fit_like, self_train
 from fedshift.strategies.closed_form.shift import separation, site_offset, with_equal_classes
-from fedshift.strategies.closed_form.solver import Statistics, solve
+from fedshift.strategies.closed_form.solver import Statistics, as_head, as_weights, solve
 from tests.support.helpers import Traffic, configure, halves, same, short_settings, tensor_images
 
 RANDOM = {"backbone": "random-conv", "min-shard": 0, "class-weight": "none", "cv-folds": 1}
@@ -202,6 +198,21 @@ def test_each_predicted_class_weighs_the_same():
     assert confident_weights(torch.stack([first, 1 - first], 1), 0.5).tolist() == [0.25, 0, 0.25, 0, 0.5]
 
 
+def self_trained(sources, start, target):
+    ridge = float(start["ridge"])
+    fit = fit_like(as_head(start), sources, ridge, is_gaussian=False)
+    return as_weights(self_train(sources, fit, ridge, target, Options()), ridge)
+
+
+def test_a_gaussian_head_gains_by_self_training_too():
+    sources, (target, truth) = sums_of(*blobs([600, 300, 100], apart=5)), blobs([50, 200, 200], apart=5)
+    target = target + torch.randn(40).double().index_copy(0, torch.arange(3), torch.tensor([2.5, 0, -1]).double())
+    start = gaussian_head(sources, 0.1)
+    adapted = self_train(sources, fit_like(start, sources, 0.1, is_gaussian=True), 0.1, target, Options())
+    before, after = (float((head(target).argmax(1) == truth).float().mean()) for head in (start, adapted))
+    assert after > before + 0.05
+
+
 def test_self_training_undoes_a_shift_without_evening_out_a_rare_class():
     centres, labels = 4 * torch.eye(3, 10).double(), torch.arange(300) % 3
     sources = Statistics.empty(10, 3)
@@ -214,7 +225,7 @@ def test_self_training_undoes_a_shift_without_evening_out_a_rare_class():
 
     start = solve(sources, "auto")
     assert accuracy(start) < 0.95
-    assert accuracy(self_train(sources, start, target, Options())) > 0.99
+    assert accuracy(self_trained(sources, start, target)) > 0.99
 
 
 def blobs(counts, apart, width=40):
@@ -250,7 +261,7 @@ def test_another_mix_of_classes_is_no_offset_and_another_look_is():
 def test_a_target_that_lacks_most_classes_gains():
     sources, (target, truth) = sums_of(*blobs([300] * 6, apart=2.5)), blobs([200, 200], apart=2.5)
     start = solve(sources, "auto")
-    adapted = self_train_cautiously(sources, start, target, Options())
+    adapted = self_trained(sources, start, target)
     before, after = (float((labelled_by(head, target) == truth).float().mean()) for head in (start, adapted))
     assert after > before + 0.03
 
@@ -259,7 +270,7 @@ def test_without_clusters_only_the_offset_goes_and_the_ranking_stays():
     sources, (target, truth) = sums_of(*blobs([1400, 700], apart=1)), blobs([300, 300], apart=1)
     target = target + 2 * torch.randn(40).index_copy(0, torch.arange(2), torch.tensor([1.0, -1]))
     start = solve(sources, "auto")
-    adapted = self_train_cautiously(sources, start, target, Options())
+    adapted = self_trained(sources, start, target)
     before, after = (float((labelled_by(head, target) == truth).float().mean()) for head in (start, adapted))
     assert before < 0.55
     assert after > 0.72
@@ -269,15 +280,18 @@ def test_without_clusters_only_the_offset_goes_and_the_ranking_stays():
 @pytest.mark.parametrize("images", [1, 2, 11])
 def test_a_tiny_target_and_a_class_that_no_source_has_give_a_finite_head(images):
     sources = sums_of(*blobs([50, 50], apart=8), classes=3)
-    head = self_train_cautiously(sources, solve(sources, "auto"), blobs([images], apart=8)[0], Options())
+    head = self_trained(sources, solve(sources, "auto"), blobs([images], apart=8)[0])
     assert all(tensor.isfinite().all() for tensor in head.values())
 
 
-def test_a_stored_run_that_names_no_caution_resumes_without_it(run):
-    config = run("fedridge-adapt", RANDOM).folder / "config.toml"
-    assert plan(gather(None, {}, config.parent, resume=True), find_method).config.options.cautious
-    config.write_text(config.read_text().replace("cautious = true\n", "").replace("version = 2", "version = 1"))
-    assert not plan(gather(None, {}, config.parent, resume=True), find_method).config.options.cautious
+@pytest.mark.parametrize("stored", ["", "cautious = true\n", "cautious = false\n"])
+def test_a_stored_run_of_either_variant_opens_and_predicts_as_before(run, digits, stored):
+    folder = run("fedridge-adapt", RANDOM).folder
+    expected = fedshift.load(folder).predict(digits / "tinted")
+    config = folder / "config.toml"
+    config.write_text(config.read_text().replace("format-version = 2", "format-version = 1") + stored)
+    assert fedshift.load(folder).predict(digits / "tinted") == expected
+    assert plan(gather(None, {}, folder, resume=True), find_method).config.options.refits == 5
 
 
 def test_adaptation_sends_each_source_once_and_only_a_head_back(run):
