@@ -63,7 +63,10 @@ class Execution(SettingGroup):
         False, "A simulation goes on without a client that raised an error. True if you set `quorum`.", *_OPERATIONAL
     )
     eval_every: int = setting(0, "Also score every N rounds. It changes no weight.", *_OPERATIONAL, ge=0)
-    tensorboard: bool = setting(False, "Also log to `tensorboard/` in the run folder.", *_OPERATIONAL)
+    tracker: Literal["tensorboard", "mlflow", "wandb"] | None = setting(
+        None, "Also log each round [to this tracker](../guides/runs.md#trackers).", *_OPERATIONAL
+    )
+    tensorboard: bool = setting(False, "Short for `tracker=tensorboard`.", *_OPERATIONAL)
     allow_per_image: bool = setting(
         False, "Consent to a method that sends values describing single images.", Role.SITE, *_OPERATIONAL
     )
@@ -134,6 +137,11 @@ class Training(SettingGroup):
     batch_size: int = setting(..., "Images per step.", ge=2)
     optimizer: Literal["sgd", "adamw"] = setting("sgd", "`sgd` or `adamw`. It starts afresh in each round.")
     lr: Rate = setting(..., "The learning rate. With `adamw` it is 0.001, unless you set it.", gt=0)
+    lr_schedule: Literal["constant", "cosine", "step"] = setting(
+        "constant",
+        "How `lr` falls over a task's rounds: not at all, along half a `cosine` wave, or in a `step` to a tenth at "
+        "half and again at three quarters of them.",
+    )
     backbone_lr_scale: Rate = setting(1.0, "Multiplies `lr` for the backbone.", ge=0)
     momentum: float = setting(0.9, "SGD's momentum, or AdamW's β₁.", ge=0, lt=1)
     weight_decay: Rate = setting(..., "The optimiser's weight decay.", ge=0)

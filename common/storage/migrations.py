@@ -75,7 +75,7 @@ _READING_BEFORE_0_3: Values = {
     "frames": 0,
     "allow": ["masks", "odd-labels", "parted-groups", "missing-groups", "missing-splits"],
 }
-_SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {"readout": "last", "added-blocks": 0}
+_SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {"readout": "last", "added-blocks": 0, "lr-schedule": "constant"}
 _SCENARIO_SETTINGS_BEFORE_0_3: dict[str, Values] = {
     "cross-silo": {"site-heads": False},
     "adaptation": {"closed-form-start": False, "even-target": False, "fall-back": False},
