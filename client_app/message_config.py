@@ -23,6 +23,8 @@ class MessageConfig(BaseModel):
     stage: str = ""
     stage_number: int = _AFTER_EVERY_STAGE
     audience: str = ""
+    clients: int = 1  # that have training images in this task
+    fixed: str = ""  # a hash of the weights that do not train, and so are left out
     store: Path = Path()  # for the state of simulated clients
     stored: Json[dict[str, Position]] = {}  # the last step at which each client is known to have stored state
     calibration: Json[Calibration] | None = None
