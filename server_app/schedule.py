@@ -60,6 +60,6 @@ class Schedule(ABC):
         """The domains that enter the model when this client trains in this task."""
         return (client,)
 
-    def _draw(self, names: list[str], count: int, turn: Turn) -> list[str]:
+    def _draw(self, names: list[str], count: int | None, turn: Turn) -> list[str]:
         order = generator(self.settings.seed, "sample", turn.task, turn.round).permutation(len(names))
         return [names[place] for place in order[:count]]

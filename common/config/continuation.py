@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fedshift.common.config.groups import Clients
 from fedshift.common.config.options import Role, keys_of
 from fedshift.common.config.reading import FileSettings
 from fedshift.common.config.request import Request, read_run_config
@@ -31,6 +32,8 @@ def continuing(request: Request) -> Request:
             raise UserError(f"A run in --init-from keeps its {key}, which was {kept[key]}, not {value}.")
 
     stale = {"domains", "order", "deal-classes"} | (scenario.keys - Incremental().keys)
+    if scenario.name != Incremental.name:
+        stale |= keys_of(Clients)
     if request.get("data") not in (None, earlier.get("data")):  # These describe the earlier files.
         stale |= keys_of(FileSettings) - {"skip-unreadable", "group-by"}
     if request.get("dataset") not in (None, earlier["dataset"]):

@@ -221,14 +221,25 @@ class Supervised(SettingGroup):
     fold: int = setting(1, "The fold that is then the test split.", Role.KEPT, ge=1)
 
 
+class Clients(SettingGroup):
+    """Who holds a labelled domain's images, and who trains."""
+
+    clients_per_domain: Annotated[int | None, Limit(100_000)] = setting(
+        None, "Cut each domain into [this many clients](scenarios.md#several-clients-to-a-domain).", ge=1
+    )
+    label_skew: Annotated[float | None, Limit(1e9, least=1e-3)] = setting(
+        None, "The α of the Dirichlet distribution by which they share each class. Lower is more uneven.", gt=0
+    )
+    clients_per_round: int | None = setting(
+        None, "Clients sampled in each round. Cross-silo: all. Incremental: 10, or 5 on Office-Caltech10.", ge=1
+    )
+
+
 class Arrivals(SettingGroup):
     """How domains arrive, and are cut into shards."""
 
     order: int = setting(1, "2 takes the catalogue's second order of domains.", Role.SAME_ROW, ge=1, le=2)
     clients: Annotated[int, Limit(100_000)] = setting(20, "Clients at first; 10 on Office-Caltech10.", ge=1)
-    clients_per_round: int = setting(
-        10, "Clients sampled in each round; 5 there. It gives way if you choose fewer clients.", ge=1
-    )
     new_clients: Annotated[int, Limit(100_000)] = setting(2, "Clients added with each task; 1 there.", ge=0)
     transition: float = setting(0.8, "The share of existing clients that receive the new domain.", ge=0, le=1)
     retain: Literal["previous", "none", "all"] = setting(

@@ -2,6 +2,7 @@
 
 from fedshift.common.config.groups import (
     Arrivals,
+    Clients,
     Execution,
     Network,
     Privacy,
@@ -36,6 +37,7 @@ class Settings(
     Target,
     Silos,
     Arrivals,
+    Clients,
     Supervised,
     Execution,
     Privacy,

@@ -11,6 +11,7 @@ class Member(BaseModel, frozen=True):
     arrived: tuple[int, ...]  # those of them that are new in that task
     scored: tuple[int, ...]  # the images that it scores in each task
     calibration: int = 0  # the images on which it calibrates the final model
+    domains: tuple[str, ...] = ()  # those that a simulated client trains on
 
 
 class Account(BaseModel, frozen=True):

@@ -83,6 +83,7 @@ class Results(BaseModel, extra="allow"):
     seconds: float = 0.0
     bytes_up: int = 0
     bytes_down: int = 0
+    bytes: dict[str, dict[str, int]] = {}  # of training, by direction and record
     devices: dict[str, str] = {}
     dropped_replies: int = 0
     withheld_images: int = 0

@@ -1,10 +1,10 @@
-"""One client per site, all training together from the start."""
+"""All the domains are learnt together, from the start."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedshift.common.config.groups import Silos, Supervised
+from fedshift.common.config.groups import Clients, Silos, Supervised
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.names import match_domain
@@ -23,10 +23,14 @@ def is_held_out(settings: Settings, site: str, domain: str) -> bool:
 
 class CrossSilo(SupervisedScenario):
     name = "cross-silo"
-    groups = (Supervised, Silos)
+    groups = (Supervised, Clients, Silos)
     trains_all_at_once = True
     implied_by = ("hold-out",)
     headline = ("last", "unseen_accuracy")
+
+    def defaults(self, preset: str, dataset: str, asked: Callable[[str], Any]) -> dict[str, Any]:
+        """The catalogue samples clients as the incremental papers do. Here all of them train."""
+        return super().defaults(preset, dataset, asked) | {"clients-per-round": None}
 
     def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
         if (settings.calibration or settings.pooled) and chosen_in("site-heads") < 0:
@@ -37,6 +41,8 @@ class CrossSilo(SupervisedScenario):
         super().check(settings)
         if settings.site_heads and settings.calibration:
             raise UserError("`calibration` and `sensitivity` fit the shared model only. Set site-heads=false.")
+        if settings.label_skew and not settings.clients_per_domain:
+            raise UserError("label-skew is between the clients of a domain. Say how many with clients-per-domain.")
         if settings.pooled and settings.deployed:
             raise UserError("Real sites cannot pool their images. pooled=true is for simulations.")
 
@@ -53,7 +59,7 @@ class CrossSilo(SupervisedScenario):
         return {"clients": 1, "clients-per-round": 1, "new-clients": 1, "transition": 0} if is_simulated else {}
 
     def busy_clients(self, settings: Settings) -> int:
-        return len(settings.domains)
+        return len(settings.domains) * (settings.clients_per_domain or 1)
 
     def introduce(self, settings: Settings) -> str:
         together = " + ".join(name for name in settings.domains if name != settings.hold_out)

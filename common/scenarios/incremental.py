@@ -6,13 +6,15 @@ from statistics import fmean
 from typing import Any
 
 from fedshift.common.config.catalogue import entry
-from fedshift.common.config.groups import Arrivals, Supervised
+from fedshift.common.config.groups import Arrivals, Clients, Supervised
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.results.results_file import Accuracy, Results, TaskAccuracy
 from fedshift.common.scenarios.base import Closing, Columns
 from fedshift.common.scenarios.supervised import SupervisedScenario
 from fedshift.common.text import some
+
+_CLIENTS_PER_ROUND = 10
 
 
 def incremental_figures(steps: Sequence[TaskAccuracy]) -> dict[str, float | None]:
@@ -43,7 +45,7 @@ def _of_new_classes(step: TaskAccuracy, results: Results) -> str | None:
 
 class Incremental(SupervisedScenario):
     name = "incremental"
-    groups = (Supervised, Arrivals)
+    groups = (Supervised, Clients, Arrivals)
     implied_by = ("init-from",)
     headline = ("avg", "last", "forgetting")
     between_domains = " > "
@@ -67,11 +69,14 @@ class Incremental(SupervisedScenario):
             )
 
     def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
-        if settings.deployed or settings.clients_per_round <= settings.clients:
-            return settings
-        if chosen_in("clients") > chosen_in("clients-per-round"):
-            return settings.model_copy(update={"clients_per_round": settings.clients})
-        raise UserError(f"clients-per-round={settings.clients_per_round} is more than clients={settings.clients}.")
+        sampled = settings.clients_per_round or _CLIENTS_PER_ROUND
+        key = "clients-per-domain" if settings.clients_per_domain else "clients"
+        clients = settings.clients_per_domain or settings.clients
+        if sampled > clients and not settings.deployed:
+            if settings.clients_per_round and chosen_in(key) <= chosen_in("clients-per-round"):
+                raise UserError(f"clients-per-round={sampled} is more than {key}={clients}.")
+            sampled = clients
+        return settings.model_copy(update={"clients": clients, "clients_per_round": sampled})
 
     def task_domains(self, settings: Settings) -> dict[int, str]:
         return dict(list(enumerate(settings.domains))[len(settings.earlier_domains) :])
@@ -93,7 +98,7 @@ class Incremental(SupervisedScenario):
         return domains
 
     def busy_clients(self, settings: Settings) -> int:
-        return settings.clients_per_round
+        return settings.clients_per_round or settings.clients
 
     def introduce(self, settings: Settings) -> str:
         return " > ".join(settings.domains)

@@ -44,6 +44,8 @@ class SupervisedScenario(Scenario):
     def check(self, settings: Settings) -> None:
         if settings.fold > (settings.folds or 1):
             raise UserError(f"fold={settings.fold} needs folds={settings.fold} or more.")
+        if settings.deployed and (settings.clients_per_domain or settings.label_skew):
+            raise UserError("A real site is one client. clients-per-domain and label-skew are for simulations.")
 
     def _steps(self, settings: Settings, scores: list[Accuracy]) -> list[TaskAccuracy]:
         tasks = self.as_methods_see(settings).domains

@@ -97,6 +97,7 @@ class Partitioner(ABC):
                 arrived=tuple(count(self.arrived(rows, task)) for task, rows in enumerate(holdings.train)),
                 scored=tuple(map(count, holdings.scored)),
                 calibration=count(holdings.calibration),
+                domains=tuple(dict.fromkeys(domain for rows in holdings.train for domain in rows)),
             )
 
         earlier = {name: domain for name, domain in corpus.domains.items() if name in corpus.earlier}

@@ -42,11 +42,26 @@ def shard(rows: np.ndarray, labels: np.ndarray, shares: np.ndarray, rng: np.rand
         counts = first + apportion(len(members) - first * len(shares), shares)
         for taken, part in zip(shards, np.split(members, counts.cumsum()[:-1]), strict=True):
             taken.extend(part.tolist())
+    return topped_up(shards, rng)
+
+
+def topped_up(shards: list[list[int]], rng: np.random.Generator) -> list[np.ndarray]:
     for taken in shards:
         for _ in range(MINIMUM_SHARD - len(taken)):
             largest = max(shards, key=len)
             taken.append(largest.pop(rng.integers(len(largest))))
     return [np.sort(taken) for taken in shards]
+
+
+def deal_classes(rows: np.ndarray, labels: np.ndarray, shares: np.ndarray, rng: np.random.Generator) -> list[list[int]]:
+    """Cut every class by shares of its own. `shares` has a line for each part, and a column for each label."""
+    parts: list[list[int]] = [[] for _ in shares]
+    for members in _by_class(rows, labels, rng):
+        order = rng.permutation(len(shares))  # Equal remainders would otherwise favour the first parts.
+        counts = apportion(len(members), shares[order, labels[members[0]]])
+        for part, taken in zip(order, np.split(members, counts.cumsum()[:-1]), strict=True):
+            parts[part].extend(taken.tolist())
+    return parts
 
 
 def deal_groups(
@@ -62,14 +77,15 @@ def deal_groups(
 
     Groups come in random order, and each goes to the part that is furthest behind in its classes. `placed` has the
     part of each group that was dealt before, and gains the others. As far as the groups allow, a part gets at `least`
-    so many rows.
+    so many rows. `shares` may have a column for each label.
     """
     placed = {} if placed is None else placed
     names, member = np.unique(groups[rows], return_inverse=True)
-    _, kind = np.unique(labels[rows], return_inverse=True)
+    present, kind = np.unique(labels[rows], return_inverse=True)
     content = np.zeros((len(names), kind.max(initial=0) + 1))
     np.add.at(content, (member, kind), 1)
-    wanted = np.outer(shares.clip(min=1e-9), content.sum(0))
+    by_class = shares[:, present] if shares.ndim == 2 else shares[:, None]
+    wanted = by_class.clip(min=1e-9) * content.sum(0)
     parts = np.array([placed.get(name, -1) for name in names.tolist()], dtype=np.int64)
     is_free = parts < 0
     filled = np.zeros_like(wanted)

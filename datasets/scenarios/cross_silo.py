@@ -1,4 +1,4 @@
-"""One client per site. In simulation a site is a domain; a real site trains on all its domains together."""
+"""A simulated domain is one client, unless it is cut into several. A real site trains on all its domains together."""
 
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from fedshift.common.scenarios.cross_silo import is_held_out
 from fedshift.datasets.partition.clients import Holdings, Partitioner, Rows, Split, one_task, require_enough
 from fedshift.datasets.partition.corpus import Corpus
 from fedshift.datasets.partition.domain import Domain
+from fedshift.datasets.partition.label_skew import cut_by_class
 from fedshift.datasets.partition.splitter import Splitter
 
 POOL = "all sites pooled"
@@ -34,16 +35,25 @@ class CrossSiloPartitioner(Partitioner):
             splits = _without_scored_patients(corpus, splits)
         clients: dict[str, dict[str, Split]] = {}
         for name, split in splits.items():
-            client = name
-            if not is_held_out(self.settings, name, name):
-                require_enough(name, len(split.train))
-                client = POOL if self.settings.pooled else name
-            clients.setdefault(client, {})[name] = split
+            for client, part in self._clients_of(name, corpus.domains[name], split).items():
+                clients.setdefault(client, {})[name] = part
         folds = self._folds(corpus.domains) if has_shared_patients else {}
         return {
             client: replace(one_task(own), folds=folds or self._folds({name: corpus.domains[name] for name in own}))
             for client, own in clients.items()
         }
+
+    def _clients_of(self, name: str, domain: Domain, split: Split) -> dict[str, Split]:
+        settings = self.settings
+        if is_held_out(settings, name, name):
+            return {name: split}
+        require_enough(name, len(split.train))
+        if settings.pooled:
+            return {POOL: split}
+        if settings.study or (count := settings.clients_per_domain or 1) == 1:  # A comparison is between whole sites.
+            return {name: split}
+        parts = cut_by_class(name, domain, split, count, settings)
+        return {f"{name}-client-{number:0{len(str(count))}}": part for number, part in enumerate(parts, 1)}
 
     def remarks(self, corpus: Corpus) -> list[str]:
         if not (shared := _shared_groups(corpus)):

@@ -20,6 +20,7 @@ from fedshift.datasets.partition.clients import (
 )
 from fedshift.datasets.partition.corpus import Corpus
 from fedshift.datasets.partition.domain import Domain
+from fedshift.datasets.partition.label_skew import cut_by_class
 from fedshift.datasets.partition.splits import MINIMUM_SHARD, apportion, deal_groups, shard
 from fedshift.datasets.partition.splitter import Splitter
 
@@ -63,8 +64,8 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
     for task, name in enumerate(corpus.order):
         rng = generator(settings.seed, "clients", task)
         existing = list(population)
-        moving = rng.permutation(len(existing))[: math.floor(round(settings.transition * len(existing), 9))]
-        added = settings.new_clients if task else settings.clients
+        receiving, added = _old_and_new_receivers(len(existing), settings)
+        moving = rng.permutation(len(existing))[:receiving]
         domain = corpus.domains.get(name)
         if domain is not None and name not in settings.earlier_domains:
             _require_images_for(len(moving) + added, name, splits, settings)
@@ -86,7 +87,10 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
                     population[client].scored[task] = {**population[client].scored[task], name: test}
             continue
         shares = rng.dirichlet(np.full(len(receivers), settings.concentration))
-        if settings.epsilon:
+        if settings.label_skew:
+            parts = cut_by_class(name, domain, splits[name], len(receivers), settings)
+            shards, tests = [part.train for part in parts], [part.scored for part in parts]
+        elif settings.epsilon:
             shards, tests = _cut_by_hash(domain.hash_draws(settings.seed, "shards"), splits[name], shares)
         else:
             shards, tests = _cut(name, domain, splits[name], shares, rng)
@@ -98,6 +102,15 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
             if len(test):
                 holdings.scored[task] = {**holdings.scored[task], name: np.sort(test)}
     return population
+
+
+def _old_and_new_receivers(existing: int, settings: Settings) -> tuple[int, int]:
+    """How many of the existing clients receive a domain, and how many clients join with it."""
+    if not existing:
+        return 0, settings.clients
+    if count := settings.clients_per_domain:
+        return max(0, count - settings.new_clients), min(count, settings.new_clients)
+    return math.floor(round(settings.transition * existing, 9)), settings.new_clients
 
 
 def _even_parts(rows: np.ndarray, domain: Domain, count: int, rng: np.random.Generator) -> list[np.ndarray]:

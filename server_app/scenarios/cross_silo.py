@@ -1,4 +1,4 @@
-"""One task, in which every site that has training images takes part in every stage."""
+"""One task, in which every client that has training images takes part, unless clients are sampled."""
 
 from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError, suggest
@@ -34,10 +34,11 @@ class CrossSiloSchedule(Schedule):
 
     def audiences(self, turn: Turn) -> dict[str, list[str]]:
         training = [member.name for member in self.roster.members if member.train[0]]
-        return {"sampled": training, "arrivals": training}
+        sampled = set(self._draw(training, self.settings.clients_per_round, turn))
+        return {"sampled": [name for name in training if name in sampled], "arrivals": training}
 
     def learnt_from(self, client: str, task: int) -> tuple[str, ...]:
-        return self.roster.domains if self.settings.pooled else self.roster.held.get(client, (client,))
+        return self.roster.held.get(client) or next(m.domains for m in self.roster.members if m.name == client)
 
     def detailed(self, accuracy: Accuracy, tallies: dict[str, Tally]) -> Accuracy:
         if self.settings.hold_out is None:
@@ -45,7 +46,8 @@ class CrossSiloSchedule(Schedule):
         sides = Tally()
         for site, tally in tallies.items():
             for domain, total in tally.total.items():
-                side = "unseen_accuracy" if is_held_out(self.settings, site, domain) else "seen_accuracy"
+                is_unseen = is_held_out(self.settings, site if self.settings.deployed else domain, domain)
+                side = "unseen_accuracy" if is_unseen else "seen_accuracy"
                 sides.correct[side] += tally.correct[domain]
                 sides.total[side] += total
         return accuracy.model_copy(update={side: 100 * sides.correct[side] / n for side, n in sides.total.items()})
