@@ -23,7 +23,7 @@ from fedshift.datasets.partition.clients import count
 
 def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors]) -> RecordDict:
     name = request.client
-    turn = Turn(request.task, request.round, request.stage)
+    turn = Turn(request.task, request.round, request.stage, request.clients)
     settings = site.config.settings
     held = site.training_rows(request)
     outgoing = OutgoingFilter(site, request, received)
@@ -39,11 +39,10 @@ def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, T
     model = site.fresh_model(request.task)
     state = site.load_state(request)
     template = model.state_dict()
-    own = state.pop(LOCAL, None) or {key: template[key].clone() for key in site.local}
+    own = state.pop(LOCAL, None)
     if WEIGHTS in received:
-        received[WEIGHTS] |= own
-        model.load_state_dict(received[WEIGHTS])
-    else:
+        received[WEIGHTS] = site.load_weights(model, request, received[WEIGHTS], own)
+    elif own:
         model.load_state_dict(own, strict=False)
     with seeded(settings.seed, turn.task, turn.round, turn.stage, name):
         client = site.config.method.client(
@@ -70,9 +69,9 @@ def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, T
     if not _returns_weights(turn.stage, site.config.method):  # `self.update()` always adds them.
         records.pop(WEIGHTS, None)
     if WEIGHTS in records:
-        records[WEIGHTS] = {key: tensor for key, tensor in records[WEIGHTS].items() if key not in site.local}
+        records[WEIGHTS] = _to_send(site, records[WEIGHTS], outgoing.is_masked and name != settings.target)
     loss = torch.stack(client.losses).mean().item() if client.losses else None
-    records, metrics = outgoing.of_stage(replace(update, records=records), loss, rows)
+    records, metrics = outgoing.of_stage(replace(update, records=records), loss, client.logbook.means(), rows)
     if left_out := count(held) - count(rows):
         print(f"Warning: {counted(left_out, 'image')} left out, of classes with too few patients.")
         metrics[LEFT_OUT] = left_out
@@ -80,6 +79,16 @@ def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, T
     return RecordDict(
         {**{key: pack(tensors) for key, tensors in records.items()}, "metrics": metrics, "config": config}
     )
+
+
+def _to_send(site: ClientRuntime, weights: Tensors, is_masked: bool) -> Tensors:
+    sent = {name: tensor for name, tensor in site.fixed.left_out_of(weights).items() if name not in site.local}
+    if is_masked and (changed := sent.keys() & site.fixed.values.keys()):
+        raise UserError(
+            f"'{min(changed)}' takes no gradient in the untrained network, so a masked sum leaves it out, but it has "
+            "changed. Make it a buffer, or freeze it only in the client half."
+        )
+    return sent
 
 
 def _is_a_stage(name: str, method: type[Method]) -> bool:

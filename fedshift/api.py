@@ -71,7 +71,9 @@ class Run:
 
         return WholeModel(self._predictor)
 
-    def evaluate(self, data: Data, split: str | None = None, **settings: Any) -> dict[str, Any]:
+    def evaluate(
+        self, data: Data, split: str | None = None, task: int | None = None, **settings: Any
+    ) -> dict[str, Any]:
         """The scores on labelled images, as `fedshift evaluate --json` prints them."""
         from fedshift.common.config.validation import validate
         from fedshift.common.evaluation.verdict import warnings_about
@@ -79,7 +81,7 @@ class Run:
 
         given = validate(EvaluationSettings, settings)
         evaluation, (_, *remarks) = evaluate(
-            self.folder, _path_of(data, settings), given, self._device, self._site, split
+            self.folder, _path_of(data, settings), given, self._device, self._site, split, task
         )
         _warn([*remarks, *warnings_about(evaluation)])
         return evaluation.as_json()

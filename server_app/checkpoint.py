@@ -1,5 +1,6 @@
 """All that the server needs to go on after a round, in one file that is replaced atomically."""
 
+from collections import Counter
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -31,6 +32,7 @@ class Progress(BaseModel):
     seconds: float = 0.0
     bytes_up: int = 0
     bytes_down: int = 0
+    by_record: dict[str, dict[str, int]] = {"up": {}, "down": {}}  # bytes
     scoring_bytes: int = 0
     dropped_replies: int = 0
     withheld: dict[str, int] = {}  # "<task>/<client>" -> images
@@ -48,6 +50,8 @@ class Progress(BaseModel):
     def count(self, exchange: Exchange) -> None:
         self.bytes_up += exchange.bytes_up
         self.bytes_down += exchange.bytes_down
+        for way, sizes in {"up": exchange.up, "down": exchange.down}.items():
+            self.by_record[way] = dict(Counter(self.by_record[way]) + sizes)
         self.dropped_replies += len(exchange.dropped)
 
 

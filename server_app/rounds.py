@@ -9,7 +9,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message
 
 from fedshift.common.errors import RunError
 from fedshift.common.method import Server, Stage
-from fedshift.common.method.server import can_withdraw, takes_whole_replies
+from fedshift.common.method.logbook import Logbook, mean_of_clients
+from fedshift.common.method.server import can_withdraw, takes_whole_replies, weights_to_send
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.privacy.rules import is_protected
 from fedshift.common.protocol.records import LEFT_OUT
@@ -42,10 +43,13 @@ class Round:
         row: dict[str, Any] = {"round": self.requester.number, "task": turn.task + 1}
         row["domain"] = self.schedule.tasks[turn.task]
         server.turn = turn
+        server.logbook = Logbook()
         with seeded(settings.seed, "server", turn.task, turn.round):
             if turn.round == 1:
                 server.begin_task()
             row["stages"] = [self._train(stage, place) for place, stage in enumerate(server.stages())]
+        if logged := server.logbook.means():
+            row["logged"] = logged
         ends_task = turn.round == server.rounds
         every = settings.eval_every
         if (ends_task or (every and turn.round % every == 0)) and (
@@ -63,7 +67,7 @@ class Round:
         clients = self.schedule.recipients(stage, requester.turn)
         if clients.keys() & requester.progress.stored.keys():  # They will delete state that an older checkpoint needs.
             self.saver.wait()
-        arrays = pack(server.weights) if stage.send_weights else ArrayRecord()
+        arrays = pack(weights_to_send(server)) if stage.send_weights else ArrayRecord()
         server.turn = replace(requester.turn, stage=stage.name)
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
@@ -79,7 +83,7 @@ class Round:
             return max(1, asked if self._needs_all(stage) else requester.quorum(asked))
 
         aggregator = self._kind_of_aggregator(stage)(server, stage, clients, federation, self._store(stage))
-        order = {"stage": stage.name, "stage-number": place, "audience": stage.to}
+        order = {"stage": stage.name, "stage-number": place, "audience": stage.to, "clients": requester.turn.clients}
         exchange = aggregator.ask(
             requester, ClientRequest(clients, order, write, aggregator.take, needed, stage.attempts)
         )
@@ -95,12 +99,14 @@ class Round:
         metrics = aggregator.finish(requester.number, replies, self.schedule.settings) if replies else None
         requester.progress.contributions += aggregator.contributions
         loss = metrics.get("loss") if metrics else None
+        logged = mean_of_clients(reply.content["metrics"] for reply in replies)
         return {
             "name": stage.name,
             "clients": list(exchange.replies),
             "dropped": exchange.dropped,
             "withheld": exchange.withheld,
             "loss": loss if isinstance(loss, float) and math.isfinite(loss) else None,
+            **({"logged": logged} if logged else {}),
         }
 
     def _kind_of_aggregator(self, stage: Stage) -> type[Aggregator]:

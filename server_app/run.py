@@ -20,6 +20,7 @@ from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.count_records import save_counts
 from fedshift.common.evaluation.verdict import warnings_about
 from fedshift.common.method import Turn
+from fedshift.common.method.server import weights_to_send
 from fedshift.common.models.trial import try_backbone
 from fedshift.common.privacy.rules import as_results, meanings_of
 from fedshift.common.protocol.records import CLASS_SUMS, SUMMARY
@@ -40,7 +41,7 @@ from fedshift.server_app.evaluation.gather_evidence import EvidenceCollector
 from fedshift.server_app.messaging.federation import Federation, Simulation
 from fedshift.server_app.messaging.requests import Requester
 from fedshift.server_app.reporting.observer import Observer
-from fedshift.server_app.reporting.tensorboard_log import TensorBoardLog, require_tensorboard
+from fedshift.server_app.reporting.trackers import scalars_of, tracker_for
 from fedshift.server_app.rounds import Round
 from fedshift.server_app.saving import Saver
 from fedshift.server_app.scenarios import SCHEDULES
@@ -52,8 +53,7 @@ def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
     folder = RunFolder(job.out)
     if not job.resume:
         folder.require_unused()
-    if job.config.settings.tensorboard:
-        require_tensorboard()
+    tracker_for(job.config.settings)  # A missing library stops the run before it reads any image.
     run = _Run(grid, job, folder, observer)
     with folder.claimed(job.resume):
         run.open()
@@ -67,8 +67,8 @@ def serve(grid: Grid, job: Job, observer: Observer) -> dict[str, Any]:
                     mark_ended(job.out, "stopped", "interrupted")
             raise
         finally:
-            if run.tensorboard:
-                run.tensorboard.close()
+            if run.tracker:
+                run.tracker.close(run.is_complete)
     return read_results(job.out)
 
 
@@ -101,6 +101,7 @@ class _Run:
         self.server = method.server(setup, model)
         self.local = self.config.local_weights(model)
         self.server.weights = {name: tensor for name, tensor in self.server.weights.items() if name not in self.local}
+        self.federation.preamble["fixed"] = self.server.fixed_weights.fingerprint
         shares = shares_sums(self.server, sum(any(member.train) for member in self.roster.members))
         asked = {
             CLASS_SUMS: self.config.starts_from_a_head(model),
@@ -119,6 +120,7 @@ class _Run:
         self.calibration: Calibration | None = None
         self.found: dict[str, Any] = {"evaluation": None}  # of the final model, as results.json holds it
         self.evidence: Evidence | None = None
+        self.is_complete = False
         self.first_task = len(self.settings.earlier_domains)
         self.total = (len(self.schedule.tasks) - self.first_task) * self.server.rounds
 
@@ -148,9 +150,8 @@ class _Run:
         for row in folder.read_metrics():
             self._note_who_trained(row)
         write_results(folder.path, self._results("running"))
-        self.tensorboard = (
-            TensorBoardLog(folder.path / "tensorboard", self.progress.rounds) if self.settings.tensorboard else None
-        )
+        tracker = tracker_for(self.settings)
+        self.tracker = tracker(folder.path, self.config, self.progress.rounds) if tracker else None
         self.observer.summarise(self.server)
         self.observer.started(folder.path, self.progress.rounds, self.total)
 
@@ -163,12 +164,12 @@ class _Run:
             while self.progress.rounds < self.total:
                 row = self._play_a_round(collector, saver)
                 self._save_the_round(row, saver)
-                if self.tensorboard:
-                    self.tensorboard.add(row)
+                if self.tracker:
+                    self.tracker.add(scalars_of(row), row["round"])
                 self.observer.round_ended(row)
             saver.wait()
         self._choose(adaptation)
-        final = FinalEvaluation(self._requester(self.total), self.schedule, self.server.weights)
+        final = FinalEvaluation(self._requester(self.total), self.schedule, weights_to_send(self.server))
         self.calibration = final.calibrate()
         self._save_model(None)
         self._evaluate(final)
@@ -177,7 +178,12 @@ class _Run:
         if self.evidence:
             self.progress.warnings += self.evidence.warnings
         self._deliver()
-        write_results(self.folder.path, self._results("completed"))
+        results = self._results("completed")
+        write_results(self.folder.path, results)
+        if self.tracker:
+            figures = {key: results.get(key) for key in self.config.scenario.headline}
+            self.tracker.add({f"final/{key}": x for key, x in figures.items() if x is not None}, self.total + 1)
+        self.is_complete = True
 
     def _choose(self, adaptation: StartAndChoice) -> None:
         """The checkpoint keeps the adapted weights, so a resumed run chooses anew."""
@@ -251,7 +257,9 @@ class _Run:
 
     def _requester(self, number: int) -> Requester:
         task, done = divmod(number - 1, self.server.rounds)
-        return Requester(self.federation, self.progress, Turn(self.first_task + task, done + 1), number)
+        task += self.first_task
+        clients = sum(bool(member.train[task]) for member in self.roster.members)
+        return Requester(self.federation, self.progress, Turn(task, done + 1, clients=clients), number)
 
     def _deliver(self) -> None:
         order = self._requester(self.total).position(member.name for member in self.roster.members)
@@ -259,7 +267,7 @@ class _Run:
             order["calibration"] = self.calibration.model_dump_json()
         order["own-heads"] = "site_heads" in self.found
         order["history"] = json.dumps(self._results("completed")["history"])
-        delivery = self.federation.deliver(self.server.weights, order, bool(self.local))
+        delivery = self.federation.deliver(weights_to_send(self.server), order, bool(self.local))
         self.progress.count(delivery)
         if delivery.dropped:
             self.observer.warn(f"Use --resume later to send the final model to {delivery.explain()}")
@@ -288,7 +296,7 @@ class _Run:
         results |= self.settings.model_dump(include={"dataset", "preset", "backbone", "seed", "domains"})
         results |= self.roster.model_dump(include={"classes"}) | scenario.figures(self.settings, progress.scores)
         results |= progress.model_dump(include={"rounds", "seconds", "bytes_up", "bytes_down", "dropped_replies"})
-        results["scoring_bytes"] = progress.scoring_bytes
+        results |= {"bytes": progress.by_record, "scoring_bytes": progress.scoring_bytes}
         results |= {"withheld_images": sum(progress.withheld.values()), "devices": progress.devices}
         results |= {"unused_images": self.roster.account.lost, "warnings": self._warnings()}
         results["fingerprints"] = {"training": progress.images, "listing": self.roster.account.listing}

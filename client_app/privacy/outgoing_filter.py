@@ -13,6 +13,7 @@ from fedshift.client_app.privacy.secagg_client import SecAggClient
 from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.errors import RefusalError, UserError
 from fedshift.common.method import Stage, Update
+from fedshift.common.method.logbook import PREFIX
 from fedshift.common.method.server import can_withdraw
 from fedshift.common.privacy import codec, protocol
 from fedshift.common.privacy.primitives import digest_of
@@ -109,10 +110,13 @@ class OutgoingFilter:
         if settings.epsilon and self.received:  # With weights of the server's choosing, no sensitivity would hold.
             raise RefusalError("a stage with an epsilon must bring no weights and no other record")
 
-    def of_stage(self, update: Update, loss: float | None, rows: Rows) -> tuple[dict[str, Tensors], MetricRecord]:
-        """The records and the metrics of the reply."""
+    def of_stage(
+        self, update: Update, loss: float | None, logged: dict[str, float], rows: Rows
+    ) -> tuple[dict[str, Tensors], MetricRecord]:
+        """The records and the metrics of the reply. What the method has logged is one client's, so no mask hides it."""
         settings = self.settings
         plain = MetricRecord({"examples": int(update.examples)} | ({} if loss is None else {"loss": loss}))
+        plain.update({PREFIX + name: value for name, value in logged.items()})
         if not self._is_protected:
             self.site.policy.check_unprotected(set(update.records))
             self.site.check_announced(update.records, self.request.task)

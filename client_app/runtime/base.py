@@ -16,7 +16,9 @@ from fedshift.client_app.privacy.identity import Identity
 from fedshift.client_app.privacy.patients import count_patients, hash_folds, without_thin_folds
 from fedshift.client_app.privacy.policy import Policy
 from fedshift.client_app.state import StateStore
+from fedshift.common.errors import RefusalError
 from fedshift.common.method import Setup, Trunk
+from fedshift.common.method.fixed import FixedWeights
 from fedshift.common.method.weights import copy_of
 from fedshift.common.models.axes import hide_classes
 from fedshift.common.models.with_site_head import WithSiteHead
@@ -149,11 +151,26 @@ class ClientRuntime(Loader, ABC):
     def local_part(self, weights: Tensors) -> Tensors:
         return {name: tensor for name, tensor in weights.items() if name in self.local}
 
+    @cached_property
+    def fixed(self) -> FixedWeights:
+        return FixedWeights(self._untrained)
+
+    def load_weights(self, model: nn.Module, request: MessageConfig, weights: Tensors, own: Tensors | None) -> Tensors:
+        """Give the model the global weights with the client's own, or a start for those. Return the whole set."""
+        template = model.state_dict()
+        whole = self.fixed.put_back(weights, template)
+        if whole is not weights and request.fixed != self.fixed.fingerprint:
+            raise RefusalError("the weights that do not train are not the server's. Both need the same PyTorch.")
+        model.load_state_dict(whole | (self.local_part(template) if own is None else own))
+        if own is None and self.local:
+            self.config.method().start_local_weights(model)
+        return whole | {name: tensor.clone() for name, tensor in self.local_part(model.state_dict()).items()}
+
     def own_model(self, request: MessageConfig, weights: Tensors) -> nn.Module:
         """The global weights with the client's own. One that has never trained measures statistics on its images."""
         model = self.fresh_model(request.task)
         own = self.load_state(request).get(LOCAL) if self.local else {}
-        model.load_state_dict(weights | (self.local_part(model.state_dict()) if own is None else own))
+        self.load_weights(model, request, weights, own)
         holdings = self.population[request.client]
         is_stale = own is None or (self.local and self.config.settings.remeasure)
         if is_stale and (rows := holdings.train[request.task] or holdings.scored[request.task]):

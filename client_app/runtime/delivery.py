@@ -30,12 +30,13 @@ from fedshift.datasets.partition.corpus import is_by_image
 def keep_model(site: RealRuntime, request: MessageConfig, weights: Tensors) -> None:
     """Write a folder that every command for models opens. The target also gets a label for each of its images."""
     folder = site.folder
+    model = site.own_model(request, weights)
+    weights = site.fixed.put_back(weights, model.state_dict())
     backbone = site.backbone
     header = ModelHeader(
         classes=site.corpus.classes, architecture=backbone.architecture, calibration=request.calibration
     )
     _refuse_another_model(folder.model, weights, header)
-    model = site.own_model(request, weights)
     activity.begin("keeping the final model")
     folder.write_config(site.config.as_table())
     site.trust_the_code()

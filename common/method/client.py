@@ -1,5 +1,6 @@
 """The client half of a method."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from torch.optim import SGD, AdamW, Optimizer
 
 from fedshift.common.method.context import Model, Options, Setup, Turn
+from fedshift.common.method.logbook import Logbook
 from fedshift.common.method.traffic import Update
 from fedshift.common.method.weights import frozen_copy
 from fedshift.common.models.trunk import Trunk
@@ -24,6 +26,13 @@ _LASTING = {"momentum_buffer": "momentum", "exp_avg": "adamw/mean", "exp_avg_sq"
 _SAMPLE = 2048  # images
 _LIFT = 0.5  # as in DebiasPL (Wang et al., CVPR 2022)
 _MEMORY = 0.8
+
+
+def rate_factor(schedule: str, progress: float) -> float:
+    """`progress` is the share of the task's rounds that came before this one."""
+    if schedule == "cosine":
+        return (1 + math.cos(math.pi * progress)) / 2
+    return 0.1 ** ((progress >= 0.5) + (progress >= 0.75)) if schedule == "step" else 1.0
 
 
 def _log_of(shares: Tensor) -> Tensor:
@@ -50,12 +59,21 @@ class Client(Generic[Options, Model]):
     options: Options = field(init=False)
     losses: list[Tensor] = field(init=False, default_factory=list)
 
+    logbook: Logbook = field(init=False, default_factory=Logbook)
+
     def __post_init__(self) -> None:
         self.settings, self.options = self.setup.settings, self.setup.options
 
     def train(self) -> Update:
         self.fit(self.loss)
         return self.update()
+
+    def log(self, **values: float | Tensor) -> None:
+        """Each name's mean over this message, and then over the clients, goes into metrics.jsonl."""
+        self.logbook.add(values)
+
+    def before_step(self) -> None:
+        """Called in `fit` between the backward pass, with its clipping, and the step. It may change the gradients."""
 
     def loss(self, batch: Batch) -> Tensor:
         return F.cross_entropy(self.model(batch.x), batch.y)
@@ -73,6 +91,7 @@ class Client(Generic[Options, Model]):
         settings = self.settings
         trained = nn.ModuleList(modules or [self.model])
         arguments = settings.model_dump(include={"lr", "momentum", "weight_decay"}) | changes
+        arguments["lr"] *= rate_factor(settings.lr_schedule, min((self.turn.round - 1) / settings.rounds, 1))
         arguments["nesterov"] = bool(arguments.get("nesterov") and arguments["momentum"])
         scale = settings.backbone_lr_scale if backbone_lr_scale is None else backbone_lr_scale
         in_trunk = {p for module in trained.modules() if isinstance(module, Trunk) for p in module.parameters()}
@@ -105,6 +124,7 @@ class Client(Generic[Options, Model]):
             value.backward()
             if self.settings.clip_norm:
                 nn.utils.clip_grad_norm_(parameters, self.settings.clip_norm)
+            self.before_step()
             optimizer.step()
             self.losses.append(value.detach())
 

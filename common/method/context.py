@@ -35,3 +35,4 @@ class Turn:
     task: int = 0  # an index into `settings.domains`; always 0 in a scenario with one task
     round: int = 1  # within the task, counted from 1
     stage: str = ""
+    clients: int = 1  # that have training images in this task, whether or not this round has sampled them

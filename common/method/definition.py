@@ -53,6 +53,9 @@ class Method:
         """The names in the model's state dict that stay at each site. They never travel."""
         return ()
 
+    def start_local_weights(self, model: Any) -> None:
+        """Set them in place at a site that has none of its own yet. The rest of `model` has the global weights."""
+
     def features_of(self, model: Any, x: Tensor) -> Tensor:
         """The vectors by which images count as alike: by default the backbone's features, at unit length."""
         trunk = next((module for module in model.modules() if isinstance(module, Trunk)), model)

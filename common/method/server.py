@@ -8,7 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Generic
 
+from torch import Tensor
+
 from fedshift.common.method.context import Model, Options, Setup, Turn
+from fedshift.common.method.fixed import FixedWeights
+from fedshift.common.method.logbook import Logbook
 from fedshift.common.method.reduction import Reducer
 from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average
@@ -41,11 +45,17 @@ class Server(Generic[Options, Model]):
         self.state: dict[str, Tensors] = {}
         self.turn = Turn()
         self.recipients: dict[str, int] = {}  # client name -> Flower node id
+        self.fixed_weights = FixedWeights(model)
+        self.logbook = Logbook()
 
     @property
     def rounds(self) -> int:
         """The number of rounds in each task."""
         return self.settings.rounds
+
+    def log(self, **values: float | Tensor) -> None:
+        """Each name's mean over this round goes into metrics.jsonl."""
+        self.logbook.add(values)
 
     def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
         """Take over from the run in `init-from`. The weights gain untrained entries for new classes and tasks."""
@@ -180,6 +190,10 @@ class AdaptationServer(Server[Options, Model]):
     def merge(self, sources: list[Update], target: Update) -> Tensors:
         """The global weights at the end of a round."""
         return average([update.weights for update in (*sources, target)])
+
+
+def weights_to_send(server: Server) -> Tensors:
+    return server.fixed_weights.left_out_of(server.weights)
 
 
 def returns_of(server: type[Server], stage: str) -> Mapping[str, Sent]:

@@ -64,6 +64,6 @@ def addressed(
     return messages
 
 
-def size_of(content: RecordDict) -> int:
-    """The bytes of a message's arrays and metrics. Its settings are left out: their size depends on paths."""
-    return sum(record.count_bytes() for record in content.values() if not isinstance(record, ConfigRecord))
+def sizes_of(content: RecordDict) -> dict[str, int]:
+    """The bytes of a message's arrays and metrics, by record. The size of its settings would depend on paths."""
+    return {name: record.count_bytes() for name, record in content.items() if not isinstance(record, ConfigRecord)}

@@ -76,6 +76,9 @@ def evaluate(
     data: Annotated[Path, text("PATH", "Labelled images, in any form that `run` takes.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     split: Annotated[str | None, text("train|validation|test", "Score only this split of the data.")] = None,
+    task: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Score the model from the end of task N.")
+    ] = None,
     site: options.Site = None,
     device: options.Device = "auto",
     assignments: options.FileAssignments = None,
@@ -89,7 +92,7 @@ def evaluate(
 
     options.prepare_device(device)
     settings = validate(EvaluationSettings, parse_assignments(assignments or []))
-    evaluation, remarks = evaluate(run, data.absolute(), settings, device, site, split)
+    evaluation, remarks = evaluate(run, data.absolute(), settings, device, site, split, task)
     print(shown_lines("\n".join(remarks)), file=sys.stderr)
     if not as_json:
         print_scores(plain_console(), evaluation)

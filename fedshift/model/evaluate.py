@@ -41,9 +41,10 @@ def evaluate(
     device: str = "auto",
     site: str | None = None,
     split: str | None = None,
+    task: int | None = None,
 ) -> tuple[Evaluation, list[str]]:
     """The scores on the images that the model has not trained on, and what the user should know of the data."""
-    predictor = Predictor(run, device, site, any_site=site is None)
+    predictor = Predictor(run, device, site, any_site=site is None, task=task)
     _refuse_changed_code(predictor, given.accept_code)
     settings = predictor.settings
     dataset, reading = read_labelled(predictor, data, given)

@@ -50,16 +50,21 @@ class Labelling(NamedTuple):
 
 
 class Predictor:
-    """`site` says whose head and weights, where sites have their own. With `any_site`, that is left for later."""
+    """`site` says whose head and weights, where sites have their own. With `any_site`, that is left for later.
 
-    def __init__(self, run: Path, device: str = "auto", site: str | None = None, any_site: bool = False) -> None:
+    With `task`, counted from 1, the model is that from the end of that task.
+    """
+
+    def __init__(
+        self, run: Path, device: str = "auto", site: str | None = None, any_site: bool = False, task: int | None = None
+    ) -> None:
         self.folder = folder = RunFolder(run.absolute())
         if not folder.config.is_file():
             raise UserError(f"{run} is not a run folder: it has no {folder.config.name}.")
         if not folder.model.is_file():
             raise UserError(f"The run in {run} has not finished. Continue it with --resume.")
         config = config_of_run(folder.path, find_method)
-        weights, header = load_model(folder.model)
+        weights, header = load_model(folder.model if task is None else _model_after(folder, task))
         self.config = config
         self.method = config.method
         self.settings = config.settings
@@ -67,6 +72,8 @@ class Predictor:
         self.device = pick_device(device)
         self.calibration = header.calibration or Calibration()
         self.local = header.local
+        if task and self.local:
+            raise UserError("The sites keep only their last weights, so an earlier task's model is not whole.")
         _, self.backbone, self.model = config.build(self.classes, header.architecture)
         untrained = self.model.state_dict()
         self._untrained = {name: untrained[name].clone() for name in self.local if name in untrained}
@@ -74,7 +81,7 @@ class Predictor:
             raise UserError(f"{folder.model} does not fit the network that {folder.config.name} describes: {problem}.")
         self.model.load_state_dict(weights | self._untrained)
         self.model.to(self.device).eval()
-        hide_classes(self.model, config.settings.awaited(len(config.settings.domains) - 1))
+        hide_classes(self.model, config.settings.awaited((task or len(config.settings.domains)) - 1))
         if self.backbone.frozen is not None:
             self.backbone.frozen.load_state_dict(load_tensors(folder.frozen)[0])
             self.backbone.frozen.to(self.device)
@@ -101,6 +108,7 @@ class Predictor:
         self._use_head(self.folder.head)
         if self.local:
             self.model.load_state_dict(self._untrained, strict=False)
+            self.method().start_local_weights(self.model)
             measure_statistics(self.model, self.local, images)
 
     def _head_of(self, asked: str) -> Path:
@@ -190,6 +198,14 @@ class Predictor:
             skipped |= unreadable
         elif unreadable:
             raise UserError(f"{name_unreadable(unreadable)}\nTo label the others, use --set skip-unreadable=true.")
+
+
+def _model_after(folder: RunFolder, task: int) -> Path:
+    if (file := folder.task_model(task - 1)).is_file():
+        return file
+    tasks = sorted(int(path.stem.removeprefix("task-")) for path in folder.path.glob("task-[0-9]*.safetensors"))
+    hint = f"It has those of the tasks {', '.join(map(str, tasks))}." if tasks else "Only an incremental run has any."
+    raise UserError(f"{folder.path} has no model of task {task}. {hint}")
 
 
 def _weights_of_site(folder: RunFolder, asked: str | None) -> Tensors:

@@ -13,7 +13,7 @@ from fedshift.common.method.reduction import Reducer
 from fedshift.common.method.server import returns_of
 from fedshift.common.privacy.noise import deviation
 from fedshift.common.privacy.rules import is_protected
-from fedshift.common.protocol.records import LEFT_OUT, WITHHELD, Tensors, all_finite, mismatch
+from fedshift.common.protocol.records import LEFT_OUT, WEIGHTS, WITHHELD, Tensors, all_finite, mismatch
 from fedshift.common.protocol.wire import pack, unpack
 from fedshift.server_app.aggregation.contributions import Contribution, ContributionStore
 from fedshift.server_app.aggregation.name_order import InOrder
@@ -65,6 +65,8 @@ class Aggregator:
             return "its loss is not a number"
         update = read_update(reply.content)
         expected = self._expected(client)
+        if WEIGHTS in update.records and (like := expected.get(WEIGHTS)):
+            update.records[WEIGHTS] = self._server.fixed_weights.put_back(update.weights, like)
         if problem := self._fault(client, update, expected):
             return problem
         self._accept(client, reply, update, expected)
@@ -152,3 +154,5 @@ class WholeReplyAggregator(Aggregator):
 
     def _accept(self, client: str, reply: Message, update: Update, expected: dict[str, Tensors | None]) -> None:
         """It stays whole."""
+        if WEIGHTS in update.records and self._server.fixed_weights.values:
+            reply.content[WEIGHTS] = pack(update.weights)

@@ -8,7 +8,7 @@ from fedshift.common.errors import RunError
 from fedshift.common.method import Replies, Update
 from fedshift.common.privacy.protocol import NUMBERS
 from fedshift.common.privacy.rules import shares_noise, threshold_for
-from fedshift.common.protocol.records import Tensors
+from fedshift.common.protocol.records import WEIGHTS, Tensors
 from fedshift.server_app.aggregation.aggregator import Aggregator
 from fedshift.server_app.messaging.collect import collect
 from fedshift.server_app.messaging.exchange import Exchange
@@ -24,6 +24,10 @@ class MaskedAggregator(Aggregator):
         expected = self._server.expected(min(self._images))
         summed = [name for name, sent in self._returns.items() if sent.reduce != "gather"]
         self._like = {name: template for name in summed if (template := expected.get(name))}
+        fixed = self._server.fixed_weights
+        self._whole = self._like.get(WEIGHTS, {})
+        if self._whole:
+            self._like[WEIGHTS] = {name: tensor for name, tensor in self._whole.items() if name not in fixed.values}
         self._gathered: dict[str, Update] = {}
         numbers = {"examples": torch.tensor(0), "loss": torch.tensor(0.0), "losses": torch.tensor(0)}
         outcome = collect(requester, request, self._like | {NUMBERS: numbers}, self._threshold)
@@ -63,6 +67,8 @@ class MaskedAggregator(Aggregator):
         if examples < len(updates):
             raise RunError(f"The masked sum of '{self._stage.name}' counts too few images.")
         totals = {name: self._total(name, examples) for name in self._like}
+        if self._whole:
+            totals[WEIGHTS] = self._server.fixed_weights.put_back(totals[WEIGHTS], self._whole)
         # Without records of their own, all clients would be checked on the same totals.
         distinct = updates if any(update.records for update in updates) else updates[:1]
         for update in distinct:

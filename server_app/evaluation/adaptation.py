@@ -61,7 +61,10 @@ class StartAndChoice:
         adapted = self.server.weights
         start = load_tensors(self.folder.start)[0]
         sums = {name: record for name, record in self.server.state.items() if name == CLASS_SUMS}
-        reason, correction = self._ask_the_target(requester, images, {WEIGHTS: adapted, START: start, **sums})
+        sent = self.server.fixed_weights.left_out_of
+        reason, correction = self._ask_the_target(
+            requester, images, {WEIGHTS: sent(adapted), START: sent(start), **sums}
+        )
         choice = Choice.because(reason, corrected=bool(sums) and bool(correction.any()))
         if choice.corrected:
             start = self._beginning_from(Start.from_record(sums[CLASS_SUMS]).corrected(correction), start)

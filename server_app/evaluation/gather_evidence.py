@@ -8,6 +8,7 @@ import torch
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.unlabelled import evidence_of, template
 from fedshift.common.method import Server, Turn, average
+from fedshift.common.method.server import weights_to_send
 from fedshift.common.method.weights import RunningSum
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.protocol.records import (
@@ -77,9 +78,9 @@ class EvidenceCollector:
         images = {m.name: m.train[0] for m in self.schedule.roster.members if m.name in self._targets}
         if not (images and self.schedule.settings.evidence):
             return None
-        records = {WEIGHTS: self.server.weights} | ({SUMMARY: summary} if summary else {})
+        records = {WEIGHTS: weights_to_send(self.server)} | ({SUMMARY: summary} if summary else {})
         if self.folder.start.exists():
-            records[START] = load_tensors(self.folder.start)[0]
+            records[START] = self.server.fixed_weights.left_out_of(load_tensors(self.folder.start)[0])
 
         def take(client: str, record: Tensors) -> str | None:
             if mismatch(record, template(len(classes))) or record["after"].sum() != images[client]:
@@ -101,7 +102,9 @@ class EvidenceCollector:
             return None
 
         query = Query(SUMMARY, SUMMARY, self.schedule.summarisers(), take)
-        sums = query.ask(requester, {WEIGHTS: self.server.weights}, masked_like=like if is_masked else None).sums
+        sums = query.ask(
+            requester, {WEIGHTS: weights_to_send(self.server)}, masked_like=like if is_masked else None
+        ).sums
         if sums and sums[SUMMARY]["counts"] < 1:
             requester.federation.observer.warn("The masked summary is not that of any images, so the run has none.")
             return {}

@@ -43,22 +43,22 @@ def collect(
     federation = requester.federation
     threshold = threshold or threshold_for(len(request.images), federation.job.config.settings.min_group)
     attempts = max(request.attempts, federation.attempts)
-    up = down = 0
+    up = down = Counter[str]()
     for number in range(attempts):
         attempt = _Attempt(requester, request, masked, threshold, wants_all=number < request.attempts - 1)
         try:
             sums = attempt.run()
         except _TooFewError:
             sums = None
-        up = up + attempt.result.bytes_up
-        down = down + attempt.result.bytes_down
+        up = up + attempt.result.up
+        down = down + attempt.result.down
         if sums is not None or (attempt.result.refused and not attempt.wants_all) or number == attempts - 1:
             break
         requester.federation.observer.warn(
             f"Round {requester.number} starts its masked sum again: {attempt.result.explain()}"
         )
         requester.federation.allow_restart(list(attempt.result.dropped))
-    return Outcome(replace(attempt.result, bytes_up=up, bytes_down=down), sums)
+    return Outcome(replace(attempt.result, up=up, down=down), sums)
 
 
 @dataclass

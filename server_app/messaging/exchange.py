@@ -1,7 +1,7 @@
 """One exchange of messages with named clients over a Flower Grid, in bounded time."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,7 @@ from fedshift.common.flower import codes
 from fedshift.common.flower.inbox import Inbox
 from fedshift.common.protocol.records import WITHHELD
 from fedshift.common.protocol.wake_up import wake_up
-from fedshift.common.protocol.wire import size_of
+from fedshift.common.protocol.wire import sizes_of
 
 Fault = Callable[[str, Message], str | None]  # why a client's reply must not be used, if there is a reason
 FindLost = Callable[[Mapping[str, str]], dict[str, str]]  # from message ids with their clients, to ids with reasons
@@ -28,14 +28,22 @@ class Exchange:
     refused: list[str] = field(default_factory=list)  # those of the dropped whose reason the user can mend
     crashed: list[str] = field(default_factory=list)  # those of the dropped whose code raised, or whose worker died
     withheld: dict[str, int] = field(default_factory=dict)  # client -> images
-    bytes_up: int = 0
-    bytes_down: int = 0
+    up: Counter[str] = field(default_factory=Counter)  # bytes, by record
+    down: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def bytes_up(self) -> int:
+        return self.up.total()
+
+    @property
+    def bytes_down(self) -> int:
+        return self.down.total()
 
     def then(self, retry: "Exchange") -> "Exchange":
         """The outcome after those who were dropped have been asked again."""
         replies = dict(sorted((self.replies | retry.replies).items()))
-        up = self.bytes_up + retry.bytes_up
-        down = self.bytes_down + retry.bytes_down
+        up = self.up + retry.up
+        down = self.down + retry.down
         return Exchange(
             replies,
             retry.dropped,
@@ -69,7 +77,7 @@ class Exchange:
             return
         metrics: Any = reply.content.metric_records.get("metrics") or {}
         try:
-            self.bytes_up += size_of(reply.content)
+            self.up.update(sizes_of(reply.content))
             problem = fault(client, reply)
         except OSError:  # The server's own disk is full.
             raise
@@ -130,7 +138,8 @@ def exchange(grid: Grid, messages: Iterable[Message], fault: Fault, pace: Pace, 
 
     def send_more() -> None:
         batch = [unsent.popleft() for _ in range(min(len(unsent), pace.in_flight - len(pending)))]
-        result.bytes_down += sum(size_of(message.content) for message in batch)
+        for message in batch:
+            result.down.update(sizes_of(message.content))
         for key, message in zip(grid.push_messages(batch) if batch else [], batch, strict=True):
             if key:
                 pending[key] = _client(message)
