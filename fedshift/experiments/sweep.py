@@ -5,13 +5,13 @@ import itertools
 import re
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from fedshift.common.config.options import dashed
 from fedshift.common.config.request import (
@@ -31,12 +31,16 @@ from fedshift.common.results.results_file import RESULTS_FILE, flaws, load_resul
 from fedshift.common.scenarios import find_scenario
 from fedshift.common.storage.files import read_json, write_json
 from fedshift.common.storage.formats import SWEEP_CELL
+from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.text import shown_lines
 from fedshift.common.version import VERSION
+from fedshift.datasets.partition.simulated_data import roster_of
 from fedshift.datasets.partition.tiny_images import are_tiny
 from fedshift.launch.sessions import pausing_on_ctrl_z
 from fedshift.launch.supervisor import Supervisor
 from fedshift.strategies import find_method
+
+_ONLY_OF_TRAINING = {"seed", "rounds", "local_epochs", "lr", "precision"}  # One check of the data serves all values.
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,26 @@ class Cell:
     @property
     def keys(self) -> set[str]:
         return {*self.settings, *map(dashed, self.settings.get("options", {}))}
+
+
+class Shard(NamedTuple):
+    """One of several parts of a sweep, which may run on as many machines."""
+
+    number: int = 1
+    among: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise UserError(f"--shard needs I/N, with I from 1 to N, as in 2/8. It was given '{text}'.")
+        return cls(int(match[1]), int(match[2]))
+
+    def of(self, cells: list[Cell]) -> list[Cell]:
+        return cells[self.number - 1 :: self.among]
+
+
+WHOLE = Shard()
 
 
 def read_sweep(path: Path, overrides: dict[str, Any]) -> list[Cell]:
@@ -123,6 +147,36 @@ def state_of(cell: Cell, folder: Path) -> str:
     return "finished" if is_finished else "broken"
 
 
+def check_sweep(cells: list[Cell], out: Path) -> Iterator[tuple[Cell, str, str]]:
+    """Each run with its state, or with `refused` and the reason. The images are read as a run would read them."""
+    faults: dict[str, str] = {}
+    for cell in cells:
+        try:
+            state = state_of(cell, out / cell.name)
+            fault = "" if state == "finished" else _fault_in_the_data(cell, out / cell.name, state, faults)
+        except UserError as error:
+            fault = str(error)
+        yield cell, "refused" if fault else state, fault
+
+
+def _fault_in_the_data(cell: Cell, folder: Path, state: str, known: dict[str, str]) -> str:
+    settings = plan(_request(cell, folder, state), find_method, are_tiny).config.settings
+    listing = None if state == "new" else RunFolder(folder).listing
+    key = f"{settings.model_dump(exclude=_ONLY_OF_TRAINING)} {listing}"
+    if key not in known:
+        try:
+            roster_of(settings, listing)
+            known[key] = ""
+        except UserError as error:
+            known[key] = str(error)
+    return known[key]
+
+
+def _request(cell: Cell, folder: Path, state: str) -> Request:
+    settings = cell.defaults | cell.settings if state == "new" else cell.settings
+    return gather(None, settings, folder, resume=state == "broken")
+
+
 def note_keys(cell: Cell, folder: Path) -> None:
     """Before a run starts. Its config will not tell which settings were chosen, and which were defaults."""
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -133,28 +187,34 @@ def _keys_file(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.json")
 
 
-def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None]) -> list[str]:
-    """Return the names of the runs that failed. Each run has a log beside its folder."""
+def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None], shard: Shard = WHOLE) -> list[str]:
+    """Make the shard's runs, and return the names of those that failed. Each has a log beside its folder."""
+    cells = shard.of(cells)
     out.mkdir(parents=True, exist_ok=True)
     waiting = deque(cells)
     failed = []
     ended = itertools.count(1)
     running: dict[str, Supervisor] = {}
+    claims = {cell.name: FileLock(out / f".{cell.name}.lock", timeout=0) for cell in cells}  # Shards may overlap.
 
     def report(name: str, outcome: str) -> None:
+        claims[name].release()
         say(f"[{next(ended)}/{len(cells)}] {name}: {outcome}")
 
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(out / ".sweep.lock", timeout=0))
+            stack.enter_context(FileLock(out / f".sweep-{shard.number}-of-{shard.among}.lock", timeout=0))
         except Timeout:
             raise UserError(f"Another sweep is using {out}.") from None
+        for claim in claims.values():
+            stack.callback(claim.release)
         stack.enter_context(pausing_on_ctrl_z())
         idle = [stack.enter_context(closing(Supervisor())) for _ in range(min(jobs, len(cells)))]
         while waiting or running:
             if waiting and idle:
                 cell = waiting.popleft()
                 try:
+                    _claim(claims[cell.name])
                     state = state_of(cell, out / cell.name)
                 except UserError as error:
                     failed.append(cell.name)
@@ -165,9 +225,7 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
                     continue
                 note_keys(cell, out / cell.name)
                 running[cell.name] = idle.pop()
-                settings = cell.defaults | cell.settings if state == "new" else cell.settings
-                request = gather(None, settings, out / cell.name, resume=state == "broken")
-                running[cell.name].start(request, out / f"{cell.name}.log")
+                running[cell.name].start(_request(cell, out / cell.name, state), out / f"{cell.name}.log")
                 continue
             time.sleep(0.02)
             for name in [name for name, supervisor in running.items() if supervisor.has_ended()]:
@@ -180,6 +238,13 @@ def run_sweep(cells: list[Cell], out: Path, jobs: int, say: Callable[[str], None
                     report(name, "; ".join([outcome, *flaws([results])]))
                 idle.append(running.pop(name))
     return failed
+
+
+def _claim(run: BaseFileLock) -> None:
+    try:
+        run.acquire()
+    except Timeout:
+        raise UserError("Another sweep is making it.") from None
 
 
 def _has_failed(supervisor: Supervisor, log: Path) -> bool:

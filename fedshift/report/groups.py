@@ -2,18 +2,23 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from fedshift.api import Run
 from fedshift.common.config.options import Role
 from fedshift.common.config.settings import RANDOM_BACKBONE, is_pretrained, keys_with
 from fedshift.common.errors import UserError
-from fedshift.common.results.results_file import RESULTS_FILE, flaws, load_results
+from fedshift.common.results.results_file import RESULTS_FILE, Results, flaws, load_results
 from fedshift.common.scenarios import Scenario, find_scenario
+from fedshift.common.scenarios.base import Columns
+
+Rows = Sequence[Sequence[Results]]
+Measure = Callable[[Rows], tuple[str, list[Columns]]]  # like `Scenario.table`
 
 _IGNORED = keys_with(Role.SAME_ROW)
 _COLUMNS = ("backbone", "preset")  # Tables have a column for each of these.
@@ -29,6 +34,11 @@ class Record:
         self.scenario = find_scenario(self.results.scenario)
         self.seed = self.results.seed
         self.variant = self.scenario.variant(self.results)
+
+    @cached_property
+    def choices(self) -> dict[str, Any]:
+        """The settings, and the method's options."""
+        return self.settings | self.config.get("options", {})
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -82,9 +92,27 @@ class ReportRow:
         return self.records[0]
 
     @property
+    def results(self) -> list[Results]:
+        return [record.results for record in self.records]
+
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({record.seed for record in self.records})
+
+    @property
+    def name_of_first(self) -> str:
+        return f"{self.label}, seed {self.first.seed}" + (f", for {self.first.variant}" if self.first.variant else "")
+
+    @property
     def flaws(self) -> list[str]:
         """Of the worst run in each respect."""
-        return flaws([record.results for record in self.records])
+        return flaws(self.results)
+
+    def accuracies(self, task: str, domain: str) -> list[float]:
+        """Each run's accuracy on the domain after the task, whether the domain had come or was yet to come."""
+        steps = [step for results in self.results for step in results.steps if step.domain == task]
+        scores = [step.ahead | step.per_domain for step in steps]
+        return [each[domain] for each in scores if domain in each]
 
 
 @dataclass
@@ -99,6 +127,24 @@ class Benchmark:
     @property
     def title(self) -> str:
         return f"{self.dataset}, {self.scenario.name}: {self.scenario.between_domains.join(self.domains)}"
+
+    @property
+    def tasks(self) -> Sequence[str]:
+        """Empty if there is only one."""
+        return self.scenario.task_names(self.domains)
+
+    @property
+    def finished_tasks(self) -> list[str]:
+        finished = {step.domain for group in self.groups for results in group.results for step in results.steps}
+        return [task for task in self.tasks if task in finished]
+
+    def best(self, count: int) -> list[ReportRow]:
+        """The rows with the highest final accuracy, best first."""
+
+        def score(row: ReportRow) -> float:
+            return fmean(self.scenario.final_accuracy(results) or 0 for results in row.results)
+
+        return sorted(self.groups, key=score, reverse=True)[:count]
 
 
 def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:

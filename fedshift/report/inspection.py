@@ -1,6 +1,7 @@
 """What only the images can show of a run: its confusion matrix, and t-SNE of its features after each task."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.common.errors import UserError
-from fedshift.common.method import Images, Trunk
+from fedshift.common.method import Images, Method, Trunk
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import load_groups, load_tensors
 from fedshift.datasets.partition.clients import Rows
@@ -18,13 +19,15 @@ from fedshift.model.predict import Predictor
 from fedshift.report.groups import Record
 
 _POINTS = 600
+_MOST_CLASSES = 20  # that colours can tell apart
+_DRAWN_CLASSES = 10  # if there are more
 
 
 @dataclass
 class Embedding:
-    after: str
+    title: str
     points: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # the classes' names
     domains: np.ndarray
 
 
@@ -32,10 +35,11 @@ class Embedding:
 class Inspection:
     classes: tuple[str, ...]
     confusion: np.ndarray  # true class by predicted class, for the final model
-    embeddings: list[Embedding]
+    embeddings: list[Embedding]  # after each task
+    by_domain: list[Embedding]  # of the final model, if that was asked for and it scores several domains
 
 
-def inspect(record: Record, device: str = "auto", trust_code: bool = False) -> Inspection:
+def inspect(record: Record, device: str = "auto", trust_code: bool = False, by_domain: bool = False) -> Inspection:
     """Raises a UserError with the reason if the run's own images are not at hand."""
     folder = RunFolder(record.run.folder)
     if record.config.get("engine") == "deployment":
@@ -66,17 +70,31 @@ def inspect(record: Record, device: str = "auto", trust_code: bool = False) -> I
         if not (rows := _scored(site, task, record)):
             raise UserError("its target has no labels")
         model.load_state_dict(load_tensors(path)[0])
-        images = site.images(rows, labelled=True)
-        assert images.labels is not None
-        chosen = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:_POINTS]
-        domains = np.repeat(list(rows), [len(part) for part in rows.values()])[chosen.numpy()]
-        if len(chosen) > 3:
-            embed = TSNE(perplexity=min(30, (len(chosen) - 1) / 3), init="pca", random_state=0).fit_transform
-            points = embed(_features(model, images.subset(chosen), len(classes)))
-            embeddings.append(Embedding(domain, points, images.labels[chosen].numpy(), domains))
+        embeddings += _embedded(f"after {domain}", rows, site, predictor)
+    alone = [{name: part} for name, part in rows.items() if by_domain and len(rows) > 1]
+    each_domain = [embedding for one in alone for embedding in _embedded(f"on {min(one)}", one, site, predictor)]
+    images = site.images(rows, labelled=True)
     _, predicted = predictor.calibration.decide(images.outputs(model))
     confusion = confusion_matrix(np.asarray(images.labels), predicted, labels=range(len(classes)))
-    return Inspection(classes, confusion, embeddings)
+    return Inspection(classes, confusion, embeddings, each_domain)
+
+
+def _embedded(title: str, rows: Rows, site: SimulatedRuntime, predictor: Predictor) -> list[Embedding]:
+    """Empty if there are too few images. Every run on the same data draws the same ones."""
+    classes = np.array(site.corpus.classes)
+    images = site.images(rows, labelled=True)
+    labels = np.asarray(images.labels)
+    generator = np.random.default_rng(0)
+    shown = generator.permutation(len(classes))[: _DRAWN_CLASSES if len(classes) > _MOST_CLASSES else None]
+    chosen = generator.permutation(np.flatnonzero(np.isin(labels, shown)))[:_POINTS]
+    if len(chosen) <= 3:
+        return []
+    features = _features(predictor, images.subset(torch.from_numpy(chosen)))
+    if not np.isfinite(features).all():
+        raise UserError("its features are not finite")
+    points = TSNE(perplexity=min(30, (len(chosen) - 1) / 3), init="pca", random_state=0).fit_transform(features)
+    domains = np.repeat(list(rows), [len(part) for part in rows.values()])
+    return [Embedding(title, points, classes[labels[chosen]], domains[chosen])]
 
 
 def _scored(site: SimulatedRuntime, task: int, record: Record) -> Rows:
@@ -85,10 +103,19 @@ def _scored(site: SimulatedRuntime, task: int, record: Record) -> Rows:
         for domain, rows in holdings.scored[task].items():
             if not record.results.steps or domain in record.results.steps[task].per_domain:
                 parts.setdefault(domain, []).append(rows)
-    return {domain: np.sort(np.concatenate(rows)) for domain, rows in parts.items()}
+    in_order = sorted(parts, key=site.corpus.order.index)
+    return {domain: np.sort(np.concatenate(parts[domain])) for domain in in_order}
 
 
-def _features(model: nn.Module, images: Images, classes: int) -> np.ndarray:
+def _features(predictor: Predictor, images: Images) -> np.ndarray:
+    """A method says which they are by defining `features_of`."""
+    model = predictor.model
+    if predictor.method.features_of is Method.features_of:
+        return _before_the_classifier(model, images, len(predictor.classes))
+    return images.outputs(model, partial(predictor.method().features_of, model)).float().cpu().numpy()
+
+
+def _before_the_classifier(model: nn.Module, images: Images, classes: int) -> np.ndarray:
     """The input of the last linear classifier that the model calls; failing that, its trunk's output or its logits."""
     seen: list[Tensor] = []
     hooks = [

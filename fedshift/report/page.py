@@ -5,7 +5,6 @@ import io
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -76,7 +75,7 @@ def _section(benchmark: Benchmark, inspected: int, device: str, trust_code: bool
     section = _Section(table_of(benchmark), [_first_run(row) for row in benchmark.groups])
     for title, draw in _OF_BENCHMARKS.items():
         section.draw(title, draw, benchmark)
-    for row in sorted(benchmark.groups, key=_score, reverse=True)[:inspected]:
+    for row in benchmark.best(inspected):
         _add_inspection(section, row, device, trust_code)
     return section
 
@@ -84,20 +83,11 @@ def _section(benchmark: Benchmark, inspected: int, device: str, trust_code: bool
 def _first_run(row: ReportRow) -> _Run:
     record = ModelRecord.of(row.first.run.folder).describe()[:-1]
     if (evaluation := row.first.results.evaluation) is None:
-        return _Run(_name(row), [], [], record)
+        return _Run(row.name_of_first, [], [], record)
     captions = [CAPTION]
     if row.first.results.site_heads:
         captions.append("Each site is scored with its own head. The confusion matrix is that of the shared model.")
-    return _Run(_name(row), scores_table(evaluation), [*captions, *warnings_about(evaluation)], record)
-
-
-def _name(row: ReportRow) -> str:
-    record = row.first
-    return f"{row.label}, seed {record.seed}" + (f", for {record.variant}" if record.variant else "")
-
-
-def _score(row: ReportRow) -> float:
-    return fmean(r.scenario.final_accuracy(r.results) or 0 for r in row.records)
+    return _Run(row.name_of_first, scores_table(evaluation), [*captions, *warnings_about(evaluation)], record)
 
 
 def _add_inspection(section: _Section, row: ReportRow, device: str, trust_code: bool) -> None:
@@ -106,7 +96,7 @@ def _add_inspection(section: _Section, row: ReportRow, device: str, trust_code: 
     try:
         inspection = inspect(row.first, device, trust_code)
     except UserError as error:
-        section.remarks.append(f"No confusion matrix or t-SNE for {_name(row)}: {error}")
+        section.remarks.append(f"No confusion matrix or t-SNE for {row.name_of_first}: {error}")
         return
-    section.draw(f"Confusion matrix: {_name(row)}", figures.confusion, inspection)
-    section.draw(f"t-SNE: {_name(row)}", figures.embeddings, inspection)
+    section.draw(f"Confusion matrix: {row.name_of_first}", figures.confusion, inspection)
+    section.draw(f"t-SNE: {row.name_of_first}", figures.embeddings, inspection)
