@@ -4,8 +4,7 @@ Flower loads them in two threads. It takes a lock for that, but looks a module u
 module's package. So this one is in no package: otherwise one thread may meet a half-imported `fedshift`.
 """
 
-from fedshift.client_app.app import app as _client
-from fedshift.server_app.app import app as _server
+from fedshift.flower import client_app, server_app
 
-client = _client
-server = _server
+client = client_app()
+server = server_app()

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import traceback
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from fedshift.client_app.privacy.outgoing_filter import take_step
 from fedshift.client_app.privacy.sent_log import discreet, log_reply
 from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.client_app.runtime.delivery import keep_model
+from fedshift.client_app.runtime.node_config import introduce, is_a_real_site, site_config
 from fedshift.client_app.runtime.real import RealRuntime, keeping_file_names_here
 from fedshift.client_app.runtime.simulated import SimulatedRuntime
 from fedshift.client_app.runtime.site_config import SiteConfig
@@ -30,9 +32,9 @@ from fedshift.client_app.train import run_stage
 from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config
 from fedshift.common.config.stored import load_config
-from fedshift.common.config.validation import validate
 from fedshift.common.errors import DiskFullError, RefusalError, UserError
 from fedshift.common.flower import codes
+from fedshift.common.flower.mods import Mod, with_mods
 from fedshift.common.method import Tensors
 from fedshift.common.protocol.records import CHOICE, EVIDENCE, SUMMARY, WEIGHTS
 from fedshift.common.protocol.site_messages import RunPlan, Software
@@ -41,85 +43,60 @@ from fedshift.datasets.partition.site_data import list_site
 from fedshift.datasets.partition.tiny_images import are_tiny, has_only_tiny_images
 from fedshift.strategies import find_method
 
-app = ClientApp()
+Work = Callable[[ClientRuntime, MessageConfig, dict[str, Tensors]], RecordDict]
 
 
-def load_app() -> ClientApp:
-    return app
+def build_app(mods: Sequence[Mod] = (), app_folder: Path | None = None) -> ClientApp:
+    """`app_folder` is that of the Flower app which it is a part of."""
+    built = ClientApp()
+    register = {"query": built.query, "train": built.train, "evaluate": built.evaluate}
+    for kind in ("query", *_WORK):
+        category, _, action = kind.partition(".")
+        register[category](action or "default")(_Handler(tuple(mods), app_folder))
+    return built
 
 
-Handler = Callable[[ClientRuntime, dict[str, Any], dict[str, Tensors]], RecordDict]
+@dataclass(frozen=True)
+class _Handler:
+    """The mods run inside it. So a real site logs what really leaves, and keeps their errors to itself."""
+
+    mods: tuple[Mod, ...]
+    app_folder: Path | None
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        request = _request_in(message)
+        is_real = is_a_real_site(context.node_config)
+        node = None
+        try:
+            if is_real:
+                node = site_config(context.node_config, str(request.get("client")), self.app_folder)
+            reply = with_mods(partial(_answer, node=node), self.mods)(message, context)
+        except Exception as error:
+            reply = Message(discreet(error) if is_real else _in_full(error), reply_to=message)
+        if node is not None:
+            log_reply(node, request, reply)
+        return reply
 
 
-def _ordered(work: Callable[[ClientRuntime, MessageConfig, dict[str, Tensors]], RecordDict]) -> Handler:
-    def handle(site: ClientRuntime, config: dict[str, Any], received: dict[str, Tensors]) -> RecordDict:
-        if isinstance(site, RealRuntime) and site.run_plan is None:
-            raise RefusalError("the server asks for work before it has said what the run is")
-        return work(site, MessageConfig.model_validate(config), received)
-
-    return handle
+def _request_in(message: Message) -> dict[str, Any]:
+    return dict(message.content.config_records.get("config") or {})
 
 
-@app.query()
-def query(message: Message, context: Context) -> Message:
-    if message.content["config"].get("about") == "sizes":
-        return _reply(message, context, _sizes)
-    return _answer(message, context, lambda site, config, received: _describe(site, config, context))
-
-
-@app.query("deliver")
-def deliver(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(_keep))
-
-
-@app.query("secure")
-def secure(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(take_step))
-
-
-@app.train()
-def train(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(run_stage))
-
-
-@app.evaluate()
-def evaluate(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(tally))
-
-
-@app.evaluate("counts")
-def counts(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(count_scores))
-
-
-@app.evaluate(SUMMARY)
-def summary(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(summarise))
-
-
-@app.evaluate(EVIDENCE)
-def evidence(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(examine))
-
-
-@app.evaluate("start")
-def class_sums(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(sum_by_class))
-
-
-@app.evaluate(CHOICE)
-def choice(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(choose))
-
-
-@app.evaluate("heads")
-def heads(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(fit_head))
-
-
-@app.evaluate("study")
-def study(message: Message, context: Context) -> Message:
-    return _answer(message, context, _ordered(compare_models))
+def _answer(message: Message, context: Context, node: SiteConfig | None) -> Message:
+    request = _request_in(message)
+    kind = message.metadata.message_type.removesuffix(".default")
+    if kind == "query" and request.get("about") == "node":
+        return Message(RecordDict({"config": ConfigRecord(introduce(context.node_config, node))}), reply_to=message)
+    if kind == "query" and request.get("about") == "sizes":
+        return Message(_sizes(request, node), reply_to=message)
+    site = _site(request, node)
+    torch.set_num_threads(site.config.settings.threads)
+    if kind == "query":
+        return Message(_describe(site, request, context), reply_to=message)
+    if isinstance(site, RealRuntime) and site.run_plan is None:
+        raise RefusalError("the server asks for work before it has said what the run is")
+    received = site.on_device(unpack_all(message.content))
+    return Message(_WORK[kind](site, MessageConfig.model_validate(request), received), reply_to=message)
 
 
 @lru_cache(maxsize=1)
@@ -143,7 +120,7 @@ def _site(request: dict[str, Any], node: SiteConfig | None) -> ClientRuntime:
 def _simulated_config(request: dict[str, Any]) -> Config:
     asked = json.loads(request["settings"])
     if asked["engine"] == "deployment":
-        raise RefusalError("its node config names no site; start it with `fedshift deploy site`")
+        raise RefusalError("its node config has no `data`")
     config = load_config(asked, find_method)
     _require_the_servers_code(config, request)
     return config
@@ -198,31 +175,6 @@ def _sizes(request: dict[str, Any], node: SiteConfig | None) -> RecordDict:
     return RecordDict({"config": ConfigRecord({"tiny": tiny})})
 
 
-def _answer(message: Message, context: Context, handle: Handler) -> Message:
-    def with_a_runtime(request: dict[str, Any], node: SiteConfig | None) -> RecordDict:
-        site = _site(request, node)
-        torch.set_num_threads(site.config.settings.threads)
-        return handle(site, request, site.on_device(unpack_all(message.content)))
-
-    return _reply(message, context, with_a_runtime)
-
-
-def _reply(
-    message: Message, context: Context, work: Callable[[dict[str, Any], SiteConfig | None], RecordDict]
-) -> Message:
-    request: dict[str, Any] = dict(message.content.config_records.get("config") or {})
-    node = None
-    try:
-        node = validate(SiteConfig, dict(context.node_config)) if "site" in context.node_config else None
-        reply = Message(work(request, node), reply_to=message)
-    except Exception as error:
-        is_a_real_site = "site" in context.node_config
-        reply = Message(discreet(error) if is_a_real_site else _in_full(error), reply_to=message)
-    if node is not None:
-        log_reply(node, request, reply)
-    return reply
-
-
 def _in_full(error: Exception) -> Error:
     if isinstance(error, UserError | DiskFullError):
         return Error(codes.REFUSED, str(error))
@@ -240,3 +192,23 @@ def _keep(site: ClientRuntime, request: MessageConfig, received: dict[str, Tenso
     elif isinstance(site, SimulatedRuntime):
         site.keep(request, received[WEIGHTS])
     return RecordDict()
+
+
+_WORK: dict[str, Work] = {
+    "query.deliver": _keep,
+    "query.secure": take_step,
+    "train": run_stage,
+    "evaluate": tally,
+    "evaluate.counts": count_scores,
+    f"evaluate.{SUMMARY}": summarise,
+    f"evaluate.{EVIDENCE}": examine,
+    "evaluate.start": sum_by_class,
+    f"evaluate.{CHOICE}": choose,
+    "evaluate.heads": fit_head,
+    "evaluate.study": compare_models,
+}
+app = build_app()
+
+
+def load_app() -> ClientApp:
+    return app

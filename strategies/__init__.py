@@ -6,10 +6,36 @@ May import: common.
 import importlib
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.method import Method, MethodOptions
 from fedshift.common.plugins.references import load_file
+
+if TYPE_CHECKING:
+    from fedshift.strategies.adaptation.cpga import CPGA as CPGA
+    from fedshift.strategies.adaptation.decision import Decision as Decision
+    from fedshift.strategies.adaptation.fada import FADA as FADA
+    from fedshift.strategies.adaptation.fade import FADE as FADE
+    from fedshift.strategies.adaptation.fdac import FDAC as FDAC
+    from fedshift.strategies.adaptation.kd3a import KD3A as KD3A
+    from fedshift.strategies.adaptation.pl import PseudoLabel as PseudoLabel
+    from fedshift.strategies.adaptation.shot import SHOT as SHOT
+    from fedshift.strategies.adaptation.source_only import SourceOnly as SourceOnly
+    from fedshift.strategies.adaptation.transda import TransDA as TransDA
+    from fedshift.strategies.closed_form.fedridge import FedRidge as FedRidge
+    from fedshift.strategies.closed_form.fedridge_adapt import FedRidgeAdapt as FedRidgeAdapt
+    from fedshift.strategies.cross_silo.ditto import Ditto as Ditto
+    from fedshift.strategies.cross_silo.fedavg import FedAvg as FedAvg
+    from fedshift.strategies.cross_silo.fedbn import FedBN as FedBN
+    from fedshift.strategies.cross_silo.fedprox import FedProx as FedProx
+    from fedshift.strategies.cross_silo.scaffold import Scaffold as Scaffold
+    from fedshift.strategies.incremental.feddualprompt import FedDualPrompt as FedDualPrompt
+    from fedshift.strategies.incremental.fedewc import FedEWC as FedEWC
+    from fedshift.strategies.incremental.fedl2p import FedL2P as FedL2P
+    from fedshift.strategies.incremental.fedlwf import FedLwF as FedLwF
+    from fedshift.strategies.incremental.finetune import Finetune as Finetune
+    from fedshift.strategies.incremental.reffil import RefFiL as RefFiL
 
 ENTRY_POINT_GROUP = "fedshift.methods"
 
@@ -25,6 +51,9 @@ _BUILT_IN = {
     "fedridge": "closed_form.fedridge:FedRidge",
     "fedavg": "cross_silo.fedavg:FedAvg",
     "fedbn": "cross_silo.fedbn:FedBN",
+    "fedprox": "cross_silo.fedprox:FedProx",
+    "scaffold": "cross_silo.scaffold:Scaffold",
+    "ditto": "cross_silo.ditto:Ditto",
     "fdac": "adaptation.fdac:FDAC",
     "source-only": "adaptation.source_only:SourceOnly",
     "pl": "adaptation.pl:PseudoLabel",
@@ -37,7 +66,23 @@ _BUILT_IN = {
     "fada": "adaptation.fada:FADA",
     "fedridge-adapt": "closed_form.fedridge_adapt:FedRidgeAdapt",
 }
+_NAMES_OF_CLASSES = {place.partition(":")[2]: name for name, place in _BUILT_IN.items()}
 _GIVEN: dict[str, type[Method]] = {}  # the classes that Python code has passed in
+
+
+def _built_in_class(name: str) -> type[Method]:
+    """`from fedshift.strategies import RefFiL` imports that method alone."""
+    if name not in _NAMES_OF_CLASSES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return find_method(_NAMES_OF_CLASSES[name])
+
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any name.
+    __getattr__ = _built_in_class
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_NAMES_OF_CLASSES]
 
 
 def method_references() -> dict[str, str]:

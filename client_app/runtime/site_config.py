@@ -116,14 +116,22 @@ class SiteConfig(Policy, FileSettings, TargetKnowledge):
 
     def _submitted(self, reference: str) -> str:
         """A Python file can only be one that came with the run."""
-        file, _, name = reference.rpartition(":")
-        file = PurePosixPath(file).name
-        if self.code is None or not (self.code / file).is_file():
+        place, _, name = reference.rpartition(":")
+        file = PurePosixPath(place).name
+        if not (path := self._own_copy(PurePosixPath(place))):
             raise RefusalError(f"The file {file} did not come with the run.")
-        approved = Approvals(self.bundle).names_in((self.code / file).read_bytes()) if self.bundle else []
+        approved = Approvals(self.bundle).names_in(path.read_bytes()) if self.bundle else []
         if self.strict and name not in approved:
             raise RefusalError(f"It is strict, and has not approved {name!a} in {file!a}.")
-        return f"{self.code / file}:{name}"
+        return f"{path}:{name}"
+
+    def _own_copy(self, servers: PurePosixPath) -> Path | None:
+        """The file of the run's code whose path is the longest end of the server's."""
+        if self.code is None:
+            return None
+        files = [path.relative_to(self.code).parts for path in self.code.rglob("*.py")]
+        ends = [parts for parts in files if servers.parts[-len(parts) :] == parts]
+        return self.code.joinpath(*max(ends, key=len)) if ends else None
 
 
 @lru_cache(maxsize=1)

@@ -116,7 +116,10 @@ def from_run_config(run_config: Mapping[str, Any], app_folder: Path) -> Request:
     except ValueError as error:
         raise UserError(f"Cannot read the run config's 'set': {error}.") from error
     values |= parse_assignments(assignments)
-    request = gather(config and Path(config), values, out and Path(out), resume in (True, "true"), app_folder)
+    if config and (app_folder / str(config)).is_file():
+        config = app_folder / str(config)
+    file, folder = (Path(str(path)) if path else None for path in (config, out))
+    request = gather(file, values, folder, resume in (True, "true"), app_folder)
     if request.get("engine") in (None, "processes"):  # Flower's own simulation is on Ray.
         request.layers[-1]["engine"] = "ray"
     return request

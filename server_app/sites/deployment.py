@@ -30,6 +30,7 @@ from fedshift.server_app.messaging.federation import NODE_WAIT, Federation
 from fedshift.server_app.scenarios import SCHEDULES
 from fedshift.server_app.sites.agreement import roster_of_sites
 from fedshift.server_app.sites.monitor import SiteMonitor, latest_heartbeat
+from fedshift.server_app.sites.supernodes import sites_online
 
 _STEPS = {
     "query": "agreeing the run with the sites",
@@ -171,7 +172,7 @@ class Deployment(Federation):
         began = time.time()
         said = False
         while True:
-            online = {node.name: node.node_id for node in self.grid.get_nodes()}
+            online = sites_online(self.grid)
             reached = {name: online[name] for name in names if name in online}
             if len(reached) >= min(needed, len(names)) or time.monotonic() > deadline:
                 return reached

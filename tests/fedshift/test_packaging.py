@@ -1,29 +1,20 @@
 """Installed copies, used from outside the checkout."""
 
 import json
-import os
 import re
 import shutil
-import site
 import subprocess
 import sys
 import tomllib
-import venv
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
 from fedshift.common.version import VERSION
+from tests.support.flower_apps import call, install
 from tests.support.helpers import ROOT, copy_checkout
 from tests.support.programs import need_git
-
-
-def call(*arguments, cwd):
-    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    done = subprocess.run(list(map(str, arguments)), cwd=cwd, env=env, capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.mark.system
@@ -40,23 +31,7 @@ def test_an_installed_copy_runs_the_demo_beside_hugging_face_datasets(tmp_path, 
             call("git", *arguments, cwd=source)
         package = f"git+{source.as_uri()}"
 
-    # A new environment that borrows the dependencies. It does not read the .pth file of an editable fedshift.
-    venv.create(tmp_path / "env", symlinks=True)
-    python = tmp_path / "env" / "bin" / "python"
-    (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    call(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-build-isolation",
-        "--no-index",
-        "--ignore-installed",
-        package,
-        cwd=tmp_path,
-    )
+    python, packages = install(package, tmp_path / "env")
     shutil.rmtree(source)
     assert sorted(path.name.split("-")[0] for path in packages.iterdir()) == ["borrowed.pth", "fedshift", "fedshift"]
 

@@ -1,0 +1,1 @@
+"""A Flower app that runs a variant of RefFiL on fedshift."""
