@@ -8,14 +8,13 @@ import re
 import sys
 import tempfile
 import tomllib
-from collections import Counter
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import adaptation_tables
 import tomli_w
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -40,7 +39,6 @@ FULL_SCALE = "reffil-protocols"
 ADAPTED = {"PACS": "pacs-adaptation", "Office-Caltech10": "office-caltech10-adaptation"}
 PARTS = "cdap", "gpl", "dpcl", "mixup"  # of the papers' methods; each is on by default
 STUDIES = [(name, "balanced_accuracy") for name in ("ham10000", "blood-cells", "ultrasound")] + [("ultrasound", "auc")]
-VARIANTS = "cautious", "incautious"
 _SCRATCH = tempfile.TemporaryDirectory(prefix="fedshift-records-")
 
 
@@ -140,17 +138,17 @@ def markdown(lines: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
 
 
-def leads() -> str:
+def leads() -> list[list[str]]:
     benchmarks = SEEDED | {"Cliff": CLIFF}
     columns = [(title, from_scratch(name), key) for title, name in benchmarks.items() for key in ("avg", "last")]
     lines = [["`reffil` minus", *(f"{title}, {key.title()}" for title, _, key in columns)]]
     for rival in sorted(columns[0][1].keys() - {"reffil", "fedridge"}):
         cells = [lead(groups["reffil"], groups[rival], key) if rival in groups else "–" for _, groups, key in columns]
         lines.append([rival, *cells])
-    return markdown(lines)
+    return lines
 
 
-def protocols() -> str:
+def protocols() -> list[list[str]]:
     """The pooled accuracy on Office-Caltech10 after each task: the paper's, and ours at two scales."""
     full_scale = benchmark(FULL_SCALE)
     small_scale = [from_scratch(name) for name in (SEEDED["Office-Caltech10"], CLIFF)]
@@ -161,7 +159,7 @@ def protocols() -> str:
         full.sort(key=lambda group: group.first.config["transition"])
         for group in [*full, *(groups[method] for groups in small_scale)]:
             lines.append(["", *_by_task(group)])
-    return markdown(lines)
+    return lines
 
 
 def _by_task(group: ReportRow) -> list[str]:
@@ -177,7 +175,7 @@ def _with_mean(figures: list[float]) -> list[str]:
     return [f"{figure:.1f}" for figure in (*figures, fmean(figures))]
 
 
-def comparisons() -> str:
+def comparisons() -> list[list[str]]:
     """Each medical set's balanced accuracies, and the ultrasound set's AUCs."""
     lines: list[list[str]] = []
     for name, figure in STUDIES:
@@ -185,10 +183,10 @@ def comparisons() -> str:
         (title, *header), *rows = comparison_table(found | {"pooled": {}}, figure)  # That equals `federated`.
         lines += [["Data", "Site", *header]] if not lines else []
         lines += [[f"`{name}`, {title}" if row is rows[0] else "", *row] for row in rows]
-    return markdown(lines)
+    return lines
 
 
-def flamby() -> str:
+def flamby() -> list[list[str]]:
     """Balanced accuracy at each centre, on FLamby's split."""
     results = json.loads((RECORDS / "ham10000-flamby.json").read_text(encoding="utf-8"))
     rows = {f"FLamby: {method}": figures for method, figures in PAPERS["flamby"].items()}
@@ -196,31 +194,10 @@ def flamby() -> str:
         scores = [each["balanced_accuracy"] for each in results[key]["per_domain"].values()]
         rows[title] = [*scores, fmean(scores)]
     lines = [[title, *(f"{figure:.1f}" for figure in figures)] for title, figures in rows.items()]
-    return markdown([["Balanced accuracy (%)", *results["domains"], "Mean"], *lines])
+    return [["Balanced accuracy (%)", *results["domains"], "Mean"], *lines]
 
 
-def suite() -> dict[str, list[dict[str, Any]]]:
-    """The targets of each set in benchmarks/adaptation_suite.py."""
-    return json.loads((RECORDS / "adaptation-suite.json").read_text(encoding="utf-8"))
-
-
-def gain(target: dict[str, Any], variant: str) -> float:
-    return target[variant]["balanced"] - target["start"]["balanced"]
-
-
-def harm() -> str:
-    lines = [["Data", "Targets", "Count", "Start", "Mean gain", "Least gain", "Least gain with `cautious=false`"]]
-    for name, targets in suite().items():
-        for kind in ("whole", "missing", "thinned"):
-            chosen = [target for target in targets if target["kind"] == kind]
-            start = fmean(target["start"]["balanced"] for target in chosen)
-            cautious, incautious = ([gain(target, variant) for target in chosen] for variant in VARIANTS)
-            gains = [f"{x:+.1f}".replace("-", "−") for x in (fmean(cautious), min(cautious), min(incautious))]
-            lines.append([name if kind == "whole" else "", kind, str(len(chosen)), f"{start:.1f}", *gains])
-    return markdown(lines)
-
-
-def arrivals() -> str:
+def arrivals() -> list[list[str]]:
     """The accuracy on the classes that a task brings, and on the older ones, at the end of that task."""
     found = benchmark("office-caltech10-new-classes")
     lines = [["New / old classes after", *found.domains[1:]]]
@@ -231,54 +208,10 @@ def arrivals() -> str:
             old = fmean(step.old_classes_accuracy or 0.0 for step in steps)
             cells.append(f"{new:.1f} / {old:.1f}")
         lines.append([f"`{short_name(group)}`", *cells])
-    return markdown(lines)
+    return lines
 
 
-def starts() -> str:
-    """The accuracy on each whole target, before and after adaptation."""
-    lines = [["Data", "Each target: start → adapted", "Mean"]]
-    for name, targets in suite().items():
-        whole = [target for target in targets if target["kind"] == "whole"]
-        pairs = {t["domain"]: (t["start"]["accuracy"], t["cautious"]["accuracy"]) for t in whole}
-        cells = [f"{domain} {start:.1f} → {adapted:.1f}" for domain, (start, adapted) in pairs.items()]
-        start, adapted = map(fmean, zip(*pairs.values(), strict=True))
-        lines.append([name, "; ".join(cells), f"{start:.1f} → {adapted:.1f}"])
-    return markdown(lines)
-
-
-def warnings() -> str:
-    columns = {
-        "Bad, warned": (True, True),
-        "**Bad, silent**": (True, False),
-        "Good, warned": (False, True),
-        "Good, silent": (False, False),
-    }
-    lines = [["Data", *columns]]
-    for name, targets in suite().items():
-        counts: Counter[tuple[bool, bool]] = Counter()
-        for target, variant in product(targets, VARIANTS):
-            is_bad = target[variant]["balanced"] < 80 or gain(target, variant) < -2
-            counts[is_bad, target[variant]["warned"]] += 1
-        lines.append([name, *(str(counts[outcome]) for outcome in columns.values())])
-    return markdown(lines)
-
-
-def malignant() -> str:
-    """AUC, sensitivity and specificity at each ultrasound target."""
-    groups = benchmark("ultrasound-adaptation").groups
-    targets = sorted(record.config["target"] for record in groups[0].records)
-    lines = [["Method", *targets]]
-    for group in groups:
-        cells = {}
-        for record in group.records:
-            scores = record.run.results["evaluation"]["overall"]
-            sensitivity, specificity = (scores[rate]["malignant"] for rate in ("sensitivity", "specificity"))
-            cells[record.config["target"]] = f"{scores['auc']:.3f} / {sensitivity:.0f} / {specificity:.0f}"
-        lines.append([f"`{short_name(group)}`", *(cells[target] for target in targets)])
-    return markdown(lines)
-
-
-def headlines() -> str:
+def headlines() -> list[list[str]]:
     """The README's table."""
     lines = [["Benchmark", "Closed form", "The paper's method", "Its plain baseline"]]
     for title, name in SEEDED.items():
@@ -292,7 +225,7 @@ def headlines() -> str:
         means = mean_over_targets(name)
         cells = [f"`{method}` {means[method]:.1f}" for method in ("fedridge-adapt", "fdac", "source-only")]
         lines.append([f"{title}: a target without labels, on a pretrained network", *cells])
-    return markdown(lines)
+    return lines
 
 
 def mean_over_targets(name: str) -> dict[str, float]:
@@ -302,11 +235,11 @@ def mean_over_targets(name: str) -> dict[str, float]:
 
 def rebuilt(page: str) -> str:
     """Fill each `<!-- records/NAME -->` block with that sweep's table, and the others by the function of that name."""
-    makers = leads, protocols, comparisons, flamby, arrivals, harm, starts, warnings, malignant, headlines
+    makers = leads, protocols, comparisons, flamby, arrivals, headlines, *adaptation_tables.TABLES
     tables = {table.__name__: table for table in makers}
 
     def fill(block: re.Match[str]) -> str:
-        table = accuracies(block[2]) if block[2] else tables[block[1]]()
+        table = accuracies(block[2]) if block[2] else markdown(tables[block[1]]())
         return f"<!-- {block[1]} -->\n{table}<!-- end -->"
 
     return re.sub(r"<!-- (records/([\w-]+)|\w+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)

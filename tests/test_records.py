@@ -1,6 +1,7 @@
 """The published results follow from the records, and the records from the shipped sweeps."""
 
 import runpy
+import sys
 import tomllib
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from fedshift.report.groups import Record
 from fedshift.strategies import find_method
 from tests.support.helpers import ROOT
 
+sys.path.append(str(ROOT / "scripts"))
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/records.py")))
 SWEEPS = sorted(file.stem for file in script.RECORDS.glob("*.jsonl"))
 
@@ -35,7 +37,7 @@ def test_a_sweep_would_repeat_its_records_settings(name):
         today = plan(Request([cells[folder.name].settings]), find_method).config.as_table()
         written = tomllib.loads((folder / "config.toml").read_text())["options"]
         today["options"] = record.config["options"] | {
-            key: today["options"][key] for key in written
+            key: today["options"][key] for key in written.keys() & record.config["options"].keys()
         }  # Some came later.
         today.setdefault("domains", sorted(record.config["domains"]))  # Only the catalogue names them in advance.
         compared = {*record.settings, "options", "seed", "target", "domains"} - keys_with(Role.RESUME)

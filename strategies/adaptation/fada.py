@@ -198,6 +198,6 @@ class FADA(AdaptationMethod):
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         if not list(trunk.parameters()):
             raise UserError(
-                "fada aligns the backbone's features, so it needs trainable-blocks or added-blocks of 1 or more."
+                "fada aligns the backbone's features, so it needs trainable-blocks=1 or added-blocks=1."
             )
         return Network(trunk, len(setup.classes))

@@ -48,6 +48,7 @@ def shared(case, data, tmp_path_factory):
     method, options = CASES[case]
     settings = {"data": str(data), "allow-per-image": True, **options, **QUICK_OPTIONS.get(case, {})}
     settings |= {"fall-back": False} if case in ADAPTATION else {}
+    settings |= {"cv-folds": 1} if case == "fedridge-adapt" else {}
     finished = short_run(method, settings, tmp_path_factory.mktemp("shared") / "run", intercept=(traffic := Traffic()))
     return SharedRun(settings, finished, traffic)
 

@@ -32,6 +32,7 @@ BY_SCENARIO = {
     "adaptation": {"target": "tinted"},
     "cross-silo": {"token-width": 8},
 }
+PUBLISHED = {"class-weight": "none", "closed-form-start": False, "even-target": False, "fall-back": False}
 QUICK_OPTIONS = {"cpga": {"generator-steps": 2}, "fade": {"adversarial-rounds": 2}}
 
 

@@ -136,7 +136,7 @@ def test_every_setting_is_documented():
 def test_defaults_give_way_to_what_the_user_chose(tiny_vit):
     assert configure(data="/images", clients=2, new_clients=1).settings.clients_per_round == 2
     assert configure(engine="deployment", clients_per_round=30).settings.clients_per_round == 30
-    sizes = {"vit-b16": 160, "vit-s16": 160, "vit_base_patch32_224": 160, "dinov2-small": 168, "resnet18": 168}
+    sizes = {"vit-b16": 160, "vit-s16": 160, "vit_base_patch32_224": 160, "dinov2-small": 224, "resnet18": 168}
     for backbone, size in (sizes | {tiny_vit["backbone"]: 168}).items():
         assert configure(method="fdac", data="/images", backbone=backbone).settings.image_size == size
 

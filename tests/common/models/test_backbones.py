@@ -14,7 +14,7 @@ from fedshift.common.models.fast_frozen import FastFrozen
 from fedshift.common.training.pixels import normalise
 from fedshift.datasets.folders.class_folders import image_files
 from fedshift.model.predict import Predictor
-from tests.support.helpers import Traffic, configure, hub_backbone, same
+from tests.support.helpers import PUBLISHED, Traffic, configure, hub_backbone, same
 
 
 def backbone(**settings):
@@ -232,7 +232,9 @@ def test_frozen_blocks_never_travel_and_run_once_for_all_models(run, tiny_vit, m
     images, prepare = [], Backbone.prepare
     monkeypatch.setattr(Backbone, "prepare", lambda self, x: images.append(len(x)) or prepare(self, x))
     finished = run(
-        "fdac", tiny_vit | {"rounds": 1, "augment": "crop", "evidence": False}, intercept=(traffic := Traffic())
+        "fdac",
+        tiny_vit | PUBLISHED | {"rounds": 1, "augment": "crop", "evidence": False},
+        intercept=(traffic := Traffic()),
     )
     assert sum(images) == 2 + 5 * 24  # the trial, two sources, the target, the accuracy and the final scores
     names = {name for _, down, up in traffic for record in (*down.values(), *up.values()) for name in record}

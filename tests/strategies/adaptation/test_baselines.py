@@ -19,7 +19,13 @@ from fedshift.strategies.adaptation.shot import shot_loss
 from fedshift.strategies.adaptation.source_free import Clusters, cluster
 from fedshift.strategies.adaptation.transda import distillation_loss
 from fedshift.strategies.adaptation.vote import knowledge_vote
-from tests.support.helpers import Traffic, halves, jittered, same
+from tests.support.helpers import PUBLISHED, Traffic, halves, jittered, same
+
+
+@pytest.fixture
+def run(run):
+    """The algorithms as they are published."""
+    return lambda method, settings=None, **more: run(method, PUBLISHED | (settings or {}), **more)
 
 
 def at_target(method, settings=None, **more):

@@ -12,7 +12,13 @@ from fedshift.datasets.folders.class_folders import image_files
 from fedshift.strategies.adaptation import fdac_losses as losses
 from fedshift.strategies.adaptation.fdac import candidate_blocks
 from fedshift.strategies.adaptation.vote import Mix, Vote, knowledge_vote, vote_loss
-from tests.support.helpers import Traffic, halves, jittered, same
+from tests.support.helpers import PUBLISHED, Traffic, halves, jittered, same
+
+
+@pytest.fixture
+def run(run):
+    """The algorithms as they are published."""
+    return lambda method, settings=None, **more: run(method, PUBLISHED | (settings or {}), **more)
 
 
 def unit(*shape):
@@ -85,12 +91,12 @@ def test_cosine_classifier():
 
 
 def test_block_choice():
-    whole, top = (SimpleNamespace(blocks=[0] * n, frozen_blocks=12 - n, is_transformer=True) for n in (12, 2))
+    whole, top = (SimpleNamespace(blocks=[0] * n, frozen_blocks=12 - n, has_one_width=True) for n in (12, 2))
     assert candidate_blocks("late", whole) == [6, 7, 8, 9, 10, 11, 12]
     assert candidate_blocks("early", whole) == [1, 2, 3, 4, 5]
     assert candidate_blocks("3,9", whole) == [3, 9]
     assert [candidate_blocks(choice, top) for choice in ("all", "early", "12")] == [[1, 2], [1], [2]]
-    assert candidate_blocks("late", SimpleNamespace(blocks=[0] * 16, frozen_blocks=0, is_transformer=False)) == [16]
+    assert candidate_blocks("late", SimpleNamespace(blocks=[0] * 16, frozen_blocks=0, has_one_width=False)) == [16]
     with pytest.raises(UserError, match="trainable blocks are 11 to 12"):
         candidate_blocks("10", top)
 
