@@ -28,13 +28,15 @@ def tally(site: ClientRuntime, request: MessageConfig, received: dict[str, Tenso
     activity.begin("scoring")
     outgoing = OutgoingFilter(site, request, received)
     is_masked = outgoing.masks_scores()
-    held = site.population[request.client].scored[request.task]
+    holdings = site.population[request.client]
+    held = site.partitioner.ahead(holdings, request.task) if request.ahead else holdings.scored[request.task]
     if not (scored := site.with_enough_patients(held)):
         return outgoing.withheld(held)
     counted = Tally()
     arrivals = site.config.settings.class_tasks if request.task else ()  # In the first task, no class counts as new.
     new_classes = [label for label, task in enumerate(arrivals) if task == request.task]
-    for domain, logits in logits_of(site, request, site.model_to_score(request, received[WEIGHTS]), scored).items():
+    model = site.fresh_model(request.task) if request.untrained else site.model_to_score(request, received[WEIGHTS])
+    for domain, logits in logits_of(site, request, model, scored).items():
         name = site.partitioner.scored_as(request.client, domain)
         labels = site.corpus.domains[domain].labels[scored[domain]]
         is_right = logits.argmax(1).numpy() == labels

@@ -30,6 +30,8 @@ class MessageConfig(BaseModel):
     calibration: Json[Calibration] | None = None
     shared: list[str] = []  # the domains that several sites score, and whose counts are masked apart
     own_heads: bool = False  # whether to score with the site's own
+    ahead: bool = False  # whether to score the domains that the model has not learnt, in place of the others
+    untrained: bool = False  # whether to score the network as it was before any training
     summed: list[str] = []  # the clients whose images are in the sums that come with the message
     was_masked: bool = False  # whether those were masked
     history: Json[list[Event]] = []  # of the model that is delivered

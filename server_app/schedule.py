@@ -47,6 +47,10 @@ class Schedule(ABC):
         """The clients that hold test images, and how many."""
         return {member.name: member.scored[task] for member in self.roster.members if member.scored[task]}
 
+    def scorers_ahead(self, task: int) -> dict[str, int]:
+        """Likewise, of domains that the model has not learnt by the end of the task."""
+        return {m.name: m.ahead[task] for m in self.roster.members if m.ahead and m.ahead[task]}
+
     def summarisers(self) -> dict[str, int]:
         """The clients that sum up their features for the evidence, and at most how many images each has."""
         members = self.roster.members

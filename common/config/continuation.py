@@ -31,7 +31,7 @@ def continuing(request: Request) -> Request:
         if (value := request.get(key)) is not None and key in kept and not _same(value, kept[key]):
             raise UserError(f"A run in --init-from keeps its {key}, which was {kept[key]}, not {value}.")
 
-    stale = {"domains", "order", "deal-classes"} | (scenario.keys - Incremental().keys)
+    stale = {"domains", "order", "deal-classes", "hold-out"} | (scenario.keys - Incremental().keys)
     if scenario.name != Incremental.name:
         stale |= keys_of(Clients)
     if request.get("data") not in (None, earlier.get("data")):  # These describe the earlier files.

@@ -230,8 +230,14 @@ class Clients(SettingGroup):
     label_skew: Annotated[float | None, Limit(1e9, least=1e-3)] = setting(
         None, "The α of the Dirichlet distribution by which they share each class. Lower is more uneven.", gt=0
     )
+    partitioner: str | None = setting(
+        None, "In place of that, a [partitioner of Flower Datasets](scenarios.md#flower-datasets).", min_length=1
+    )
     clients_per_round: int | None = setting(
         None, "Clients sampled in each round. Cross-silo: all. Incremental: 10, or 5 on Office-Caltech10.", ge=1
+    )
+    hold_out: str | None = setting(
+        None, "A site or a domain that never trains, and is scored on all its images.", Role.SAME_ROW, min_length=1
     )
 
 
@@ -247,6 +253,9 @@ class Arrivals(SettingGroup):
     )
     concentration: Annotated[float, Limit(1e9, least=1e-3)] = setting(
         1.0, "Of the Dirichlet distribution of shard sizes. Lower is more uneven.", gt=0
+    )
+    score_ahead: bool = setting(
+        False, "After each task, also score the domains that are [yet to come](scenarios.md#transfer).", Role.SAME_ROW
     )
     init_from: str | None = setting(None, "The run that this one [continues](lifecycle.md#adding-a-domain).")
     earlier_domains: tuple[str, ...] = setting((), "The domains that this run has learnt.", Role.INTERNAL)
@@ -265,11 +274,8 @@ class Arrivals(SettingGroup):
 
 
 class Silos(SettingGroup):
-    """Which sites train."""
+    """What sites that train together have of their own."""
 
-    hold_out: str | None = setting(
-        None, "A site that never trains, and is scored on all its images.", Role.SAME_ROW, min_length=1
-    )
     remeasure: bool = setting(
         False,
         "A site that keeps its own BatchNorm statistics measures them afresh for each global model that it scores.",

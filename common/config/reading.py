@@ -24,6 +24,7 @@ class FileSettings(SettingGroup):
     label_column: str | None = setting(None, "The table's column of labels.", *_OF_FILES)
     domain_column: str | None = setting(None, "The table's column of domains.", *_OF_FILES)
     split_column: str | None = setting(None, "The table's column of splits.", *_OF_FILES)
+    client_column: str | None = setting(None, "The table's column of simulated clients.", *_OF_FILES)
     group_by: str = setting(
         "auto",
         "What [names the patients](study.md#groups): a column, a DICOM tag, `folder`, `none` or `unknown`.",

@@ -10,6 +10,7 @@ class Member(BaseModel, frozen=True):
     train: tuple[int, ...]  # its training images in each task; 0 before it joins
     arrived: tuple[int, ...]  # those of them that are new in that task
     scored: tuple[int, ...]  # the images that it scores in each task
+    ahead: tuple[int, ...] = ()  # likewise, of domains that the model has not learnt by then
     calibration: int = 0  # the images on which it calibrates the final model
     domains: tuple[str, ...] = ()  # those that a simulated client trains on
 

@@ -26,6 +26,8 @@ class Accuracy(BaseModel):
     pooled_accuracy: float
     per_domain: dict[str, float]  # empty if the scores were masked
     images: dict[str, int] = {}
+    ahead: dict[str, float] = {}  # on the domains that are yet to come
+    untrained: dict[str, float] = {}  # after the first task: what the network scored on those before any training
     unscored_sites: dict[str, str] = {}  # site -> reason
     # With a site held out: at the other sites, and at that one.
     seen_accuracy: float | None = None
@@ -66,6 +68,8 @@ class Results(BaseModel, extra="allow"):
     avg: float | None = None
     last: float | None = None
     forgetting: float | None = None
+    backward_transfer: float | None = None
+    forward_transfer: float | None = None
     target: str | None = None
     target_accuracy: float | None = None
     hold_out: str | None = None

@@ -41,8 +41,8 @@ class CrossSilo(SupervisedScenario):
         super().check(settings)
         if settings.site_heads and settings.calibration:
             raise UserError("`calibration` and `sensitivity` fit the shared model only. Set site-heads=false.")
-        if settings.label_skew and not settings.clients_per_domain:
-            raise UserError("label-skew is between the clients of a domain. Say how many with clients-per-domain.")
+        if (settings.label_skew or settings.partitioner) and not settings.clients_per_domain:
+            raise UserError("label-skew and partitioner cut a domain into clients. Set clients-per-domain too.")
         if settings.pooled and settings.deployed:
             raise UserError("Real sites cannot pool their images. pooled=true is for simulations.")
 

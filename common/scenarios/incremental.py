@@ -1,6 +1,7 @@
 """Domains arrive one after another, and each is a task."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,6 +16,11 @@ from fedshift.common.scenarios.supervised import SupervisedScenario
 from fedshift.common.text import some
 
 _CLIENTS_PER_ROUND = 10
+_WHERE_KNOWN = {"backward_transfer": "Backward transfer", "forward_transfer": "Forward transfer"}
+
+
+def tasks_among(domains: Sequence[str], settings: Settings) -> tuple[str, ...]:
+    return tuple(name for name in domains if name != settings.hold_out)
 
 
 def incremental_figures(steps: Sequence[TaskAccuracy]) -> dict[str, float | None]:
@@ -31,6 +37,39 @@ def incremental_figures(steps: Sequence[TaskAccuracy]) -> dict[str, float | None
     without_drops = 0.0 if len(steps) == 1 else None
     forgetting = fmean(drops) if drops else without_drops
     return {"avg": fmean(pooled), "last": pooled[-1], "forgetting": forgetting}
+
+
+def backward_transfer(steps: Sequence[TaskAccuracy]) -> float | None:
+    """The mean change of each earlier domain's accuracy since its own task (arXiv:1706.08840, equation 3)."""
+    final = steps[-1].per_domain if steps else {}
+    earlier = [step for step in steps[:-1] if step.domain in final and step.domain in step.per_domain]
+    return fmean(final[step.domain] - step.per_domain[step.domain] for step in earlier) if earlier else None
+
+
+def forward_transfer(steps: Sequence[TaskAccuracy]) -> float | None:
+    """The mean gain over the untrained network on each later domain, just before its task (equation 4 there)."""
+    gains = []
+    for before, step in pairwise(steps):
+        if step.domain not in before.ahead or step.domain not in steps[0].untrained:
+            return None
+        gains.append(before.ahead[step.domain] - steps[0].untrained[step.domain])
+    return fmean(gains) if gains else None
+
+
+def _cell(step: TaskAccuracy, domain: str) -> str:
+    if domain in step.ahead:
+        return f"({step.ahead[domain]:.2f})"
+    return f"{step.per_domain[domain]:.2f}" if domain in step.per_domain else ""
+
+
+def _of_transfer(results: Results) -> list[str]:
+    figures = {title: getattr(results, key) for key, title in _WHERE_KNOWN.items()}
+    lines = ["   ".join(f"{title} {value:+.2f}" for title, value in figures.items() if value is not None)]
+    if any(step.ahead for step in results.steps):
+        lines.append("Figures in brackets are of domains that were yet to come. The pooled accuracy leaves them out.")
+    if results.unseen_accuracy is not None:
+        lines.append(f"{results.hold_out} never trained. Accuracy is {results.unseen_accuracy:.2f} there.")
+    return list(filter(None, lines))
 
 
 def _of_new_classes(step: TaskAccuracy, results: Results) -> str | None:
@@ -67,6 +106,14 @@ class Incremental(SupervisedScenario):
             raise UserError(
                 "deal-classes is for a simulated benchmark in one run. Real domains bring their own classes."
             )
+        if settings.hold_out and (settings.deployed or settings.deal_classes):
+            raise UserError("An incremental run can hold a domain out only in a simulation, and without deal-classes.")
+        are_scores_masked = settings.secure_aggregation is True and "scores" not in settings.clear
+        if are_scores_masked and (settings.score_ahead or settings.hold_out):
+            raise UserError("score-ahead and hold-out need each domain's scores, which are masked. Set clear=scores.")
+
+    def as_methods_see(self, settings: Settings) -> Settings:
+        return settings.model_copy(update={"domains": tasks_among(settings.domains, settings)})
 
     def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
         sampled = settings.clients_per_round or _CLIENTS_PER_ROUND
@@ -79,7 +126,7 @@ class Incremental(SupervisedScenario):
         return settings.model_copy(update={"clients": clients, "clients_per_round": sampled})
 
     def task_domains(self, settings: Settings) -> dict[int, str]:
-        return dict(list(enumerate(settings.domains))[len(settings.earlier_domains) :])
+        return dict(list(enumerate(tasks_among(settings.domains, settings)))[len(settings.earlier_domains) :])
 
     def least_share_of_the_budget(self, has_groups: bool) -> float:
         """A group may be in every task, so the tasks share the budget."""
@@ -101,10 +148,16 @@ class Incremental(SupervisedScenario):
         return settings.clients_per_round or settings.clients
 
     def introduce(self, settings: Settings) -> str:
-        return " > ".join(settings.domains)
+        in_turn = " > ".join(tasks_among(settings.domains, settings))
+        return f"{in_turn}, with {settings.hold_out} held out" if settings.hold_out else in_turn
 
     def figures(self, settings: Settings, scores: list[Accuracy]) -> dict[str, Any]:
-        figures = super().figures(settings, scores) | incremental_figures(self._steps(settings, scores))
+        steps = self._steps(settings, scores)
+        figures = super().figures(settings, scores) | incremental_figures(steps)
+        figures |= {"backward_transfer": backward_transfer(steps), "forward_transfer": forward_transfer(steps)}
+        if settings.hold_out:
+            figures |= {"hold_out": settings.hold_out, "domains": tasks_among(settings.domains, settings)}
+            figures |= scores[-1].model_dump(include={"seen_accuracy", "unseen_accuracy"}) if scores else {}
         if settings.class_tasks:
             figures["class_tasks"] = settings.class_tasks
         if settings.init_from:
@@ -116,11 +169,12 @@ class Incremental(SupervisedScenario):
             return Closing("", [])
         table = [["after", *results.domains, "pooled"]]
         for step in results.steps:
-            cells = [f"{step.per_domain[name]:.2f}" if name in step.per_domain else "" for name in results.domains]
+            cells = [_cell(step, name) for name in results.domains]
             table.append([step.domain, *cells, f"{step.pooled_accuracy:.2f}"])
         closing = Closing(f"{results.method}: {results.scored_on} accuracy (%)", table)
         forgetting = "unknown" if results.forgetting is None else f"{results.forgetting:.2f}"
         closing.lines.append(f"Avg {results.avg:.2f}   Last {results.last:.2f}   Forgetting {forgetting}")
+        closing.lines += _of_transfer(results)
         closing.lines += filter(None, (_of_new_classes(step, results) for step in results.steps))
         final = results.steps[-1].per_domain
         if final and (unscored := [name for name in results.domains if name not in final]):
@@ -135,7 +189,10 @@ class Incremental(SupervisedScenario):
             return [value for run in runs if (value := getattr(run, key)) is not None]
 
         rule = f"Pooled {rows[0][0].scored_on} accuracy (%) after each task's last round"
-        return rule, [{key.title(): known(runs, key) for key in self.headline} for runs in rows]
+        further = _WHERE_KNOWN | {"unseen_accuracy": "Held out"}
+        titles = {key: key.title() for key in self.headline}
+        titles |= {key: title for key, title in further.items() if any(known(runs, key) for runs in rows)}
+        return rule, [{title: known(runs, key) for key, title in titles.items()} for runs in rows]
 
     def is_partly_scored(self, results: Results) -> bool:
         lacks_a_domain = any(0 < len(step.per_domain) < number for number, step in enumerate(results.steps, 1))

@@ -44,8 +44,14 @@ class SupervisedScenario(Scenario):
     def check(self, settings: Settings) -> None:
         if settings.fold > (settings.folds or 1):
             raise UserError(f"fold={settings.fold} needs folds={settings.fold} or more.")
-        if settings.deployed and (settings.clients_per_domain or settings.label_skew):
-            raise UserError("A real site is one client. clients-per-domain and label-skew are for simulations.")
+        if settings.deployed and (settings.clients_per_domain or settings.label_skew or settings.partitioner):
+            raise UserError(
+                "A real site is one client. clients-per-domain, label-skew and partitioner are for simulations."
+            )
+        if settings.partitioner and settings.label_skew:
+            raise UserError("label-skew and partitioner both say how a domain is cut. Leave one out.")
+        if settings.partitioner and settings.epsilon:
+            raise UserError("With `epsilon`, no image may move another, as it can in a partitioner. Use label-skew.")
 
     def _steps(self, settings: Settings, scores: list[Accuracy]) -> list[TaskAccuracy]:
         tasks = self.as_methods_see(settings).domains

@@ -73,10 +73,12 @@ _MANIFEST_ENDINGS_OF_0_2 = (*_MANIFEST_ENDINGS_OF_0_1, ".xlsx", ".xlsm")
 _READING_BEFORE_0_3: Values = {
     "join-copies": False,
     "frames": 0,
+    "client-column": "none",
     "allow": ["masks", "odd-labels", "parted-groups", "missing-groups", "missing-splits"],
 }
 _SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {"readout": "last", "added-blocks": 0, "lr-schedule": "constant"}
 _SCENARIO_SETTINGS_BEFORE_0_3: dict[str, Values] = {
+    "incremental": {"score-ahead": False},
     "cross-silo": {"site-heads": False},
     "adaptation": {"closed-form-start": False, "even-target": False, "fall-back": False},
 }

@@ -37,6 +37,7 @@ class Holdings:
     scored: list[Rows] = field(default_factory=list)
     calibration: Rows = field(default_factory=dict)  # for the final model
     folds: Rows = field(default_factory=dict)  # in a comparison of one run, the fold of each of a domain's rows
+    unseen: Rows = field(default_factory=dict)  # of a domain that is no task, and is scored after each
 
 
 def count(rows: Rows) -> int:
@@ -73,6 +74,10 @@ class Partitioner(ABC):
         """Those of a client's training images that are new in the task."""
         return rows
 
+    def ahead(self, holdings: Holdings, task: int) -> Rows:
+        """The images that a client scores after the task, although the model has not learnt their domain."""
+        return {}
+
     def scored_as(self, client: str, domain: str) -> str:
         """The name in `settings.domains` under which a client's images of the domain count."""
         return domain
@@ -96,6 +101,7 @@ class Partitioner(ABC):
                 train=tuple(map(count, holdings.train)),
                 arrived=tuple(count(self.arrived(rows, task)) for task, rows in enumerate(holdings.train)),
                 scored=tuple(map(count, holdings.scored)),
+                ahead=tuple(count(self.ahead(holdings, task)) for task in range(len(holdings.scored))),
                 calibration=count(holdings.calibration),
                 domains=tuple(dict.fromkeys(domain for rows in holdings.train for domain in rows)),
             )

@@ -49,6 +49,8 @@ class Corpus:
                 digest.update(np.sort(domain.pixels.digests[domain.train]).tobytes())
             else:
                 digest.update(domain.content() + domain.test.tobytes())
+            if domain.clients is not None:
+                digest.update(ascii(domain.clients.tolist()).encode())
         return digest.hexdigest()[:32]
 
 
@@ -128,7 +130,8 @@ def decode_domains(
         items = dataset.keep(name, lambda item: item.path not in unreadable, file_types.UNREADABLE)
         labels = np.array([UNLABELLED if item.label is None else ids[item.label] for item in items], dtype=np.int64)
         test, validation = (np.array([item.split == split for item in items], bool) for split in ("test", "validation"))
-        domains[name] = Domain(pixels, labels, test, validation, _groups(items, pixels))
+        clients = np.array([item.client or "" for item in items]) if any(item.client for item in items) else None
+        domains[name] = Domain(pixels, labels, test, validation, _groups(items, pixels), clients=clients)
     if unreadable and not reading.skip_unreadable:
         raise UserError(f"{name_unreadable(unreadable)}\nMend or remove them, or use --set skip-unreadable=true.")
     if empty := [name for name, domain in domains.items() if not len(domain.labels)]:

@@ -21,6 +21,7 @@ class Domain:
     joined: np.ndarray | None = None  # likewise with copies joined, if that changes anything
     salt: str = ""  # a real site's secret, for `lots`
     ranks: np.ndarray | None = None  # of the classes in name order, if their ids are in another
+    clients: np.ndarray | None = None  # the name of each image's client, or "", if the data gives any
 
     @property
     def strata(self) -> np.ndarray:

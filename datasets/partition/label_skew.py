@@ -7,14 +7,18 @@ from fedshift.common.errors import UserError
 from fedshift.common.training.seeds import generator
 from fedshift.datasets.partition.clients import Split, TooManyClientsError
 from fedshift.datasets.partition.domain import Domain
+from fedshift.datasets.partition.flower_datasets import shards_by_partitioner
 from fedshift.datasets.partition.splits import MINIMUM_SHARD, deal_classes, deal_groups, topped_up
 
 
 def cut_by_class(name: str, domain: Domain, split: Split, clients: int, settings: Settings) -> list[Split]:
-    """Each class is shared out by its own Dirichlet draw, as in arXiv:1905.12022, or evenly without `label-skew`."""
+    """Each class is shared out by its own Dirichlet draw, unless there is a `partitioner`. Without either, evenly."""
     if len(split.train) < MINIMUM_SHARD * clients:
         raise _too_many(name, f"{len(split.train)} training images", clients)
     rng = generator(settings.seed, "label skew", name)
+    if settings.partitioner:
+        shards = shards_by_partitioner(settings.partitioner, name, domain, split.train, clients, rng)
+        return with_held_out_images(domain, split, shards, rng)
     classes = domain.strata.max() + 1
     if settings.label_skew:
         shares = rng.dirichlet(np.full(clients, settings.label_skew), classes).T

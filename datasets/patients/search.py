@@ -41,7 +41,7 @@ def with_groups(file_index: FileIndex, domains: Domains, data: Path) -> Domains:
         file_index.form += f", with groups from {' and '.join(sorted(used))}"
     spelling = one_spelling_each(group for groups in found.values() for group in groups if group)
     return {
-        name: [Item(*item[:3], group and spelling[group]) for item, group in zip(items, found[name], strict=True)]
+        name: [item._replace(group=group and spelling[group]) for item, group in zip(items, found[name], strict=True)]
         for name, items in domains.items()
     }
 

@@ -19,6 +19,7 @@ class Item(NamedTuple):
     label: str | None
     split: Split = "train"
     group: str | None = None  # such as a patient
+    client: str | None = None  # that holds it in a simulation
 
     @property
     def test(self) -> bool:

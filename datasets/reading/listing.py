@@ -41,6 +41,7 @@ _CHANGES = {
     "label": "with another label",
     "group": "in another group",
     "split": "in another split",
+    "client": "at another client",
 }
 
 Place = tuple[int, str]  # the number of a folder, and a path from there
@@ -57,6 +58,7 @@ class Row(NamedTuple):
     split: Split  # that the data itself gives it
     used_to: list[str]  # train, adapt, score or calibrate
     pixels: str | None  # a hash; None if the run left the image out
+    client: str | None = None  # that the data itself gives it
 
 
 class _Header(BaseModel):
@@ -130,7 +132,7 @@ class StoredListing:
             path = folders.path_at((row.folder, row.path))
             if row.pixels and not os.path.isfile(file_and_frame(path)[0]):  # noqa: PTH113
                 return None
-            domains.setdefault(row.domain, []).append(Item(path, row.label, row.split, row.group))
+            domains.setdefault(row.domain, []).append(Item(path, row.label, row.split, row.group, row.client))
         return Dataset(data, self.header.form, domains, PassedOver(), [], self.header.notes, unpackings, list(lists))
 
     def trained(self) -> Hashes:
@@ -186,7 +188,8 @@ def _uses(clients: dict[str, Holdings], target: str | None) -> dict[tuple[str, i
     uses = defaultdict(set)
     for name, client in clients.items():
         training = "adapt" if name == target else "train"
-        for use, tasks in {training: client.train, "score": client.scored, "calibrate": [client.calibration]}.items():
+        scored = [*client.scored, client.unseen]
+        for use, tasks in {training: client.train, "score": scored, "calibrate": [client.calibration]}.items():
             for domain, rows in (part for task in tasks for part in task.items()):
                 for row in rows.tolist():
                     uses[domain, row].add(use)
@@ -204,7 +207,7 @@ def _rows(
             folder, path = folders.place_of(item.path)
             used_to = [] if row is None else sorted(uses.get((domain, row), ()))
             pixels = None if row is None else f"{digests[row]:016x}"
-            yield Row(domain, folder, path, item.label, item.group, item.split, used_to, pixels)
+            yield Row(domain, folder, path, item.label, item.group, item.split, used_to, pixels, item.client)
 
 
 def _file_settings(reading: Reading) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Each domain is cut into shards when it arrives, by the protocol of arXiv:2405.13900."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -8,10 +9,10 @@ from fedshift.common.classes import arrival_tasks
 from fedshift.common.config.settings import Settings
 from fedshift.common.names import match_domain
 from fedshift.common.protocol.site_messages import retained, trained_on
+from fedshift.common.scenarios.incremental import tasks_among
 from fedshift.common.training.seeds import generator
 from fedshift.datasets.partition.clients import (
     Holdings,
-    Partitioner,
     Rows,
     Split,
     TooManyClientsError,
@@ -23,36 +24,79 @@ from fedshift.datasets.partition.domain import Domain
 from fedshift.datasets.partition.label_skew import cut_by_class
 from fedshift.datasets.partition.splits import MINIMUM_SHARD, apportion, deal_groups, shard
 from fedshift.datasets.partition.splitter import Splitter
+from fedshift.datasets.scenarios.supervised import SupervisedPartitioner, names_clients, without_scored_patients
 
 
-class IncrementalPartitioner(Partitioner):
+class IncrementalPartitioner(SupervisedPartitioner):
+    @cached_property
+    def _tasks(self) -> tuple[str, ...]:
+        return tasks_among(self.settings.domains, self.settings)
+
     def populate(self, corpus: Corpus) -> dict[str, Holdings]:
-        return _draw_clients(corpus, self.offer("", corpus.domains), self.settings)
+        hold_out = self.settings.hold_out
+        splits = self.offer("", corpus.domains)
+        if hold_out and self._has_shared_patients(corpus):
+            splits = without_scored_patients(corpus, splits)
+        learnt = {name: split for name, split in splits.items() if name != hold_out}
+        if names_clients(corpus):
+            population = self._as_named(corpus, learnt)
+        else:
+            population = _draw_clients(corpus, learnt, self.settings)
+        if hold_out:
+            population.setdefault(hold_out, self._in_turn({})).unseen[hold_out] = splits[hold_out].scored
+        return population
+
+    def _as_named(self, corpus: Corpus, splits: dict[str, Split]) -> dict[str, Holdings]:
+        clients: dict[str, dict[str, Split]] = {}
+        for name, split in splits.items():
+            if name not in corpus.earlier:
+                require_enough(name, len(split.train))
+            for client, part in self._named_clients(name, corpus.domains[name], split).items():
+                clients.setdefault(client, {})[name] = part
+        return {client: self._in_turn(own) for client, own in clients.items()}
+
+    def remarks(self, corpus: Corpus) -> list[str]:
+        return self._remarks_on_patients(corpus) if self.settings.hold_out else []
 
     def offer(self, site: str, domains: dict[str, Domain]) -> dict[str, Split]:
         """The domains are divided in the order in which they arrive, so that a later one changes no earlier split."""
         order = [*self.settings.earlier_domains, *self.settings.domains, *sorted(domains)]
         names = dict.fromkeys(found for name in order if (found := match_domain(name, domains)))
         splitter = Splitter(self.settings)
-        return {name: splitter.split(name, domains[name]) for name in names}
+        splits = {name: splitter.split(name, domains[name]) for name in tasks_among(list(names), self.settings)}
+        return splits | {name: self._unseen(name, domains[name], splitter) for name in names if name not in splits}
 
     def enrol(self, site: str, domains: dict[str, Domain]) -> tuple[dict[str, Domain], Holdings]:
-        settings, order = self.settings, self.settings.domains
+        order = self.settings.domains
         domains = {agreed: domain for name, domain in domains.items() if (agreed := match_domain(name, order))}
-        rows = self.offer(site, domains)
-        new = {name for name in domains if name not in settings.earlier_domains and len(rows[name].train)}
-        train = [{name: rows[name].train for name in names} for names in trained_on(order, new, settings.retain)]
-        tested = rows_for("scored", rows)
+        return domains, self._in_turn(self.offer(site, domains))
+
+    def _in_turn(self, splits: dict[str, Split]) -> Holdings:
+        """Of a client that gets its own images of each domain when that arrives."""
+        settings, order = self.settings, self._tasks
+        new = {name for name in splits if name not in settings.earlier_domains and len(splits[name].train)}
+        train = [{name: splits[name].train for name in names} for names in trained_on(order, new, settings.retain)]
+        tested = rows_for("scored", splits)
         so_far = [order[: task + 1] for task in range(len(order))]
         scored = [{name: tested[name] for name in names if name in tested} for names in so_far]
-        return domains, Holdings(train, scored, rows_for("calibration", rows))
+        return Holdings(train, scored, rows_for("calibration", splits))
 
     def class_tasks(self, corpus: Corpus) -> tuple[int, ...]:
+        """A class that only a held-out domain has comes after every domain."""
         held = {name: [corpus.classes[label] for label in np.unique(d.labels)] for name, d in corpus.domains.items()}
-        return arrival_tasks(corpus.classes, corpus.order, held, self.settings)
+        tasks = tasks_among(corpus.order, self.settings)
+        arrivals = arrival_tasks(corpus.classes, tasks, held, self.settings)
+        return tuple(task if task < len(tasks) else len(corpus.order) for task in arrivals)
 
     def arrived(self, rows: Rows, task: int) -> Rows:
-        return {name: part for name, part in rows.items() if name == self.settings.domains[task]}
+        return {name: part for name, part in rows.items() if name == self._tasks[task]}
+
+    def ahead(self, holdings: Holdings, task: int) -> Rows:
+        to_come = self._tasks[task + 1 :] if self.settings.score_ahead else ()
+        return {name: part for name, part in holdings.scored[-1].items() if name in to_come} | holdings.unseen
+
+    def held(self, client: str, rows: Rows) -> tuple[int, ...]:
+        return tuple(sorted(map(self._tasks.index, rows)))
 
 
 def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) -> dict[str, Holdings]:
@@ -61,7 +105,7 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
     A continued run draws the same clients as an unbroken one, but they have no earlier images to train on.
     """
     population: dict[str, Holdings] = {}
-    for task, name in enumerate(corpus.order):
+    for task, name in enumerate(tasks_among(corpus.order, settings)):
         rng = generator(settings.seed, "clients", task)
         existing = list(population)
         receiving, added = _old_and_new_receivers(len(existing), settings)
@@ -87,7 +131,7 @@ def _draw_clients(corpus: Corpus, splits: dict[str, Split], settings: Settings) 
                     population[client].scored[task] = {**population[client].scored[task], name: test}
             continue
         shares = rng.dirichlet(np.full(len(receivers), settings.concentration))
-        if settings.label_skew:
+        if settings.label_skew or settings.partitioner:
             parts = cut_by_class(name, domain, splits[name], len(receivers), settings)
             shards, tests = [part.train for part in parts], [part.scored for part in parts]
         elif settings.epsilon:

@@ -22,6 +22,7 @@ SETTING_OF = {
     "split": "split-column",
     "domain": "domain-column",
     "group": "group-by",
+    "client": "client-column",
 }
 _ID = "(id|ids|no|nr|num|number|code|key|uid|name)?"
 # The usual names. For a path or a group, those of an earlier line are preferred.
@@ -38,6 +39,7 @@ _USUAL = {
     "split": ["split", "set|subset|partition|phase|usage|datasplit"],
     "domain": ["domain", "(site|hospital|center|centre|institution|clinic)(id)?"],
     "group": [f"(patient|pat|subject|subj|participant|person){_ID}|pid|mrn", "group(id)?", f"(case|lesion){_ID}"],
+    "client": ["client"],
 }  # fmt: skip
 _NO_COLUMN = "none"
 _FEW_ROWS = 10
@@ -76,7 +78,7 @@ def asked_for(role: str, settings: FileSettings) -> str | None:
 
 def refuse_named_columns(settings: FileSettings, form: str) -> None:
     """For data that is read without a table."""
-    for role in ("path", "label", "split", "domain"):
+    for role in ("path", "label", "split", "domain", "client"):
         if (asked := asked_for(role, settings)) not in (None, _NO_COLUMN):
             raise UserError(
                 f"{SETTING_OF[role]}={shown(asked)} names a table's column, but this data is read as {form}. "

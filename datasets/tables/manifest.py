@@ -1,4 +1,4 @@
-"""Reading a manifest: a table with each image's path, label and, optionally, domain, split and group."""
+"""Reading a manifest: a table with each image's path, label and, optionally, domain, split, group and client."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -29,7 +29,8 @@ def list_manifest(file_index: FileIndex, manifest: Path) -> Listing:
     for number, file in _listed_files(file_index, manifest, columns["path"].values, places):
         row, first = rows[number], first_rows.setdefault(file, number)
         if first == number:
-            file_index.rows.setdefault(row.domain, []).append(Item(file, row.label, row.split or "train", row.group))
+            item = Item(file, row.label, row.split or "train", row.group, row.client)
+            file_index.rows.setdefault(row.domain, []).append(item)
         elif differing := [role for role in Row._fields if getattr(row, role) != getattr(rows[first], role)]:
             raise UserError(
                 f"{places[number]}: {shown(columns['path'].values[number])} is already listed on line "

@@ -65,7 +65,7 @@ def _images(file_index: FileIndex, files: list[Path]) -> list[Item]:
 def _items(images: Callable[[], list[Item]], rows: list[Row], domain: str) -> list[Item]:
     """A column of splits overrules the files' names."""
     items = [
-        Item(image.path, row.label, row.split or image.split, row.group)
+        Item(image.path, row.label, row.split or image.split, row.group, row.client)
         for image, row in zip(images(), rows, strict=True)
         if row.domain == domain
     ]

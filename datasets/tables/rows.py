@@ -1,4 +1,4 @@
-"""What the rows of any table say of their images: each one's domain, label, split and group."""
+"""What the rows of any table say of their images: each one's domain, label, split, group and client."""
 
 import re
 import unicodedata
@@ -22,26 +22,27 @@ class Row(NamedTuple):
     label: str | None
     split: Split | None  # None without that column
     group: str | None
+    client: str | None
 
 
 def read_rows(file_index: FileIndex, columns: Mapping[str, Column], places: Sequence[str]) -> list[Row]:
     """`places` say where each row stands, for the errors."""
     cells = {role: columns[role].values if role in columns else [""] * len(places) for role in Row._fields}
-    for role in ("label", "domain"):
+    for role in ("label", "domain", "client"):
         if hidden := [value for value in dict.fromkeys(cells[role]) if any(char < " " for char in value)]:
             where = places[cells[role].index(hidden[0])]
             raise UserError(f"{where}: the {role} {hidden[0]!r} holds a control character. Remove it.")
     if "domain" in columns and "" in cells["domain"]:
         raise UserError(f"{places[cells['domain'].index('')]}: the domain is empty. Fill it in, or remove the row.")
-    domains = _domains(cells["domain"])
+    domains, clients = _first_spellings(cells["domain"]), _first_spellings(cells["client"])
     labels = _labels(file_index, cells["label"], places)
     splits = _splits(cells["split"], places) if "split" in columns else {"": None}
     if "missing-splits" not in file_index.reading.allow:
         _refuse_missing_splits(cells["split"], cells["domain"], places)
     return [
-        Row(domains[domain], labels[label] or None, splits[split], group)
-        for domain, label, split, group in zip(
-            cells["domain"], cells["label"], cells["split"], groups_in(cells["group"]), strict=True
+        Row(domains[domain], labels[label] or None, splits[split], group, clients[client] or None)
+        for domain, label, split, group, client in zip(
+            cells["domain"], cells["label"], cells["split"], groups_in(cells["group"]), cells["client"], strict=True
         )
     ]
 
@@ -55,8 +56,7 @@ def groups_in(cells: Sequence[str]) -> list[str | None]:
     return [groups[cell] for cell in cells]
 
 
-def _domains(cells: Sequence[str]) -> dict[str, str]:
-    """A domain keeps the first of its spellings."""
+def _first_spellings(cells: Sequence[str]) -> dict[str, str]:
     first: dict[str, str] = {}
     return {
         cell: first.setdefault(number_key(cell), unicodedata.normalize("NFC", cell)) for cell in dict.fromkeys(cells)

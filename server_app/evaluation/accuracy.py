@@ -10,6 +10,7 @@ from flwr.app import ConfigRecord, Message
 from fedshift.common.errors import RunError
 from fedshift.common.evaluation.tally import Tally
 from fedshift.common.method import Server
+from fedshift.common.method.server import weights_to_send
 from fedshift.common.privacy.rules import SCORES, masks_scores
 from fedshift.common.protocol.wire import pack
 from fedshift.common.results.results_file import Accuracy
@@ -24,29 +25,11 @@ def score(requester: Requester, schedule: Schedule, server: Server, own_heads: b
     """None if no client has labelled images to score."""
     if not (images := schedule.scorers(requester.turn.task)):
         return None
-    roster = schedule.roster
     number = requester.number
-    arrays = pack(server.weights)
-    server.turn = replace(requester.turn, stage="")
-
-    def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
-        server.recipients = nodes
-        return server.configure_evaluate(number, arrays, config, requester.federation.grid)
-
-    def fault(client: str, reply: Message) -> str | None:
-        is_right = is_withheld(reply) or _is_a_tally_of(images[client], roster.domains, _metrics(reply))
-        return None if is_right else f"its counts are not those of its {images[client]} images"
-
-    def needed(so_far: Exchange) -> int:
-        return requester.scorers_needed(len(images)) - len(so_far.withheld)
-
-    order = {"stage": "", "own-heads": own_heads}
+    request = _request(requester, schedule, server, images, {"own-heads": own_heads})
     if masks_scores(schedule.settings, min(images)):
-        return _masked_score(requester, schedule, ClientRequest(images, order, write, no_fault, needed))
-    exchange = requester.ask(ClientRequest(images, order, write, fault, needed))
-    requester.progress.count_scoring(exchange)
-    if len(exchange.replies) < needed(exchange):
-        raise RunError(f"Scoring after round {number} is incomplete.\n{exchange.explain()}")
+        return _masked_score(requester, schedule, replace(request, fault=no_fault))
+    exchange = _ask(requester, request)
     if not exchange.replies:
         requester.federation.observer.warn(f"There is no accuracy after round {number}. {exchange.explain()}")
         return None
@@ -56,15 +39,62 @@ def score(requester: Requester, schedule: Schedule, server: Server, own_heads: b
         raise RunError(f"After round {number}, no site that holds test images replied.\n{exchange.explain()}")
     if exchange.dropped:
         requester.federation.observer.warn(f"The accuracy after round {number} leaves out {exchange.explain()}")
+    ends_the_first_task = requester.turn.task == 0 and requester.turn.round == server.rounds
+    needs_a_baseline = schedule.settings.score_ahead and ends_the_first_task
     accuracy = Accuracy(
         pooled_accuracy=100 * sum(tally.correct[n] for n in domains) / sum(tally.total[n] for n in domains),
         per_domain={name: 100 * tally.correct[name] / tally.total[name] for name in domains},
         images={name: tally.total[name] for name in domains},
         unscored_sites=exchange.dropped | dict.fromkeys(exchange.withheld, TOO_FEW),
+        ahead=_score_ahead(requester, schedule, server, untrained=False),
+        untrained=_score_ahead(requester, schedule, server, untrained=True) if needs_a_baseline else {},
         **_old_and_new(tally, domains),
     )
     tallies = {client: Tally.from_metrics(_metrics(reply)) for client, reply in exchange.replies.items()}
     return schedule.detailed(accuracy, tallies)
+
+
+def _score_ahead(requester: Requester, schedule: Schedule, server: Server, untrained: bool) -> dict[str, float]:
+    """The accuracy on each domain that the model has not learnt. It is asked for apart, and enters no other figure."""
+    if not (images := schedule.scorers_ahead(requester.turn.task)):
+        return {}
+    exchange = _ask(requester, _request(requester, schedule, server, images, {"ahead": True, "untrained": untrained}))
+    if exchange.dropped:
+        requester.federation.observer.warn(f"The scores of domains yet to come leave out {exchange.explain()}")
+    tally = Tally()
+    for reply in exchange.replies.values():
+        own = Tally.from_metrics(_metrics(reply))
+        tally.correct += own.correct
+        tally.total += own.total
+    return {n: 100 * tally.correct[n] / tally.total[n] for n in schedule.roster.domains if n in tally.total}
+
+
+def _request(
+    requester: Requester, schedule: Schedule, server: Server, images: dict[str, int], order: dict[str, bool]
+) -> ClientRequest:
+    arrays = pack(weights_to_send(server))
+    server.turn = replace(requester.turn, stage="")
+
+    def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
+        server.recipients = nodes
+        return server.configure_evaluate(requester.number, arrays, config, requester.federation.grid)
+
+    def fault(client: str, reply: Message) -> str | None:
+        is_right = is_withheld(reply) or _is_a_tally_of(images[client], schedule.roster.domains, _metrics(reply))
+        return None if is_right else f"its counts are not those of its {images[client]} images"
+
+    def needed(so_far: Exchange) -> int:
+        return requester.scorers_needed(len(images)) - len(so_far.withheld)
+
+    return ClientRequest(images, {"stage": "", **order}, write, fault, needed)
+
+
+def _ask(requester: Requester, request: ClientRequest) -> Exchange:
+    exchange = requester.ask(request)
+    requester.progress.count_scoring(exchange)
+    if len(exchange.replies) < request.needed(exchange):
+        raise RunError(f"Scoring after round {requester.number} is incomplete.\n{exchange.explain()}")
+    return exchange
 
 
 def _old_and_new(tally: Tally, domains: list[str]) -> dict[str, Any]:

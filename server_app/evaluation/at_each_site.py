@@ -8,6 +8,7 @@ from flwr.app import ConfigRecord, Message, MessageType
 
 from fedshift.common.errors import RunError, UserError
 from fedshift.common.method import Server, folds_in
+from fedshift.common.method.server import weights_to_send
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.privacy.rules import LEAST_TO_SHARE
 from fedshift.common.protocol.records import FEDERATED, FIGURES, SUMMARY, WEIGHTS, Tensors
@@ -80,7 +81,8 @@ class AtEachSite:
         }
 
     def _ask(self, kind: str, records: dict[str, Tensors], fault: Fault) -> Exchange:
-        arrays = {name: pack(record) for name, record in {WEIGHTS: self.server.weights, **records}.items()}
+        records = {WEIGHTS: weights_to_send(self.server), **records}
+        arrays = {name: pack(record) for name, record in records.items()}
 
         def write(nodes: dict[str, int], config: ConfigRecord) -> Iterable[Message]:
             return addressed(nodes, f"{MessageType.EVALUATE}.{kind}", config, arrays)
