@@ -1,6 +1,5 @@
 """Which tables a report has: the scenario's own, and those of tasks, domains and bytes."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -11,8 +10,6 @@ from fedshift.common.scenarios.base import Columns, apart
 from fedshift.report.differences import differences_from, rows_named
 from fedshift.report.groups import Benchmark, Measure, ReportRow, Rows
 from fedshift.report.tables import DESCRIBING, Table, caption_for, describe, table_of
-
-_AFTER_THE_TASKS = {"Avg": "avg", "Backward transfer": "backward_transfer", "Forward transfer": "forward_transfer"}
 
 
 def tables_of(
@@ -44,25 +41,18 @@ def _compared(benchmark: Benchmark, measure: Measure, baselines: list[ReportRow]
         return table
     method = baselines[0].first.results.method
     baseline = baselines[0].label if len(baselines) == 1 else f"the row of {method} with the most settings in common"
-    meaning = f"Δ is the row minus {baseline}, paired by seed, with its 95% t-interval if two or more seeds pair up."
+    meaning = f"Δ is the row minus {baseline}, paired by seed, and its ± is a 95% t-interval."
     differences = differences_from(baselines, benchmark, measure)
     return replace(table, caption=f"{table.caption} {meaning}", differences=differences)
 
 
-def _known(values: Iterable[float | None]) -> list[float]:
-    return [value for value in values if value is not None]
-
-
 def _after_each_task(tasks: list[str], rows: Rows) -> tuple[str, list[Columns]]:
     first = rows[0][0]
-    every_run = [run for runs in rows for run in runs]
-    summaries = {title: key for title, key in _AFTER_THE_TASKS.items() if _known(getattr(r, key) for r in every_run)}
     tables = []
     for runs in rows:
         steps = [step for run in runs for step in run.steps]
         columns = {task: [step.pooled_accuracy for step in steps if step.domain == task] for task in tasks}
-        for title, key in summaries.items():
-            columns[apart(title, first.domains)] = _known(getattr(run, key) for run in runs)
+        columns[apart("Avg", tasks)] = [run.avg for run in runs if run.avg is not None]
         tables.append(columns)
     return f"Pooled {first.scored_on} accuracy (%) on the domains so far, after the task that heads the column", tables
 

@@ -22,20 +22,17 @@ class Difference:
         return fmean(self.gaps)
 
     @property
-    def interval(self) -> tuple[float, float] | None:
-        """Student's 95% interval for the mean."""
+    def margin(self) -> float | None:
+        """Half of Student's 95% interval for the mean."""
         from scipy.stats import t
 
         if self.pairs < 2:
             return None
-        margin = float(t.ppf(0.975, self.pairs - 1)) * stdev(self.gaps) / math.sqrt(self.pairs)
-        return self.mean - margin, self.mean + margin
+        return float(t.ppf(0.975, self.pairs - 1)) * stdev(self.gaps) / math.sqrt(self.pairs)
 
     def as_text(self, digits: int) -> str:
-        def signed(value: float) -> str:
-            return f"{value:+z.{digits}f}".replace("-", "−")
-
-        return signed(self.mean) + (f" ({' to '.join(map(signed, self.interval))})" if self.interval else "")
+        mean = f"{self.mean:+z.{digits}f}".replace("-", "−")
+        return mean if self.margin is None else f"{mean} ± {self.margin:.{digits}f}"
 
 
 def rows_named(benchmark: Benchmark, name: str) -> list[ReportRow]:

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import starmap
 from statistics import fmean, stdev
 
 from fedshift.common.results.predictions import inert
@@ -122,7 +123,14 @@ def as_latex(table: Table) -> str:
     def plain(text: str) -> str:
         return "".join(_LATEX.get(char, char) for char in " ".join(text.split()))
 
-    header, *rows = [" & ".join(map(plain, line)) + r" \\" for line in table.cells()]
+    def cell(place: int, text: str) -> str:
+        """The columns of differences double a table's width, so its figures then take two lines."""
+        first, _, rest = text.partition(" ")
+        if not (table.differences and place in table.numeric and rest):
+            return plain(text)
+        return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{plain(first)}\\ \relax {plain(rest)}\end{{tabular}}"
+
+    header, *rows = [" & ".join(starmap(cell, enumerate(line))) + r" \\" for line in table.cells()]
     columns = "l" * table.numeric.start + "r" * len(table.numeric)
     if len(table.cells()[0]) > len(columns):
         columns += "p{4cm}"
@@ -156,6 +164,6 @@ def _csv_lines(table: Table) -> Iterator[dict[str, object]]:
                 line["std"] = f"{stdev(values):.4f}"
             if table.differences and (gap := table.differences[row][column]):
                 line |= {"against": inert(gap.baseline), "pairs": gap.pairs, "difference": f"{gap.mean:.4f}"}
-                if gap.interval:
-                    line |= {"low": f"{gap.interval[0]:.4f}", "high": f"{gap.interval[1]:.4f}"}
+                if (margin := gap.margin) is not None:
+                    line |= {"low": f"{gap.mean - margin:.4f}", "high": f"{gap.mean + margin:.4f}"}
             yield line

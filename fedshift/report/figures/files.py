@@ -100,7 +100,7 @@ def _save(figure: Figure, folder: Path, name: str) -> None:
     for ending, undated in _WITHOUT_A_DATE.items():
         output = Output(folder / f"{name}.{ending}", "--figures", _is_a_figure)
         content = io.BytesIO()
-        figure.savefig(content, format=ending, metadata={"Creator": _CREATOR, **undated})
+        figure.savefig(content, format=ending, bbox_inches="tight", metadata={"Creator": _CREATOR, **undated})
         output.write(content.getvalue())
 
 

@@ -65,10 +65,10 @@ def test_differences_pair_up_by_seed_in_every_format(add, tmp_path):
     expected = stats.ttest_rel([51, 62, 73], [50, 60, 70]).confidence_interval()
     assert [float(line[key]) for key in ("difference", "low", "high")] == pytest.approx([2, *expected], abs=1e-4)
     assert (line["against"], line["pairs"], line["n"]) == ("finetune", "3", "4")
-    for form, minus in {"terminal": "−", "markdown": "−", "latex": "$-$"}.items():
-        assert (
-            f"+2.00 ({minus}0.48 to +4.48) (n=3)" in report(tmp_path, "--against", "finetune", "--format", form).stdout
-        )
+    for form in ("terminal", "markdown"):
+        assert "+2.00 ± 2.48 (n=3)" in report(tmp_path, "--against", "finetune", "--format", form).stdout
+    latex = report(tmp_path, "--against", "mine", "--format", "latex").stdout
+    assert r"$-$2.00\\ \relax $\pm$ 2.48 (n=3)" in latex
     assert "difference" not in lines(tmp_path)[0]
 
 
@@ -111,8 +111,9 @@ def test_the_tables_of_tasks_and_of_bytes(add, tmp_path):
     def means(ending):
         return {(x["after"], x["figure"]): float(x["mean"]) for x in found if x["benchmark"].endswith(ending)}
 
-    by_task = {("", "plain"): 80.5, ("", "tinted"): 60, ("", "Backward transfer"): -30.5, ("", "Forward transfer"): 5}
+    by_task = {("", "plain"): 80.5, ("", "tinted"): 60}
     assert by_task.items() <= means("by task").items()
+    assert {("", "Backward transfer"): -30.5, ("", "Forward transfer"): 5}.items() <= means("tinted").items()
     matrix = {("plain", "plain"): 80.5, ("plain", "tinted"): 30, ("tinted", "plain"): 50, ("tinted", "tinted"): 70}
     assert means("and domain") == matrix
     assert {("", "Up: weights"): 3, ("", "Up: prompts"): 0.001, ("", "Down: weights"): 4}.items() <= means(
