@@ -173,7 +173,8 @@ class ClientRuntime(Loader, ABC):
         self.load_weights(model, request, weights, own)
         holdings = self.population[request.client]
         is_stale = own is None or (self.local and self.config.settings.remeasure)
-        if is_stale and (rows := holdings.train[request.task] or holdings.scored[request.task]):
+        to_score = holdings.scored[request.task] or self.partitioner.ahead(holdings, request.task)
+        if is_stale and (rows := holdings.train[request.task] or to_score):
             measure_statistics(model, self.local, self.images(rows, labelled=False))
         return model
 

@@ -28,11 +28,9 @@ class CrossSilo(SupervisedScenario):
     implied_by = ("hold-out",)
     headline = ("last", "unseen_accuracy")
 
-    def defaults(self, preset: str, dataset: str, asked: Callable[[str], Any]) -> dict[str, Any]:
-        """The catalogue samples clients as the incremental papers do. Here all of them train."""
-        return super().defaults(preset, dataset, asked) | {"clients-per-round": None}
-
     def settle(self, settings: Settings, chosen_in: Callable[[str], int]) -> Settings:
+        if chosen_in("clients-per-round") < 0:  # The presets sample clients as the incremental papers do.
+            settings = settings.model_copy(update={"clients_per_round": None})
         if (settings.calibration or settings.pooled) and chosen_in("site-heads") < 0:
             return settings.model_copy(update={"site_heads": False})
         return settings

@@ -84,6 +84,20 @@ def test_a_held_out_domain_is_no_task_and_changes_no_weight(run, tmp_path):
     assert go_on(held, tmp_path / "next", domains="slanted").results["domains"] == ["plain", "tinted", "slanted"]
 
 
+@pytest.mark.runs
+def test_a_client_that_has_not_trained_measures_its_statistics_on_what_it_scores(run):
+    finished = run("fedbn", THREE | {"scenario": "incremental", "hold-out": "tinted", "score-ahead": True})
+    assert finished.model("site-weights/tinted")["trunk.stem.0.1.running_mean"].any()
+    assert list(finished.results["steps"][0]["ahead"]) == ["slanted"]
+
+
+@pytest.mark.runs
+def test_real_sites_score_ahead(sites):
+    results = sites({"a": ["plain"], "b": ["slanted"]}).run("finetune", {"score-ahead": True}).results
+    assert list(results["steps"][0]["ahead"]) == list(results["steps"][0]["untrained"]) == ["slanted"]
+    assert results["forward_transfer"] is not None
+
+
 def test_hold_out_alone_is_cross_silo_and_masked_scores_are_refused():
     assert configure(method="reffil", hold_out="plain").settings.scenario == "cross-silo"
     with pytest.raises(UserError, match="clear=scores"):

@@ -53,7 +53,7 @@ def test_settings_follow_the_scenario():
     for values, message in [
         ({"method": "fdac", **SILOS}, "only in adaptation"),
         ({"method": "fedavg", "clients": 3}, "does not apply to fedavg in the cross-silo"),
-        ({"scenario": "incremental", "hold_out": "plain"}, "does not apply"),
+        ({"scenario": "incremental", "pooled": True}, "does not apply"),
         ({"scenario": "cross_silo"}, "Did you mean 'cross-silo'"),
     ]:
         with pytest.raises(UserError, match=message):
