@@ -1,6 +1,7 @@
 """Running Flower's mods around our handlers. A mod is a function that sees each message and its reply."""
 
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from functools import partial
 
 import torch
@@ -51,7 +52,7 @@ def _answer_through(mods: Sequence[Mod], answer: Answer, message: Message, conte
     own_reply = RecordDict()
 
     def innermost(shown: Message, context: Context) -> Message:
-        reply = answer(Message(_as_sent(shown.content, message.content), metadata=shown.metadata), context)
+        reply = answer(_with_content(shown, _as_sent(shown.content, message.content)), context)
         own_reply.update(reply.content.config_records)
         reply.content = _as_shown(reply.content)
         return reply
@@ -59,7 +60,7 @@ def _answer_through(mods: Sequence[Mod], answer: Answer, message: Message, conte
     chain: Answer = innermost
     for mod in reversed(mods):
         chain = partial(_through, mod, chain)
-    reply = chain(Message(_as_shown(message.content), metadata=message.metadata), context)
+    reply = chain(_with_content(message, _as_shown(message.content)), context)
     if reply.has_content():
         reply.content = _as_sent(reply.content, own_reply)
     return reply
@@ -69,6 +70,13 @@ def _through(mod: Mod, call_next: Answer, message: Message, context: Context) ->
     if isinstance(mod, LocalDpMod):
         return _with_local_noise(mod, call_next, message, context)
     return mod(message, context, call_next)
+
+
+def _with_content(message: Message, content: RecordDict) -> Message:
+    """A copy, since a mod may read the message again after the reply has come."""
+    changed = copy(message)
+    changed.content = content
+    return changed
 
 
 def _as_shown(content: RecordDict) -> RecordDict:
@@ -120,7 +128,7 @@ def _with_local_noise(mod: LocalDpMod, call_next: Answer, message: Message, cont
         return RecordDict({WEIGHTS: _arrays({name: tensors[name].flatten() for name in floats})})
 
     trained = Message(flat(after), reply_to=message)
-    noised = mod(Message(flat(before), metadata=message.metadata), context, lambda message, context: trained)
+    noised = mod(_with_content(message, flat(before)), context, lambda message, context: trained)
     weights = {name: before[name] for name in after}  # Counts of steps would tell how many images there are.
     for name, tensor in _tensors(noised.content.array_records[WEIGHTS]).items():
         weights[name] = (tensor.abs() if name.endswith("running_var") else tensor).reshape(after[name].shape)
