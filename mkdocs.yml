@@ -26,7 +26,9 @@ nav:
       - guides/image.md
       - guides/privacy.md
       - guides/experiments.md
+      - guides/papers.md
       - guides/python.md
+      - guides/flower.md
       - guides/writing-a-method.md
   - Reference:
       - reference/glossary.md

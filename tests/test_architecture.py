@@ -143,7 +143,7 @@ def private_imports():
     return [
         (path, name)
         for path, name in imports
-        if name.startswith(("flwr", "ray._")) and not PUBLIC_IN_FLOWER.fullmatch(name)
+        if name.startswith(("flwr.", "ray._")) and not PUBLIC_IN_FLOWER.fullmatch(name)
     ]
 
 

@@ -137,6 +137,6 @@ def _settled_precision(settings: Settings, request: Request) -> str:
         return stored[0]
     if settings.deployed or settings.ray_address:  # The clients' machines are not known here.
         return "auto"
-    if settings.engine == "ray" and uses_a_gpu(settings.device):  # Under `flwr run`, clients may not be given it.
+    if settings.engine == "ray" and uses_a_gpu(settings.device):  # Ray decides which clients get it.
         return "auto"
     return fastest_precision(settings.device)

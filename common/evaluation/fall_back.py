@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedshift.common.evaluation.unlabelled import neighbours_agree
+from fedshift.common.evaluation.unlabelled import neighbours_among
 from fedshift.common.heads.start import Start
+from fedshift.common.training.neighbours import agreement
 
 # These were chosen on the development targets that docs/results.md names.
 _LEAST_AGREEMENT = 0.65
+_SETTLED = 0.85  # A label is settled if this share of the image's neighbours have it too.
+_MOST_OVERRULED = 0.03  # of all the labels, settled ones that may change
 _LEAST_KEPT = 0.25  # of the images that the start gave a class
 _FOUND = 0.01  # The start has found a class if it gives it this share of the images.
 
@@ -47,10 +50,19 @@ def _reason(features: Tensor, before: Tensor, after: Tensor, classes: int, knowl
     if knowledge.shares is not None:
         is_nearer = _distance(counts_after, knowledge.shares) < _distance(counts_before, knowledge.shares)
         return "shares-for" if is_nearer else "shares-against"
-    was, now = neighbours_agree(features, [F.one_hot(labels, classes) for labels in (before, after)])
+    sample, neighbours = neighbours_among(features)
+    return _by_the_clusters(before[sample], after[sample], neighbours)
+
+
+def _by_the_clusters(before: Tensor, after: Tensor, neighbours: Tensor) -> str:
+    """Neighbours can speak for a change only where they disagreed. A whole cluster that moves may move either way."""
+    was, now = (agreement(F.one_hot(labels).double(), neighbours) for labels in (before, after))
     if was < _LEAST_AGREEMENT:
         return "no-clusters"
-    return "clusters" if now > was else "no-gain"
+    if now <= was:
+        return "no-gain"
+    is_settled = (before[neighbours] == before[:, None]).double().mean(1) >= _SETTLED
+    return "overruled" if (is_settled & (before != after)).double().mean() > _MOST_OVERRULED else "clusters"
 
 
 def _balanced_accuracy(given: Tensor, known: dict[int, int]) -> float:

@@ -37,16 +37,16 @@ def observe(features: Tensor, before: Tensor | None, after: Tensor, classes: int
         record["distance"] = distances.median().float()
         record["unfamiliar"] = (distances >= UNFAMILIAR).float().mean()
     # Adaptation makes neighbours agree whether or not they are right, so only the labels before it tell anything.
-    votes = F.one_hot(after if before is None else before, classes)
-    record["agreement"] = torch.tensor(neighbours_agree(features, [votes])[0])
+    sample, neighbours = neighbours_among(features)
+    votes = F.one_hot((after if before is None else before)[sample], classes)
+    record["agreement"] = torch.tensor(agreement(votes.double(), neighbours))
     return record
 
 
-def neighbours_agree(features: Tensor, votes: Sequence[Tensor]) -> list[float]:
-    """For each set of one-hot labels, how far an image gets the same as its nearest neighbours."""
+def neighbours_among(features: Tensor) -> tuple[Tensor, Tensor]:
+    """A sample of the images, and for each of them the places of its nearest neighbours in that sample."""
     sample = torch.randperm(len(features), generator=torch.Generator().manual_seed(0))[:_MOST_POINTS]
-    neighbours = nearest(features[sample].cpu(), _NEIGHBOURS)[1]
-    return [agreement(each[sample].double(), neighbours) for each in votes]
+    return sample, nearest(features[sample].cpu(), _NEIGHBOURS)[1]
 
 
 def evidence_of(record: Tensors, classes: Sequence[str]) -> Evidence:

@@ -17,6 +17,7 @@ REASONS = {
     "class-lost": (False, "the adapted one has all but lost a class"),
     "no-clusters": (False, "the target's images form no clear clusters, so nothing can tell that adapting helped"),
     "no-gain": (False, "the adapted one's labels follow the target's clusters no better"),
+    "overruled": (False, "the adapted one relabels whole clusters, and nothing can tell whether rightly"),
     "no-evidence": (False, "the target sent no evidence"),
 }
 

@@ -18,7 +18,7 @@ def text(metavar: str, help: str) -> Any:
 ConfigFile = Annotated[Path | None, typer.Argument(metavar="[CONFIG.toml]", help="Settings; flags override it.")]
 Method = Annotated[str | None, text("M", "See `fedshift methods`; or my_file.py:MyMethod.")]
 Scenario = Annotated[str | None, text("NAME", "cross-silo, incremental or adaptation; by default the method's own.")]
-HoldOut = Annotated[str | None, text("SITE", "Cross-silo: a site that never trains, and is scored on all its images.")]
+HoldOut = Annotated[str | None, text("SITE", "A site that never trains, and is scored on all its images.")]
 Preset = Annotated[str | None, text("P", "cpu (the default) or paper.")]
 Domains = Annotated[str | None, text("a,b,c", "Which domains to use, in order.")]
 Seed = Annotated[int | None, text("N", "Decides the clients, batches and weights; 0 by default.")]

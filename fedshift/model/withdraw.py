@@ -108,7 +108,8 @@ class _Withdrawal:
         if not is_site and (shared := [part for part in leaving if part.own_file and len(part.domains) > 1]):
             raise self._refusal(f"{some(shared[0].sites)} sent one masked sum, so only a whole site can leave it")
         if not is_site and (mixed := [part for part in leaving if len(part.domains) > 1]):
-            raise self._refusal(f"{mixed[0].sites[0]} sent {some(mixed[0].domains)} as one sum, so only it can leave")
+            sender = some(mixed[0].sites) or "One client"
+            raise self._refusal(f"{sender} sent {some(mixed[0].domains)} as one sum, so only it can leave")
         return leaving
 
     def _refusal(self, reason: str) -> UserError:

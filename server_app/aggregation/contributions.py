@@ -55,12 +55,16 @@ class ContributionStore:
         return [self._keep(clients, replies.totals).model_copy(update=more)]
 
     def _domains_of(self, client: str) -> tuple[str, ...]:
-        return (self.domain,) if self.domain else self.roster.held.get(client, (client,))
+        if self.domain:
+            return (self.domain,)
+        (member,) = [member for member in self.roster.members if member.name == client]
+        return member.domains or self.roster.held.get(client, (client,))
 
     def _keep(self, clients: list[str], records: dict[str, Tensors]) -> Contribution:
         domains = tuple(dict.fromkeys(name for client in clients for name in self._domains_of(client)))
         sites = tuple(clients) if self.settings.deployed else ()
-        file = f"{hashlib.sha256(ascii((domains, sites)).encode()).hexdigest()[:16]}.safetensors"
+        owner = (domains, sites) if self.domain else (domains, sites, clients)
+        file = f"{hashlib.sha256(ascii(owner).encode()).hexdigest()[:16]}.safetensors"
         self.folder.contributions.mkdir(exist_ok=True)
         save_groups(self.folder.contributions / file, records)
         self._kept[clients[0]] = Contribution(file=file, domains=domains, sites=sites, classes=self.roster.classes)

@@ -197,7 +197,5 @@ class FADA(AdaptationMethod):
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         if not list(trunk.parameters()):
-            raise UserError(
-                "fada aligns the backbone's features, so it needs trainable-blocks=1 or added-blocks=1."
-            )
+            raise UserError("fada aligns the backbone's features, so it needs trainable-blocks=1 or added-blocks=1.")
         return Network(trunk, len(setup.classes))

@@ -135,3 +135,10 @@ def test_any_other_run_gets_the_command_that_retrains_it(run, tmp_path, method, 
     assert same(Finished(tmp_path / "new run").weights, run(method, settings | {"domains": "plain,tinted"}).weights)
     with pytest.raises(UserError, match="Did you mean 'slanted'"):
         without(whole, "slantet")
+
+
+def test_a_domain_leaves_with_all_its_clients(run, tmp_path):
+    cut = {"backbone": "random-conv", "scenario": "cross-silo", "clients-per-domain": 2, "min-shard": 0}
+    withdraw(run("fedridge", cut).folder, "tinted", tmp_path / "without")
+    expected = run("fedridge", cut | {"domains": "plain,slanted"}).weights
+    torch.testing.assert_close(Finished(tmp_path / "without").weights, expected)

@@ -26,6 +26,7 @@ def reason(before, after, apart=8, **known):
 def test_without_knowledge_only_better_clusters_speak_for_adapting():
     assert reason(FLAWED, TRUTH) == "clusters"
     assert reason(TRUTH, FLAWED) == reason(TRUTH, TRUTH) == "no-gain"
+    assert reason(FLAWED, (TRUTH + 1) % 3) == "overruled"
     assert reason(FLAWED, TRUTH, apart=0) == "no-clusters"
     assert reason(FLAWED, TRUTH.clamp(max=1)) == "class-lost"
 
