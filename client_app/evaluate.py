@@ -12,13 +12,14 @@ from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.outgoing_filter import OutgoingFilter
 from fedshift.client_app.privacy.outgoing_scores import OutgoingScores
 from fedshift.client_app.runtime.base import ClientRuntime
+from fedshift.common.evaluation.by_group import Cases
 from fedshift.common.evaluation.calibration import Calibration, losses_by_scale
 from fedshift.common.evaluation.count_records import as_record, compressed, domain_record, template
-from fedshift.common.evaluation.counts import Counts, add_to, count
+from fedshift.common.evaluation.counts import Counts, add_to
 from fedshift.common.evaluation.tally import Tally
 from fedshift.common.privacy.rules import SCORES
 from fedshift.common.protocol.activity import activity
-from fedshift.common.protocol.records import CALIBRATE, FIGURES, WEIGHTS, Tensors
+from fedshift.common.protocol.records import BY_GROUP, CALIBRATE, FIGURES, WEIGHTS, Tensors
 from fedshift.common.protocol.wire import pack
 from fedshift.common.training.seeds import seeded
 from fedshift.datasets.partition.clients import Rows
@@ -39,7 +40,7 @@ def tally(site: ClientRuntime, request: MessageConfig, received: dict[str, Tenso
     for domain, logits in logits_of(site, request, model, scored).items():
         name = site.partitioner.scored_as(request.client, domain)
         labels = site.corpus.domains[domain].labels[scored[domain]]
-        is_right = logits.argmax(1).numpy() == labels
+        is_right = (request.calibration or Calibration()).decide(logits)[1] == labels
         counted.correct[name] += int(is_right.sum())
         counted.total[name] += len(labels)
         if new_classes:
@@ -100,8 +101,13 @@ def counts_by_domain(
     counted: dict[str, Counts] = {}
     for name, rows in scored.items():
         domain = site.corpus.domains[name]
-        decided = (request.calibration or Calibration()).decide(logits[name])
-        counts = count(*decided, domain.labels[rows], site.keyed(domain.units(rows)))
+        calibration = request.calibration or Calibration()
+        cases = Cases(
+            calibration.decide(logits[name])[0], domain.labels[rows], site.keyed(domain.units(rows)), calibration
+        )
+        if request.stage == BY_GROUP:
+            cases = cases.by_group(site.config.settings, site.corpus.classes)
+        counts = cases.counts()
         add_to(counted, site.partitioner.scored_as(request.client, name), counts)
     return counted
 

@@ -72,19 +72,19 @@ class Run:
         return WholeModel(self._predictor)
 
     def evaluate(
-        self, data: Data, split: str | None = None, task: int | None = None, **settings: Any
+        self, data: Data | None = None, split: str | None = None, task: int | None = None, **settings: Any
     ) -> dict[str, Any]:
-        """The scores on labelled images, as `fedshift evaluate --json` prints them."""
+        """The scores on labelled images, by default the run's own test images, as `fedshift evaluate --json` has them."""
         from fedshift.common.config.validation import validate
         from fedshift.common.evaluation.verdict import warnings_about
-        from fedshift.model.evaluate import EvaluationSettings, evaluate
+        from fedshift.model.evaluate import score
+        from fedshift.model.held_out import EvaluationSettings
 
         given = validate(EvaluationSettings, settings)
-        evaluation, (_, *remarks) = evaluate(
-            self.folder, _path_of(data, settings), given, self._device, self._site, split, task
-        )
-        _warn([*remarks, *warnings_about(evaluation)])
-        return evaluation.as_json()
+        path = None if data is None else _path_of(data, settings)
+        scored = score(self.folder, path, given, self._device, self._site, split, task)
+        _warn([*scored.remarks[1:], *warnings_about(scored.evaluation)])
+        return scored.evaluation.as_json()
 
     def adapt(self, data: Any, *, out: str | PathLike[str], labelled: bool = False, **settings: Any) -> "Run":
         """Do what `fedshift adapt` does. `data` is a path, or one site's images in memory."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import fedshift
-from fedshift.commands import cache, deploy, experiments, model, options, study
+from fedshift.commands import cache, decisions, deploy, experiments, model, options, study
 from fedshift.commands import data as data_commands
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
@@ -108,7 +108,7 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 for _command in (
-    *(model.predict, study.evaluate, model.adapt, model.withdraw, model.record, model.trust),
+    *(model.predict, decisions.evaluate, decisions.threshold, model.adapt, model.withdraw, model.record, model.trust),
     *(study.compare, experiments.sweep, experiments.report, experiments.export),
 ):
     app.command()(_command)

@@ -5,7 +5,7 @@ from typing import TextIO
 from rich.cells import cell_len
 from rich.console import Console
 
-from fedshift.common.evaluation.verdict import CAPTION, scores_table, warnings_about
+from fedshift.common.evaluation.verdict import CAPTION, operating_table, scores_table, warnings_about
 from fedshift.common.results.scores import Evaluation
 from fedshift.common.text import aligned, escape_what_cannot_be_shown, shown
 
@@ -35,7 +35,22 @@ def print_table(console: Console, lines: list[list[str]]) -> None:
             console.print()
 
 
+def print_operating_point(console: Console, evaluation: Evaluation, name: str, prevalence: float | None) -> None:
+    for cases, each in {"images": evaluation, "groups": evaluation.by_group}.items():
+        if each:
+            console.print()
+            print_table(console, operating_table(each, name, prevalence, cases))
+    if prevalence:
+        meaning = f"how often the label {name}, and how often another label, is right"
+        console.print(
+            shown(f"PPV and NPV say {meaning} where {100 * prevalence:g}% of the cases are {name}."), soft_wrap=True
+        )
+
+
 def print_scores(console: Console, evaluation: Evaluation) -> None:
     print_table(console, scores_table(evaluation))
+    if evaluation.by_group:
+        console.print()
+        print_table(console, scores_table(evaluation.by_group, "groups"))
     for line in (CAPTION, *(f"Warning: {warning}" for warning in warnings_about(evaluation))):
         console.print(shown(line), soft_wrap=True)

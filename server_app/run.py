@@ -172,6 +172,7 @@ class _Run:
         final = FinalEvaluation(self._requester(self.total), self.schedule, weights_to_send(self.server))
         self.calibration = final.calibrate()
         self._save_model(None)
+        self._score_with_the_threshold(final.requester)
         self._evaluate(final)
         summary = collector.summarise(final.requester, self.plan, self._feature_width)
         self.evidence = collector.examine(final.requester, summary, self.calibration)
@@ -195,6 +196,13 @@ class _Run:
         save_model(self.folder.beside_the_delivered().model, other, self._header())
         if choice.delivered == "start":
             self.progress.scores = list(filter(None, [score(requester, self.schedule, self.server)]))
+
+    def _score_with_the_threshold(self, requester: Requester) -> None:
+        """It is part of the final model, which must have one accuracy."""
+        if not (self.calibration and self.settings.sensitivity and self.progress.scores):
+            return
+        if found := score(requester, self.schedule, self.server, calibration=self.calibration):
+            self.progress.scores[-1] = found.model_copy(update={"task": self.progress.scores[-1].task})
 
     def _evaluate(self, final: FinalEvaluation) -> None:
         """Where sites have heads of their own, the run's scores are those with the heads."""

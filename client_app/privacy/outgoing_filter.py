@@ -18,12 +18,12 @@ from fedshift.common.method.server import can_withdraw
 from fedshift.common.privacy import codec, protocol
 from fedshift.common.privacy.primitives import digest_of
 from fedshift.common.privacy.rules import SCORES, is_protected, masks_scores, shares_noise
-from fedshift.common.protocol.records import CALIBRATE, CLASS_SUMS, SUMMARY, WITHHELD, Tensors
+from fedshift.common.protocol.records import BY_GROUP, CALIBRATE, CLASS_SUMS, SUMMARY, WITHHELD, Tensors
 from fedshift.common.protocol.wire import pack
 from fedshift.datasets.partition.clients import Rows
 
 # Sums outside a run's rounds that may be over other clients than its scores. The ledger has the values.
-_APART = {CALIBRATE: True, SUMMARY: SUMMARY, CLASS_SUMS: CLASS_SUMS}
+_APART = {CALIBRATE: True, SUMMARY: SUMMARY, CLASS_SUMS: CLASS_SUMS, BY_GROUP: BY_GROUP}
 _PROMISED = {"task", "round", "stage", "audience", "calibration", "shared", "own_heads"}  # to all in a masked sum
 
 

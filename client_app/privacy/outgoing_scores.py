@@ -46,7 +46,7 @@ class OutgoingScores:
         images = counts.images_by_class.tolist()
         for place, name in enumerate(self.site.corpus.classes):
             if 0 < counts.groups[place] < self.site.policy.min_cell:
-                scores.sensitivity[name] = None
+                scores.without_the_sensitivity_for(name)
                 scores.confusion[place] = [0] * len(images)
         unplaced = [own - sum(row) for own, row in zip(images, scores.confusion, strict=True)]
         return scores.model_copy(update={"unplaced": unplaced if any(unplaced) else []})

@@ -14,7 +14,7 @@ from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.metrics import evaluation_of
 from fedshift.common.evaluation.verdict import scores_table
 from fedshift.common.protocol.activity import activity
-from fedshift.common.protocol.records import Tensors
+from fedshift.common.protocol.records import BY_GROUP, Tensors
 from fedshift.common.results.predictions import as_csv, labelled
 from fedshift.common.results.results_file import write_results
 from fedshift.common.results.scores import Evaluation
@@ -78,6 +78,9 @@ def _own_scores(site: RealRuntime, request: MessageConfig, logits: dict[str, Ten
     evaluation = evaluation_of(site.corpus.classes, counts_by_domain(site, request, logits, scored))
     unknown = [name for name in scored if is_by_image(site.corpus.domains[name], site.config.settings)]
     by_image = dict.fromkeys(site.partitioner.scored_as(request.client, name) for name in unknown)
+    if any(site.corpus.domains[name].groups is not None for name in scored):
+        of_groups = counts_by_domain(site, request.model_copy(update={"stage": BY_GROUP}), logits, scored)
+        evaluation.by_group = evaluation_of(site.corpus.classes, of_groups)
     return evaluation.model_copy(update={"by_image": list(by_image)})
 
 

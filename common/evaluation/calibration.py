@@ -9,17 +9,18 @@ from torch import Tensor
 
 from fedshift.common.evaluation.counts import UNIT, odds_at
 from fedshift.common.evaluation.metrics import AnyCounts
+from fedshift.common.evaluation.operating_point import misses_allowed
 
 SCALES = np.logspace(-2, 2, 161)  # the inverse temperatures that are tried
 
 
 class Calibration(BaseModel, frozen=True, allow_inf_nan=False):
-    """The default changes nothing. `shift`, `threshold` and `positive` are for two classes only."""
+    """The default changes nothing. `shift` is for two classes only."""
 
     scale: float = Field(1.0, gt=0)
     shift: float = 0.0  # added to the second class's logit
     threshold: float | None = None  # From this probability on, an image gets the `positive` class.
-    positive: int = Field(1, ge=0, le=1)
+    positive: int = Field(1, ge=0)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         is_second = torch.arange(logits.shape[1], device=logits.device) == 1
@@ -28,10 +29,14 @@ class Calibration(BaseModel, frozen=True, allow_inf_nan=False):
     def decide(self, logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """Probabilities in double precision, in which confident ones stay apart, and labels."""
         probabilities = self.probabilities(logits.cpu().double()).numpy()
+        return probabilities, self.labels(probabilities)
+
+    def labels(self, probabilities: np.ndarray) -> np.ndarray:
+        """Below a threshold, the label is the most probable of the other classes."""
         if self.threshold is None:
-            return probabilities, probabilities.argmax(1)
-        is_positive = probabilities[:, self.positive] >= self.threshold
-        return probabilities, np.where(is_positive, self.positive, 1 - self.positive)
+            return probabilities.argmax(1)
+        others = np.where(np.arange(probabilities.shape[1]) == self.positive, -1, probabilities).argmax(1)
+        return np.where(probabilities[:, self.positive] >= self.threshold, self.positive, others)
 
 
 def losses_by_scale(logits: Tensor, labels: Tensor) -> Tensor:
@@ -46,7 +51,10 @@ def fit_temperature(losses: np.ndarray) -> Calibration:
 
 
 def fit_two_classes(counts: AnyCounts, positive: int, sensitivity: float | None) -> Calibration:
-    """Platt's scaling of the binned log-odds. Unless a `sensitivity` is wanted, every image keeps its label."""
+    """Platt's scaling of the binned log-odds. Unless a `sensitivity` is wanted, every image keeps its label.
+
+    The threshold may miss as large a share of the images as the promise allows of the patients, or else none.
+    """
     from scipy.optimize import minimize
     from scipy.special import expit, log_expit
 
@@ -66,7 +74,9 @@ def fit_two_classes(counts: AnyCounts, positive: int, sensitivity: float | None)
     boundary = 0.0
     if sensitivity:
         found_from = own[::-1].cumsum()[::-1]  # the positive images in each bin and above it
-        last_bin = np.flatnonzero(found_from >= math.ceil(round(sensitivity * own.sum(), 9)))[-1]
+        patients = int(counts.groups[positive])
+        share = 1 - (misses_allowed(patients, sensitivity) or 0) / patients
+        last_bin = np.flatnonzero(found_from.round(6) >= math.ceil(round(share * own.sum(), 6)))[-1]
         boundary = float(odds_at(last_bin, 2, len(own))) if last_bin else -math.inf
     threshold = float(expit(scale * boundary + shift))
     return Calibration(scale=scale, shift=shift if positive else -shift, threshold=threshold, positive=positive)

@@ -48,6 +48,11 @@ def scores_of(counts: AnyCounts, classes: Sequence[str]) -> Scores:
     def by_class(part: np.ndarray, whole: np.ndarray) -> dict[str, float | None]:
         return {name: 100 * int(p) / int(w) if w else None for name, p, w in zip(classes, part, whole, strict=True)}
 
+    intervals = {name: _interval(found[name], scale) if name in found else None for name, scale in _SCALES.items()}
+    by_rate = {
+        rate: {name: each and _interval(each, 100) for name, each in zip(classes, estimated, strict=True)}
+        for rate, estimated in _rates(counts).items()
+    }
     return Scores(
         images=counts.images,
         groups=int(counts.groups[-1]),
@@ -59,7 +64,7 @@ def scores_of(counts: AnyCounts, classes: Sequence[str]) -> Scores:
         specificity=by_class(others - false_alarms, others),
         confusion=confusion.tolist(),
         unplaced=unplaced.tolist() if unplaced.any() else [],
-        intervals={name: _interval(found[name], scale) if name in found else None for name, scale in _SCALES.items()},
+        intervals={**intervals, **by_rate},
     )
 
 
@@ -83,6 +88,24 @@ def estimates(counts: AnyCounts) -> dict[str, Estimate]:
     if auc := counts.auc():
         found["auc"] = Estimate(auc.value, auc.moves, groups, per_class)
     return found
+
+
+def _rates(counts: AnyCounts) -> dict[str, list[Estimate | None]]:
+    """With more than two classes, the resamples do not tell a specificity. Each group then counts as one trial."""
+    own = counts.images_by_class
+    right = counts.confusion.diagonal()
+    groups = counts.groups[:-1].tolist()
+    shares = right / own.clip(min=1)
+    moves = moves_of(counts.resampled_right, counts.resampled_images, shares)
+    found = [Estimate(float(shares[k]), moves[:, k], groups[k], groups[k]) if own[k] else None for k in range(len(own))]
+    if len(own) == 2:
+        return {"sensitivity": found, "specificity": found[::-1]}
+    others = counts.images - own
+    cleared = 1 - (counts.labels_by_class - right) / others.clip(min=1)
+    trials = np.minimum(sum(groups) - counts.groups[:-1], counts.groups[-1]).tolist()
+    still = np.zeros(len(moves))
+    rest = [Estimate(float(cleared[k]), still, trials[k], trials[k]) if others[k] else None for k in range(len(own))]
+    return {"sensitivity": found, "specificity": rest}
 
 
 def _margin(moves: np.ndarray, groups: int) -> float:

@@ -1,4 +1,4 @@
-"""Which of two classes is the positive one: the finding that a model is there to detect."""
+"""Which class is the positive one: the finding that a model is there to detect."""
 
 import re
 
@@ -14,6 +14,8 @@ def positive_class(settings: Settings, classes: tuple[str, ...]) -> int | None:
     """Its number, if the user has named it, or if the two names say which it is."""
     if asked := match_domain(settings.positive_class or "", classes):
         return classes.index(asked)
+    if len(classes) != 2:
+        return None
     first, second = map(_leaning, classes)
     return None if first == second else int(second > first)
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection
 
-from fedshift.common.results.scores import Evaluation, Interval, Scores
+from fedshift.common.evaluation.operating_point import Rate, predictive_values
+from fedshift.common.results.scores import RATES, Evaluation, Interval, Scores
 from fedshift.common.text import some
 
 _MOST_CLASSES = 4  # that each get a column
@@ -22,22 +23,37 @@ def _rows(evaluation: Evaluation) -> list[tuple[str, Scores]]:
     return rows if len(rows) == 1 else [*rows, ("overall", evaluation.overall)]
 
 
-def scores_table(evaluation: Evaluation) -> list[list[str]]:
+def scores_table(evaluation: Evaluation, cases: str = "images") -> list[list[str]]:
     """With many classes it names only the one that is found least."""
     classes = list(evaluation.overall.sensitivity)
     is_few = len(classes) <= _MOST_CLASSES
     by_class = [f"sensitivity, {name}" for name in classes] if is_few else ["lowest sensitivity"]
-    lines = [["", "images", "accuracy", "balanced accuracy", "AUC", *by_class, "calibration error"]]
+    lines = [["", cases, "accuracy", "balanced accuracy", "AUC", *by_class, "calibration error"]]
     for name, scores in _rows(evaluation):
         figures = [
-            with_interval(getattr(scores, key), scores.intervals[key], digits)
+            with_interval(getattr(scores, key), scores.interval(key), digits)
             for key, digits in (("accuracy", 1), ("balanced_accuracy", 1), ("auc", 3))
         ]
-        found = [with_interval(value, None, 1) for value in scores.sensitivity.values()]
+        found = [
+            with_interval(scores.sensitivity[each], scores.class_interval("sensitivity", each), 1) for each in classes
+        ]
         if not is_few:
             known = [(value, label) for label, value in scores.sensitivity.items() if value is not None]
             found = ["{:.1f}, {}".format(*min(known)) if known else "–"]
         lines.append([name, str(scores.images), *figures, *found, f"{scores.calibration_error:.1f}"])
+    return lines
+
+
+def operating_table(
+    evaluation: Evaluation, name: str, prevalence: float | None, cases: str = "images"
+) -> list[list[str]]:
+    """One class against the rest. The predictive values are at the `prevalence`, if there is one."""
+    lines = [["", cases, name, "sensitivity", "specificity", *(["PPV", "NPV"] if prevalence else [])]]
+    for row, scores in _rows(evaluation):
+        rates = [Rate(getattr(scores, rate)[name], scores.class_interval(rate, name)) for rate in RATES]
+        rates += predictive_values(scores, name, prevalence) if prevalence else ()
+        sizes = scores.images, scores.images_by_class()[name]
+        lines.append([row, *map(str, sizes), *(with_interval(*rate, 1) for rate in rates)])
     return lines
 
 

@@ -18,6 +18,7 @@ FIGURES = "figures"  # in a config record, a real site's own scores
 RESERVED = frozenset({"config", "metrics"})  # the names of the records in a message that are not tensors
 WITHHELD = "withheld"  # The only metric of a client that has too few images to answer: their number.
 LEFT_OUT = "left-out"  # A metric: the images whose classes have too few patients at a real site.
+BY_GROUP = "by-group"  # The stage in which clients send counts of their scored groups.
 CALIBRATE = "calibrate"  # The stage in which clients send counts of their calibration images.
 
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 
 class Event(BaseModel):
-    action: Literal["trained", "adapted", "withdrew"]
+    action: Literal["trained", "adapted", "withdrew", "set a threshold"]
     run: str  # the name of its folder
     method: str
     versions: list[str]  # of fedshift, on every machine that took part

@@ -6,6 +6,7 @@ from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer,
 
 Interval = tuple[float, float]
 
+RATES = "sensitivity", "specificity"
 _MOST_CLASSES = 100  # With more, a file lists only the cells of `confusion` that hold images.
 _CELLS = "confusion_cells"
 
@@ -21,7 +22,20 @@ class Scores(BaseModel, allow_inf_nan=False):
     specificity: dict[str, float | None]
     confusion: list[list[int]]  # Rows are true classes.
     unplaced: list[int] = []  # for each true class, the images that real sites have left out of `confusion`
-    intervals: dict[str, Interval | None]
+    intervals: dict[str, Interval | dict[str, Interval | None] | None]  # Those of the RATES are by class.
+
+    def interval(self, figure: str) -> Interval | None:
+        found = self.intervals[figure]
+        return None if isinstance(found, dict) else found
+
+    def class_interval(self, rate: str, name: str) -> Interval | None:
+        found = self.intervals.get(rate)
+        return found.get(name) if isinstance(found, dict) else None
+
+    def without_the_sensitivity_for(self, name: str) -> None:
+        self.sensitivity[name] = None
+        if isinstance(by_class := self.intervals.get("sensitivity"), dict):
+            by_class[name] = None
 
     @model_serializer(mode="wrap")
     def _with_only_its_cells(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -43,7 +57,7 @@ class Scores(BaseModel, allow_inf_nan=False):
     def is_about(self, classes: tuple[str, ...]) -> bool:
         """Whether it has the shape of scores of these classes."""
         lengths = {len(self.confusion), *map(len, self.confusion), len(self.unplaced or classes)}
-        has_its_intervals = self.intervals.keys() == {"accuracy", "balanced_accuracy", "auc"}
+        has_its_intervals = self.intervals.keys() == {"accuracy", "balanced_accuracy", "auc", *RATES}
         return (
             tuple(self.sensitivity) == tuple(self.specificity) == classes
             and lengths == {len(classes)}
@@ -63,10 +77,12 @@ class Evaluation(BaseModel):
     per_site: dict[str, Scores] = {}  # of a deployed run
     unscored_sites: dict[str, str] = {}
     by_image: list[str] = []  # the domains whose patients are not known
+    by_group: "Evaluation | None" = None  # with one case for each group, where there are groups
 
     def as_json(self) -> dict[str, Any]:
         """Empty lists and tables are left out. An undefined figure stays, as None."""
-        return _without_empty(self.model_dump(mode="json"))
+        by_group = {"by_group": self.by_group.as_json()} if self.by_group else {}
+        return _without_empty(self.model_dump(mode="json", exclude={"by_group"})) | by_group
 
 
 def _without_empty(table: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class ModelHeader(BaseModel, frozen=True):
     architecture: Architecture
     local: tuple[str, ...] = ()  # the weights that the file lacks, because each site keeps its own
     calibration: Calibration | None = None
+    site_calibrations: dict[str, Calibration] = {}  # Each takes the place of that one at its site.
 
 
 def save_model(path: Path, weights: Tensors, header: ModelHeader) -> None:

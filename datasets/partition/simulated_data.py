@@ -29,8 +29,8 @@ class SimulatedData:
         stored = StoredListing.read(listing_file) if listing_file else None
         reopened = stored.reopen(_data_of(settings), settings) if stored else None
         self._read = reopened or read_simulated(settings)
-        self._kept = self._read.copy()
-        self.corpus = corpus_of(self._kept, settings, partitioner_for(settings).target_among)
+        self.kept = self._read.copy()
+        self.corpus = corpus_of(self.kept, settings, partitioner_for(settings).target_among)
         if stored and reopened:
             self.corpus = replace(self.corpus, account=stored.header.account)
         if stored and stored.header.fingerprint != self.corpus.fingerprint():
@@ -38,7 +38,7 @@ class SimulatedData:
 
     def listing(self, population: dict[str, Holdings]) -> StoredListing:
         settings = self._settings.model_copy(update={"target": self.corpus.target})
-        return StoredListing.of(self._read, self._kept, self.corpus, population, settings)
+        return StoredListing.of(self._read, self.kept, self.corpus, population, settings)
 
 
 def read_simulated(settings: Settings) -> Dataset:

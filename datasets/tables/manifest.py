@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fedshift.common.errors import UserError
+from fedshift.common.errors import UserError, suggest
+from fedshift.common.names import match_domain
 from fedshift.common.text import shown
 from fedshift.datasets.reading import file_types
 from fedshift.datasets.reading.file_index import FileIndex
@@ -47,6 +48,17 @@ def listed_images(file_index: FileIndex, manifest: Path) -> list[str]:
     paths = choose_columns(table.columns, file_index.reading).settled(manifest, ["path"])["path"].values
     places = [f"{manifest}, line {line}" for line in table.lines]
     return list(dict.fromkeys(file for _, file in _listed_files(file_index, manifest, paths, places)))
+
+
+def column_by_image(file_index: FileIndex, manifest: Path, name: str) -> dict[str, str]:
+    """Each listed file's cell in the column of that name."""
+    table = read_table(file_index, manifest, needed=("path",))
+    columns = {column.name: column for column in table.columns}
+    if (found := match_domain(name, columns)) is None:
+        raise UserError(f"{shown(manifest)} has no column '{shown(name)}'. {suggest(name, columns)}")
+    paths = choose_columns(table.columns, file_index.reading).settled(manifest, ["path"])["path"].values
+    places = [f"{manifest}, line {line}" for line in table.lines]
+    return {file: columns[found].values[row] for row, file in _listed_files(file_index, manifest, paths, places)}
 
 
 def _listed_files(

@@ -1,6 +1,5 @@
-"""`fedshift compare` and `fedshift evaluate`."""
+"""`fedshift compare`."""
 
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -68,35 +67,3 @@ def show_comparison(
     for line in (CAPTION, *findings(found), f"All figures are in {out / COMPARISON_FILE}"):
         say(line)
     return 0
-
-
-@reports_errors
-def evaluate(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")],
-    data: Annotated[Path, text("PATH", "Labelled images, in any form that `run` takes.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-    split: Annotated[str | None, text("train|validation|test", "Score only this split of the data.")] = None,
-    task: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Score the model from the end of task N.")
-    ] = None,
-    site: options.Site = None,
-    device: options.Device = "auto",
-    assignments: options.FileAssignments = None,
-) -> None:
-    """Score a run's final model on labelled images that it was not trained on."""
-    from fedshift.common.config.request import parse_assignments
-    from fedshift.common.config.validation import validate
-    from fedshift.common.evaluation.verdict import warnings_about
-    from fedshift.model.evaluate import EvaluationSettings, evaluate
-    from fedshift.terminal import plain_console, print_scores
-
-    options.prepare_device(device)
-    settings = validate(EvaluationSettings, parse_assignments(assignments or []))
-    evaluation, remarks = evaluate(run, data.absolute(), settings, device, site, split, task)
-    print(shown_lines("\n".join(remarks)), file=sys.stderr)
-    if not as_json:
-        print_scores(plain_console(), evaluation)
-        return
-    print(json.dumps(evaluation.as_json(), indent=2))
-    for warning in warnings_about(evaluation):
-        print(f"Warning: {shown_lines(warning)}", file=sys.stderr)

@@ -1,149 +1,134 @@
-"""Scoring a finished model on labelled images."""
+"""Scoring a finished model on labelled images: by domain or by any column, by group, and image by image."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from fedshift.common.config.catalogue import OWN_DATA
 from fedshift.common.config.reading import FileSettings, Reading
-from fedshift.common.errors import UserError, suggest
-from fedshift.common.evaluation.counts import count
+from fedshift.common.errors import UserError
+from fedshift.common.evaluation.by_group import Cases, Groups, positive_for
+from fedshift.common.evaluation.counts import Counts, add_to
 from fedshift.common.evaluation.metrics import evaluation_of
-from fedshift.common.names import agree, match_domain
-from fedshift.common.results.results_file import RESULTS_FILE, load_results
+from fedshift.common.names import match_domain, number_key
 from fedshift.common.results.scores import Evaluation
-from fedshift.common.results.trained_images import Hashes, load_trained
-from fedshift.common.text import counted, shown
-from fedshift.common.training.images import Images
-from fedshift.datasets.audit.non_samples import refuse_masks
-from fedshift.datasets.images.decode import name_unreadable
-from fedshift.datasets.partition.corpus import decode_domains, is_by_image
-from fedshift.datasets.partition.domain import Domain
+from fedshift.common.text import shown
+from fedshift.datasets.images.frames import file_and_frame
 from fedshift.datasets.reading import file_types
-from fedshift.datasets.reading.dataset import Dataset, read_dataset
+from fedshift.datasets.reading.file_index import FileIndex
+from fedshift.datasets.tables.manifest import column_by_image
+from fedshift.model.held_out import EvaluationSettings, HeldOut, held_out
 from fedshift.model.predict import Predictor
 
-_INCLUDE_THEM = "To score those too, which flatters the model, use --set include-trained=true."
+_MOST_VALUES = 100
+_EMPTY = "(empty)"
 
 
-class EvaluationSettings(FileSettings):
-    """What `evaluate` takes, besides how to read files."""
+class Outcome(NamedTuple):
+    """Of one image or one group."""
 
-    include_trained: bool = False
-    accept_code: str | None = None
+    name: str  # its path, or the group's name
+    domain: str
+    group: str
+    label: str
+    prediction: str
+    probabilities: dict[str, float]
 
 
-def evaluate(
+@dataclass
+class Scored:
+    images: HeldOut
+    cases: dict[str, Cases]  # by domain
+
+    @property
+    def remarks(self) -> list[str]:
+        return self.images.remarks
+
+    @property
+    def positive_class(self) -> str | None:
+        predictor = self.images.predictor
+        positive = positive_for(predictor.calibration, predictor.settings, predictor.classes)
+        return None if positive is None else predictor.classes[positive]
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        return self._scores({name: np.full(len(each.labels), name) for name, each in self.cases.items()})
+
+    def by_column(self, column: str, files: FileSettings) -> Evaluation:
+        """Its `per_domain` has the column's values. A group counts once under each value that its images have."""
+        table = self.images.dataset.data
+        if table.suffix.lower() not in file_types.TABLES:
+            raise UserError(f"--by needs a manifest, and {shown(table)} is none. Give one with --data.")
+        reading = Reading(**files.model_dump(include=set(FileSettings.model_fields)))
+        cells = column_by_image(FileIndex(reading), table, column)
+        spelt = {number_key(cell): cell for cell in reversed(cells.values())}
+        if len(spelt) > _MOST_VALUES:
+            raise UserError(f"The column '{shown(column)}' has {len(spelt)} values, and the limit is {_MOST_VALUES}.")
+        values = {}
+        for name in self.cases:
+            paths = [file_and_frame(item.path)[0] for item in self.images.items(name)]
+            values[name] = np.array([spelt[number_key(cells[path])] or _EMPTY for path in paths])
+        return self._scores(values).model_copy(update={"overall": self.evaluation.overall})
+
+    def _scores(self, values: dict[str, np.ndarray]) -> Evaluation:
+        classes = self.images.predictor.classes
+        of_images: dict[str, Counts] = {}
+        of_groups: dict[str, Counts] = {}
+        for name, cases in self.cases.items():
+            for value in np.unique(values[name]).tolist():
+                part = cases.subset(values[name] == value)
+                add_to(of_images, value, part.counts())
+                if self.images.has_groups:
+                    add_to(of_groups, value, self._by_group(part).counts())
+        evaluation = evaluation_of(classes, of_images)
+        evaluation.by_image = self.images.by_image
+        evaluation.by_group = evaluation_of(classes, of_groups) if of_groups else None
+        return evaluation
+
+    def _by_group(self, cases: Cases) -> Cases:
+        return cases.by_group(self.images.predictor.settings, self.images.predictor.classes)
+
+    def outcomes(self, per_group: bool = False) -> list[Outcome]:
+        """An image without a group is one of its own."""
+        classes = self.images.predictor.classes
+        found = []
+        for domain, cases in self.cases.items():
+            items = self.images.items(domain)
+            if per_group:
+                first = np.unique(Groups.of(cases.units).member, return_index=True)[1]
+                items, cases = [items[place] for place in first], self._by_group(cases)
+            for item, label, predicted, row in zip(
+                items, cases.labels, cases.predicted, cases.probabilities, strict=True
+            ):
+                name = item.group if per_group and item.group else item.path
+                by_class = dict(zip(classes, row.tolist(), strict=True))
+                found.append(Outcome(name, domain, item.group or "", classes[label], classes[predicted], by_class))
+        return found
+
+
+def score(
     run: Path,
-    data: Path,
+    data: Path | None,
     given: EvaluationSettings,
     device: str = "auto",
     site: str | None = None,
     split: str | None = None,
     task: int | None = None,
-) -> tuple[Evaluation, list[str]]:
-    """The scores on the images that the model has not trained on, and what the user should know of the data."""
+) -> Scored:
+    """On the images that the model has not trained on. Without a `site`, each domain is scored as the site of its name."""
     predictor = Predictor(run, device, site, any_site=site is None, task=task)
-    _refuse_changed_code(predictor, given.accept_code)
-    settings = predictor.settings
-    dataset, reading = read_labelled(predictor, data, given)
-    remarks = list(dataset.notes)
-    if split:
-        _keep_split(dataset, split)
-    elif not predictor.folder.trained.exists():
-        remarks += _warn_of_training_images(run, dataset)
-    domains, skipped = decode_domains(dataset, class_ids(dataset, predictor.classes), reading, settings)
-
-    is_asked_for = given.include_trained or split == "train"
-    scored = _rows_to_score(domains, {} if is_asked_for else load_trained(predictor.folder.trained))
-    if left_out := sum(len(domain.labels) for domain in domains.values()) - sum(map(len, scored.values())):
-        if not scored:
-            raise UserError(f"The model was trained on every one of these images. {_INCLUDE_THEM}")
-        remarks.append(f"Left out {counted(left_out, 'image')} that the model was trained on. {_INCLUDE_THEM}")
-
-    counts = {}
-    for name, rows in scored.items():
-        domain = domains[name]
-        images = _images(predictor, domain, rows)
-        if site is None and (predictor.local or predictor.folder.sites_with_heads()):
-            remarks += _use_own_weights(predictor, name, images)
-        decided = predictor.calibration.decide(images.outputs(predictor.classifier))
-        counts[name] = count(*decided, domain.labels[rows], domain.units(rows))
-    remarks += [name_unreadable(skipped) if skipped else "", dataset.passed_over.describe()]
-    read = dataset.describe(agree(dataset.labels).classes)
-    as_read = settings.model_copy(update={"group_by": reading.group_by, "dataset": OWN_DATA})
-    by_image = [name for name in counts if is_by_image(domains[name], as_read)]
-    evaluation = evaluation_of(predictor.classes, counts).model_copy(update={"by_image": by_image})
-    return evaluation, [read, *filter(None, remarks)]
+    images = held_out(predictor, data, given, split)
+    cases = {}
+    for name in images.rows:
+        cases[name] = images.cases(name, as_its_site=site is None)
+        if site is None and predictor.sites:
+            images.remarks += _whose_model(predictor, name)
+    return Scored(images, cases)
 
 
-def read_labelled(predictor: Predictor, data: Path, given: FileSettings) -> tuple[Dataset, Reading]:
-    """The files, and how the model wants their pixels."""
-    files = given.model_dump(include=set(FileSettings.model_fields))
-    reading = Reading(**files, fit=predictor.settings.fit, pixel_rule=predictor.settings.pixel_rule)
-    dataset = read_dataset(data, reading)
-    dataset.require_every_class()
-    refuse_masks(dataset.domains, reading)
-    return dataset, reading
-
-
-def _refuse_changed_code(predictor: Predictor, accepted: str | None) -> None:
-    folder = predictor.folder.path
-    stored = load_results(folder).fingerprints.get("code", "") if (folder / RESULTS_FILE).exists() else ""
-    if stored and (now := predictor.config.code_hash()) not in (stored.rpartition("+")[2], accepted):
-        raise UserError(
-            "The code of the method or the backbone has changed since this model was trained. "
-            f"Restore it, or score the model all the same with --set accept-code={now}"
-        )
-
-
-def _rows_to_score(domains: dict[str, Domain], trained: Hashes) -> dict[str, np.ndarray]:
-    """An image is known by its content, whatever its name and its domain are now."""
-    known = np.array([each for hashes in trained.values() for each in hashes], dtype=np.uint64)
-    unseen = {name: np.flatnonzero(~np.isin(domain.pixels.digests, known)) for name, domain in domains.items()}
-    return {name: rows for name, rows in unseen.items() if len(rows)}
-
-
-def _keep_split(dataset: Dataset, split: str) -> None:
-    for name in list(dataset.domains):
-        if not dataset.keep(name, lambda item: item.split == split, file_types.OTHER_SPLIT):
-            del dataset.domains[name]
-    if not dataset.domains:
-        raise UserError(f"{shown(dataset.data)} has no images in the split '{split}'.")
-
-
-def _warn_of_training_images(run: Path, dataset: Dataset) -> list[str]:
-    """For a folder that does not know its training images, such as that of a deployment's server."""
-    if len({item.split for items in dataset.domains.values() for item in items}) > 1:
-        return ["All splits are scored together. For the test images alone, add --split test."]
-    if (run / RESULTS_FILE).exists() and load_results(run).fingerprints.get("listing") == dataset.fingerprint():
-        return ["These are the files that the model was trained on, which flatters the scores."]
-    return []
-
-
-def class_ids(dataset: Dataset, classes: tuple[str, ...]) -> dict[str, int]:
-    spellings = agree(dataset.labels, fixed=classes).spellings
-    for item in (item for items in dataset.domains.values() for item in items):
-        if item.label is None:
-            raise UserError(f"{shown(item.path)} has no label. To label such images, use `fedshift predict`.")
-        if item.label not in spellings:
-            hint = f"{suggest(item.label, classes)} To leave it out, use --set ignore={item.label}."
-            raise UserError(f"The model has no class '{item.label}'. {hint}")
-    return {name: classes.index(common) for name, common in spellings.items()}
-
-
-def _images(predictor: Predictor, domain: Domain, rows: np.ndarray) -> Images:
-    def load(index: Tensor, augmented: bool) -> Tensor:
-        return predictor.prepare(domain.pixels.take(rows[index.numpy()]))
-
-    return Images(load, len(rows), None)
-
-
-def _use_own_weights(predictor: Predictor, domain: str, images: Images) -> list[str]:
-    own = predictor.folder.sites_with_weights() if predictor.local else predictor.folder.sites_with_heads()
-    if match_domain(domain, own):
-        predictor.use_site(domain)
+def _whose_model(predictor: Predictor, domain: str) -> list[str]:
+    if match_domain(domain, predictor.sites):
         return [f"'{domain}' is scored with that site's own head."] if predictor.head_file else []
-    predictor.use_unseen_site(images)
     return [f"The run has no weights of a site '{domain}', so it is scored as an unseen site. --site names another's."]

@@ -29,11 +29,12 @@ def export_folder(run: Path, out: Path, site: str | None = None, with_summary: b
     table = {key: value for key, value in predictor.config.as_table().items() if key not in _PRIVATE_SETTINGS}
     weights, header = load_model(source.model)
     own = {name: tensor for name, tensor in predictor.model.state_dict().items() if name in header.local}
+    of_one_site = {"local": (), "site_calibrations": {}, "calibration": header.calibration and predictor.calibration}
     with folder.written_whole():
         for key in ("method", "backbone"):
             table[key] = _with_its_code(table[key], folder.path)
         folder.write_config(table)
-        save_model(folder.model, weights | own, header.model_copy(update={"local": ()}))
+        save_model(folder.model, weights | own, header.model_copy(update=of_one_site))
         if predictor.head_file:
             shutil.copyfile(predictor.head_file, folder.head)
         if source.frozen.exists():

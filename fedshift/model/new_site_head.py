@@ -23,7 +23,7 @@ from fedshift.datasets.images.decode import name_unreadable
 from fedshift.datasets.partition.clients import Rows
 from fedshift.datasets.partition.corpus import Corpus, decode_domains, with_copies
 from fedshift.model.adapt import save_adapted, save_weights
-from fedshift.model.evaluate import class_ids, read_labelled
+from fedshift.model.held_out import class_ids, read_labelled
 from fedshift.model.predict import Predictor
 
 _METHOD = "a site's head"

@@ -70,6 +70,7 @@ class Predictor:
         self.settings = config.settings
         self.classes = header.classes
         self.device = pick_device(device)
+        self.header = header
         self.calibration = header.calibration or Calibration()
         self.local = header.local
         if task and self.local:
@@ -98,14 +99,27 @@ class Predictor:
             return migrations.summary_in(load_groups(self.folder.checkpoint)[0])
         return None
 
+    @property
+    def sites(self) -> list[str]:
+        """Those that have weights, a head or a threshold of their own."""
+        own = self.folder.sites_with_weights() if self.local else self.folder.sites_with_heads()
+        return sorted({*own, *self.header.site_calibrations})
+
     def use_site(self, site: str | None) -> None:
         if self.local:
             self.model.load_state_dict(_weights_of_site(self.folder, site), strict=False)
-        if site and self.settings.site_heads and not self.folder.head.exists():
+        if named := match_domain(site or "", self.header.site_calibrations):
+            self.calibration = self.header.site_calibrations[named]
+            self._use_head(self.folder.head_of(named))
+        elif site and self.settings.site_heads and not self.folder.head.exists():
             self._use_head(self._head_of(site))
 
-    def use_unseen_site(self, images: Images) -> None:
+    def use_the_shared_head(self) -> None:
+        self.calibration = self.header.calibration or Calibration()
         self._use_head(self.folder.head)
+
+    def use_unseen_site(self, images: Images) -> None:
+        self.use_the_shared_head()
         if self.local:
             self.model.load_state_dict(self._untrained, strict=False)
             self.method().start_local_weights(self.model)

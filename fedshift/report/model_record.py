@@ -10,7 +10,12 @@ from fedshift.common.results.history import Event
 from fedshift.common.results.results_file import history_of, load_results
 from fedshift.common.results.scores import Evaluation
 
-_VERBS = {"trained": "trained on", "adapted": "adapted to", "withdrew": "withdrew"}
+_VERBS = {
+    "trained": "trained on",
+    "adapted": "adapted to",
+    "withdrew": "withdrew",
+    "set a threshold": "got a threshold at",
+}
 
 
 class ModelRecord(BaseModel):
@@ -30,7 +35,7 @@ class ModelRecord(BaseModel):
         history = history_of(folder)
         domains = dict[str, None]()
         sites = dict[str, None]()
-        for event in history:
+        for event in (each for each in history if each.action != "set a threshold"):
             for present, names in ((domains, event.domains), (sites, event.sites)):
                 for name in names:
                     if event.action == "withdrew":

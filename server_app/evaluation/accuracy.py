@@ -8,6 +8,7 @@ import torch
 from flwr.app import ConfigRecord, Message
 
 from fedshift.common.errors import RunError
+from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.tally import Tally
 from fedshift.common.method import Server
 from fedshift.common.method.server import weights_to_send
@@ -21,12 +22,20 @@ from fedshift.server_app.messaging.requests import ClientRequest, Requester
 from fedshift.server_app.schedule import Schedule
 
 
-def score(requester: Requester, schedule: Schedule, server: Server, own_heads: bool = False) -> Accuracy | None:
+def score(
+    requester: Requester,
+    schedule: Schedule,
+    server: Server,
+    own_heads: bool = False,
+    calibration: Calibration | None = None,
+) -> Accuracy | None:
     """None if no client has labelled images to score."""
     if not (images := schedule.scorers(requester.turn.task)):
         return None
     number = requester.number
-    request = _request(requester, schedule, server, images, {"own-heads": own_heads})
+    order: dict[str, Any] = {"own-heads": own_heads}
+    order |= {"calibration": calibration.model_dump_json()} if calibration else {}
+    request = _request(requester, schedule, server, images, order)
     if masks_scores(schedule.settings, min(images)):
         return _masked_score(requester, schedule, replace(request, fault=no_fault))
     exchange = _ask(requester, request)
@@ -70,7 +79,7 @@ def _score_ahead(requester: Requester, schedule: Schedule, server: Server, untra
 
 
 def _request(
-    requester: Requester, schedule: Schedule, server: Server, images: dict[str, int], order: dict[str, bool]
+    requester: Requester, schedule: Schedule, server: Server, images: dict[str, int], order: dict[str, Any]
 ) -> ClientRequest:
     arrays = pack(weights_to_send(server))
     server.turn = replace(requester.turn, stage="")

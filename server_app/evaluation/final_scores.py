@@ -16,10 +16,11 @@ from fedshift.common.evaluation.calibration import SCALES, Calibration, fit_temp
 from fedshift.common.evaluation.count_records import domain_record, expanded, from_record, kind_of_counts, template
 from fedshift.common.evaluation.counts import add_to
 from fedshift.common.evaluation.metrics import AnyCounts, scores_of
+from fedshift.common.evaluation.operating_point import CONFIDENCE, misses_allowed, too_few
 from fedshift.common.evaluation.positive_class import positive_class
 from fedshift.common.names import match_domain
 from fedshift.common.privacy.rules import SCORES, masks_scores, masks_sum
-from fedshift.common.protocol.records import CALIBRATE, FIGURES, WEIGHTS, Tensors, mismatch
+from fedshift.common.protocol.records import BY_GROUP, CALIBRATE, FIGURES, WEIGHTS, Tensors, mismatch
 from fedshift.common.protocol.wire import addressed, pack, unpack_all
 from fedshift.common.results.scores import Evaluation, OwnFigures
 from fedshift.server_app.evaluation.accuracy import can_mask_scores, scorable
@@ -32,13 +33,20 @@ from fedshift.server_app.schedule import Schedule
 def check_threshold(settings: Settings, classes: tuple[str, ...]) -> None:
     """Before any training. A model that outgrows its two classes is calibrated without a threshold."""
     if settings.sensitivity and len(classes) != 2 and not settings.init_from:
-        raise UserError(f"A threshold for `sensitivity` needs two classes, but there are {len(classes)}.")
+        raise UserError(
+            f"A threshold for `sensitivity` needs two classes, but there are {len(classes)}. Set one after the run, with `fedshift threshold`."
+        )
     if (asked := settings.positive_class) and not match_domain(asked, classes):
         raise UserError(f"positive-class={asked} is not among the classes. {suggest(asked, classes)}")
     if settings.sensitivity and len(classes) == 2 and positive_class(settings, classes) is None:
         raise UserError(
             f"Which class is `sensitivity` for, {' or '.join(classes)}? Say so with --set positive-class=NAME."
         )
+
+
+def _are_all(cases: int, images: int, stage: str) -> bool:
+    """The server does not know how many groups the images make."""
+    return 0 < cases <= images if stage == BY_GROUP else cases == images
 
 
 @dataclass
@@ -84,11 +92,27 @@ class FinalEvaluation:
             f"Calibrated on {counts.images:,} held-out images, {sizes[positive]:,} of them {classes[positive]}. "
             f"An image is labelled {classes[positive]} from a probability of {calibration.threshold:.3g}."
         )
+        patients = int(counts.groups[positive])
+        if settings.sensitivity and misses_allowed(patients, settings.sensitivity) is None:
+            observer.warn(
+                f"{too_few(patients, classes[positive], settings.sensitivity)} The threshold finds all of those."
+            )
+        elif settings.sensitivity:
+            observer.say(
+                f"With {CONFIDENCE:.0%} confidence it finds {settings.sensitivity:.0%} over all sites together. "
+                "`fedshift threshold` sets one for each site."
+            )
         return calibration
 
     def evaluate(self, calibration: Calibration | None) -> tuple[Evaluation, dict[str, AnyCounts]] | None:
         """The scores, and those counts of each site that are not masked. None if no client has scored."""
-        totals = self._collect(self.schedule.scorers(self.requester.turn.task), "score", calibration)
+        found = self._evaluate("score", calibration)
+        if found and self.schedule.roster.has_groups and (by_group := self._evaluate(BY_GROUP, calibration)):
+            found[0].by_group = by_group[0]
+        return found
+
+    def _evaluate(self, stage: str, calibration: Calibration | None) -> tuple[Evaluation, dict[str, AnyCounts]] | None:
+        totals = self._collect(self.schedule.scorers(self.requester.turn.task), stage, calibration)
         roster = self.schedule.roster
         if totals.overall is None:
             return None
@@ -124,7 +148,7 @@ class FinalEvaluation:
                 return None
             content, reply.content = reply.content, RecordDict()
             if masked:
-                return self._add_figures(totals, client, images[client], content)
+                return self._add_figures(totals, client, images[client], content, stage)
             return self._add(totals, client, images[client], unpack_all(content), stage)
 
         def needed(so_far: Exchange) -> int:
@@ -184,9 +208,8 @@ class FinalEvaluation:
             return wrong
         losses = {domains[key]: record.pop("losses", torch.tensor(0)).numpy() for key, record in records.items()}
         counted = {domains[key]: from_record(record) for key, record in records.items()}
-        if (
-            not all(each.is_possible() for each in counted.values())
-            or sum(c.images for c in counted.values()) != images
+        if not all(each.is_possible() for each in counted.values()) or not _are_all(
+            sum(c.images for c in counted.values()), images, stage
         ):
             return wrong
         for name in counted.keys() & set(scorable(self.schedule, self.requester.progress)):
@@ -197,13 +220,17 @@ class FinalEvaluation:
                 add_to(totals.per_site, client, counted[name])
         return None
 
-    def _add_figures(self, totals: Totals, client: str, images: int, content: RecordDict) -> str | None:
+    def _add_figures(self, totals: Totals, client: str, images: int, content: RecordDict, stage: str) -> str | None:
         roster = self.schedule.roster
         if not (self.requester.federation.has_real_sites and FIGURES in content.config_records.get("config", {})):
             return None
         own = OwnFigures.model_validate_json(str(content["config"][FIGURES]))
         is_well_formed = all(each.is_about(roster.classes) for each in (own.site, *own.per_domain.values()))
-        if not is_well_formed or own.site.images != images or own.per_domain.keys() - set(roster.held[client]):
+        if (
+            not is_well_formed
+            or not _are_all(own.site.images, images, stage)
+            or own.per_domain.keys() - set(roster.held[client])
+        ):
             return f"its figures are not those of its {images} images"
         totals.figures[client] = own
         return None
@@ -215,5 +242,5 @@ class FinalEvaluation:
         counted = {name: from_record(sums[domain_record(name)]) for name in shared}
         totals.per_domain = {name: counts for name, counts in counted.items() if counts.images}
         is_possible = all(each.is_possible() for each in (totals.overall, *totals.per_domain.values()))
-        if not is_possible or totals.overall.images != images:
+        if not is_possible or not _are_all(totals.overall.images, images, stage):
             raise RunError(f"The masked counts to {stage} the final model are not those of {images} images.")
