@@ -19,8 +19,8 @@ from fedshift.common.storage.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from fedshift.common.config.reading import FileSettings
+    from fedshift.model.export.whole_model import WholeModel
     from fedshift.model.predict import Predictor
-    from fedshift.model.whole_model import WholeModel
 
 Data = str | PathLike[str] | Mapping[str, Any]
 
@@ -67,7 +67,7 @@ class Run:
 
     def model(self) -> "WholeModel":
         """A `torch.nn.Module` on the CPU, from images to logits. It has `classes`, and `preprocess(image)`."""
-        from fedshift.model.whole_model import WholeModel
+        from fedshift.model.export.whole_model import WholeModel
 
         return WholeModel(self._predictor)
 

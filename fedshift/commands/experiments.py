@@ -133,8 +133,8 @@ def export(
 ) -> None:
     """Write a run's final model as ONNX, or as a folder for others."""
     from fedshift.common.errors import UserError
-    from fedshift.model.export_folder import export_folder
-    from fedshift.model.export_onnx import export_onnx
+    from fedshift.model.export.folder import export_folder
+    from fedshift.model.export.onnx_file import export_onnx
 
     if not (onnx or folder):
         raise UserError("Say what to write, with --onnx FILE or --folder DIR.")

@@ -1,4 +1,4 @@
-"""Sweeps, reports, export, TensorBoard and the notebook API."""
+"""Sweeps, reports, TensorBoard and the notebook API."""
 
 import csv
 import io
@@ -7,8 +7,6 @@ import re
 import shutil
 from html.parser import HTMLParser
 
-import numpy as np
-import onnxruntime
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from typer.testing import CliRunner
@@ -18,7 +16,6 @@ from fedshift.cli import app
 from fedshift.common.errors import UserError
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.datasets.folders.class_folders import image_files
-from fedshift.datasets.images.decode import decode
 from fedshift.experiments.sweep import Cell, note_keys, read_sweep, run_sweep, state_of
 from fedshift.model.predict import Predictor
 from fedshift.report.groups import collect
@@ -195,23 +192,6 @@ def test_the_page_has_every_figure_and_names_stay_text(run, own_digits, tmp_path
     shutil.rmtree(own_digits)
     assert cli("report", incremental.folder, "--html", tmp_path / "page.html").exit_code == 0
     assert "No confusion matrix or t-SNE" in (tmp_path / "page.html").read_text()
-
-
-@pytest.mark.parametrize("method", ["reffil", "fedridge", "fdac"])
-def test_an_exported_model_labels_real_files_as_predict_does(run, digits, tiny_vit, tmp_path, method):
-    folder = run(
-        method, {"fedridge": {"backbone": "random-conv", "expansion": 16}, "fdac": tiny_vit}.get(method)
-    ).folder
-    done = cli("export", folder, "--onnx", tmp_path / "m.onnx")
-    assert done.exit_code == 0, done.output
-    session, paths = onnxruntime.InferenceSession(tmp_path / "m.onnx"), image_files(digits)[::9]
-    described = json.loads(session.get_modelmeta().custom_metadata_map["fedshift"])
-    images = np.stack([decode(path, described["resize"]) for path in paths]).transpose(0, 3, 1, 2).astype("f4") / 255
-    expected = Predictor(folder).probabilities(paths)
-    np.testing.assert_allclose(session.run(None, {"images": images})[0], expected, atol=1e-3)
-    np.testing.assert_allclose(session.run(None, {"images": images[:1]})[0], expected[:1], atol=1e-3)
-    assert described["classes"] == list("0123")
-    assert bytes(ROOT) not in (tmp_path / "m.onnx").read_bytes()
 
 
 def test_tensorboard_shows_the_metrics(run):

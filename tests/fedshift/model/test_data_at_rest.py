@@ -133,6 +133,6 @@ def test_onnxruntime_is_told_to_keep_quiet_before_it_is_imported(tmp_path):
         patch.syspath_prepend(tmp_path)
         patch.delitem(sys.modules, "onnxruntime", raising=False)
         patch.setenv("ORT_DISABLE_TELEMETRY", "0")
-        from fedshift.model.export_onnx import export_onnx
+        from fedshift.model.export.onnx_file import export_onnx
 
         export_onnx(tmp_path, tmp_path / "model.onnx")

@@ -10,7 +10,7 @@ from fedshift.common.method import IncrementalMethod
 from fedshift.common.storage.tensor_files import load_tensors
 from fedshift.datasets.catalogue.demo import demo_folder
 from fedshift.datasets.folders.class_folders import image_files
-from fedshift.model.export_onnx import export_onnx
+from fedshift.model.export.onnx_file import export_onnx
 from fedshift.model.predict import Predictor
 from fedshift.strategies import find_method, method_references
 from tests.support.helpers import ROOT, Traffic, configure, same, short_settings

@@ -14,8 +14,8 @@ from fedshift.common.errors import RunError, UserError
 from fedshift.common.storage.files import Output
 from fedshift.common.storage.formats import ONNX_METADATA
 from fedshift.common.training.pixels import stored_side
+from fedshift.model.export.whole_model import WholeModel
 from fedshift.model.predict import Predictor
-from fedshift.model.whole_model import WholeModel
 
 _TOLERANCE = 1e-3
 

@@ -1,0 +1,1 @@
+"""A model that leaves its run: as a folder for others, a plain torch module, or an ONNX file."""
