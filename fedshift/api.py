@@ -74,7 +74,7 @@ class Run:
     def evaluate(
         self, data: Data | None = None, split: str | None = None, task: int | None = None, **settings: Any
     ) -> dict[str, Any]:
-        """The scores on labelled images, by default the run's own test images, as `fedshift evaluate --json` has them."""
+        """The scores on labelled images, by default the run's own test images, as `evaluate --json` prints them."""
         from fedshift.common.config.validation import validate
         from fedshift.common.evaluation.verdict import warnings_about
         from fedshift.model.evaluate import score

@@ -13,6 +13,7 @@ from fedshift.common.evaluation.by_group import Cases, Groups, positive_for
 from fedshift.common.evaluation.counts import Counts, add_to
 from fedshift.common.evaluation.metrics import evaluation_of
 from fedshift.common.names import match_domain, number_key
+from fedshift.common.results.results_file import history_of
 from fedshift.common.results.scores import Evaluation
 from fedshift.common.text import shown
 from fedshift.datasets.images.frames import file_and_frame
@@ -117,7 +118,7 @@ def score(
     split: str | None = None,
     task: int | None = None,
 ) -> Scored:
-    """On the images that the model has not trained on. Without a `site`, each domain is scored as the site of its name."""
+    """On images that the model has not trained on. Without a `site`, a domain is scored as the site of its name."""
     predictor = Predictor(run, device, site, any_site=site is None, task=task)
     images = held_out(predictor, data, given, split)
     cases = {}
@@ -125,6 +126,8 @@ def score(
         cases[name] = images.cases(name, as_its_site=site is None)
         if site is None and predictor.sites:
             images.remarks += _whose_model(predictor, name)
+    if data is None and (history := history_of(run)) and history[-1].action == "set a threshold":
+        images.remarks.append("If these images set the threshold, their sensitivity is no test of its promise.")
     return Scored(images, cases)
 
 

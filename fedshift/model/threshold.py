@@ -9,6 +9,7 @@ import numpy as np
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.evaluation.by_group import Cases, positive_for
 from fedshift.common.evaluation.calibration import Calibration
+from fedshift.common.evaluation.count_records import save_counts
 from fedshift.common.evaluation.operating_point import CONFIDENCE, threshold_for, too_few
 from fedshift.common.names import match_domain
 from fedshift.common.results.history import Event
@@ -38,7 +39,7 @@ class _Setter:
     positive: int
 
     def scores(self, cases: Cases) -> np.ndarray:
-        """One for each positive patient: of the pooled images, or of one image, whose choice owes nothing to its score."""
+        """One for each positive patient: that of the pooled images, or of one image that is drawn at random."""
         marked = replace(cases, calibration=Calibration(threshold=0, positive=self.positive))
         if self.promise.per_group:
             marked = marked.by_group(self.predictor.settings, self.predictor.classes)
@@ -140,6 +141,7 @@ def _save(
         weights |= {name: tensor for name, tensor in predictor.model.state_dict().items() if name in header.local}
         changes["local"] = ()
     save_model(folder.model, weights, header.model_copy(update=changes))
+    save_counts(folder.counts, {name: cases.counts() for name, cases in scored.cases.items()})
     method = predictor.method.name
     event = Event(
         action="set a threshold", run=folder.path.name, method=method, versions=[VERSION], domains=[*scored.cases]

@@ -34,7 +34,8 @@ def check_threshold(settings: Settings, classes: tuple[str, ...]) -> None:
     """Before any training. A model that outgrows its two classes is calibrated without a threshold."""
     if settings.sensitivity and len(classes) != 2 and not settings.init_from:
         raise UserError(
-            f"A threshold for `sensitivity` needs two classes, but there are {len(classes)}. Set one after the run, with `fedshift threshold`."
+            f"A threshold for `sensitivity` needs two classes, but there are {len(classes)}. "
+            "Set one after the run, with `fedshift threshold`."
         )
     if (asked := settings.positive_class) and not match_domain(asked, classes):
         raise UserError(f"positive-class={asked} is not among the classes. {suggest(asked, classes)}")

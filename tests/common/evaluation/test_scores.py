@@ -41,7 +41,8 @@ def test_counts_of_several_sites_give_the_pooled_figures(classes, spread, seed):
 def test_what_is_undefined_is_null():
     scores = scores_of(counts_of(np.array([[0.8, 0.2], [0.3, 0.7]]), np.array([0, 0]), np.array([7, 7])), ["a", "b"])
     assert (scores.auc, scores.sensitivity, scores.specificity) == (None, {"a": 50, "b": None}, {"a": None, "b": 50})
-    assert set(scores.intervals.values()) == {None}
+    assert {scores.interval(figure) for figure in ("accuracy", "balanced_accuracy", "auc")} == {None}
+    assert scores.intervals["sensitivity"] == {"a": None, "b": None}
     assert scores.calibration_error == pytest.approx(45, abs=1e-4)
 
 
