@@ -16,6 +16,13 @@ class Prediction(NamedTuple):
     confidence: float
 
 
+class GroupPrediction(NamedTuple):
+    group: str  # The path of an image that has none.
+    images: int
+    label: str
+    confidence: float
+
+
 def inert(text: str, prefix: str = "'") -> str:
     """Put a prefix before text that a spreadsheet would run as a formula."""
     is_formula = text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) and not re.fullmatch(r"-[\d.]+", text)
@@ -29,17 +36,25 @@ def labelled(paths: Sequence[Path], classes: Sequence[str], probabilities: Any, 
 
 
 def holds_predictions(path: Path) -> bool:
-    columns = ",".join(Prediction._fields).encode()
-    return first_bytes(path, len(columns) + 3).startswith((columns + b"\r\n", columns + b",p_", columns + b",un"))
+    headers = [",".join(kind._fields) for kind in (Prediction, GroupPrediction)]
+    starts = tuple(f"{header}{rest}".encode() for header in headers for rest in ("\r\n", ",p_", ",un"))
+    return first_bytes(path, max(map(len, starts))).startswith(starts)
 
 
 def as_csv(predictions: Iterable[Prediction], more: Mapping[str, Sequence[object]] | None = None) -> bytes:
     """The prefix of a path keeps it a valid path. `more` are further columns, by their titles."""
-    columns = more or {}
+    rows = [[inert(str(path), "./"), inert(label), f"{confidence:.6f}"] for path, label, confidence in predictions]
+    return _table(Prediction._fields, rows, more or {})
+
+
+def groups_as_csv(predictions: Iterable[GroupPrediction], more: Mapping[str, Sequence[object]]) -> bytes:
+    rows = [[inert(each.group), str(each.images), inert(each.label), f"{each.confidence:.6f}"] for each in predictions]
+    return _table(GroupPrediction._fields, rows, more)
+
+
+def _table(titles: Sequence[str], rows: list[list[str]], more: Mapping[str, Sequence[object]]) -> bytes:
     buffer = io.StringIO()
     writer = csv.writer(buffer)
-    writer.writerow([*Prediction._fields, *columns])
-    for row, (path, label, confidence) in enumerate(predictions):
-        further = [column[row] for column in columns.values()]
-        writer.writerow([inert(str(path), "./"), inert(label), f"{confidence:.6f}", *further])
+    writer.writerow([*titles, *more])
+    writer.writerows([*row, *further] for row, *further in zip(rows, *more.values(), strict=True))
     return buffer.getvalue().encode(errors="surrogateescape")

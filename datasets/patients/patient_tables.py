@@ -8,7 +8,7 @@ from fedshift.datasets.patients.whole_groups import Domains
 from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.tables.columns import choose_columns
 from fedshift.datasets.tables.paths import Finder
-from fedshift.datasets.tables.rows import groups_in
+from fedshift.datasets.tables.rows import groups_in, spellings_of_groups
 from fedshift.datasets.tables.table_files import read_table
 
 _ENDINGS = (".csv", ".tsv", ".xlsx", ".xlsm")
@@ -48,5 +48,7 @@ def _groups_in(file_index: FileIndex, file: Path, images: set[str]) -> list[tupl
     listed = [images.intersection(finder.images_at(path)) if path else set() for path in paths]
     if not any(listed):
         return []
-    groups = groups_in(choice.settled(file, ["group"])["group"].values)
+    cells = choice.settled(file, ["group"])["group"].values
+    file_index.group_spellings |= spellings_of_groups(cells)
+    groups = groups_in(cells)
     return [(image, group) for found, group in zip(listed, groups, strict=True) for image in found if group]

@@ -60,6 +60,7 @@ class FileIndex:
         self.class_folders: set[str] = set()
         self.rows: dict[str, list[Item]] = {}  # of a manifest, by domain
         self.columns: list[str] = []  # of the tables that give the labels
+        self.group_spellings: dict[str, str] = {}  # how the tables write each group
         self.notes: list[str] = []
         self.form = ""  # how the files were taken, in a few words
         self._has_seen_dicom = False

@@ -12,7 +12,7 @@ from fedshift.datasets.reading.file_index import FileIndex
 from fedshift.datasets.reading.items import Item, Listing, in_folder_order
 from fedshift.datasets.tables.columns import choose_columns
 from fedshift.datasets.tables.paths import Finder
-from fedshift.datasets.tables.rows import Row, describe_columns, read_rows
+from fedshift.datasets.tables.rows import Row, describe_columns, read_rows, spellings_of_groups
 from fedshift.datasets.tables.table_files import read_table
 
 
@@ -48,6 +48,26 @@ def listed_images(file_index: FileIndex, manifest: Path) -> list[str]:
     paths = choose_columns(table.columns, file_index.reading).settled(manifest, ["path"])["path"].values
     places = [f"{manifest}, line {line}" for line in table.lines]
     return list(dict.fromkeys(file for _, file in _listed_files(file_index, manifest, paths, places)))
+
+
+def unlabelled_items(file_index: FileIndex, manifest: Path) -> dict[str, list[Item]]:
+    """Each domain's images with their groups. No label and no split is read."""
+    table = read_table(file_index, manifest, needed=("path",))
+    columns = choose_columns(table.columns, file_index.reading).settled(manifest, ["path", "domain", "group"])
+    file_index.lists.append(manifest)
+    file_index.columns = [column.name for column in table.columns]
+    places = [f"{manifest}, line {line}" for line in table.lines]
+    rows = read_rows(file_index, columns, places)
+    if "group" in columns:
+        file_index.group_spellings |= spellings_of_groups(columns["group"].values)
+    first_rows = dict[str, Row]()
+    for number, file in _listed_files(file_index, manifest, columns["path"].values, places):
+        if first_rows.setdefault(file, rows[number]) != rows[number]:
+            raise UserError(f"{places[number]}: {shown(file)} is already listed, with another group or domain.")
+    domains = dict[str, list[Item]]()
+    for file, row in first_rows.items():
+        domains.setdefault(row.domain, []).append(Item(file, None, group=row.group))
+    return domains
 
 
 def column_by_image(file_index: FileIndex, manifest: Path, name: str) -> dict[str, str]:

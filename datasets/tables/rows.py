@@ -56,6 +56,11 @@ def groups_in(cells: Sequence[str]) -> list[str | None]:
     return [groups[cell] for cell in cells]
 
 
+def spellings_of_groups(cells: Sequence[str]) -> dict[str, str]:
+    """From each of `groups_in` to the first cell that names it."""
+    return {number_key(cell): cell for cell in reversed(cells)}
+
+
 def _first_spellings(cells: Sequence[str]) -> dict[str, str]:
     first: dict[str, str] = {}
     return {

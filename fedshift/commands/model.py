@@ -30,11 +30,15 @@ def predict(
     skip_unreadable: Annotated[bool, typer.Option("--skip-unreadable", help="Name them, and label the rest.")] = False,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column p_<class> for each.")] = False,
     unfamiliar: Annotated[bool, typer.Option("--unfamiliar", help="Flag images unlike the training images.")] = False,
+    per_group: Annotated[bool, typer.Option("--per-group", help="Give one row for each patient.")] = False,
     assignments: options.FileAssignments = None,
 ) -> None:
     """Label images with a run's final model."""
+    from fedshift.common.config.reading import Reading
     from fedshift.common.evaluation.familiarity import UNFAMILIAR
-    from fedshift.common.results.predictions import as_csv, holds_predictions
+    from fedshift.common.results.predictions import as_csv, groups_as_csv, holds_predictions
+    from fedshift.datasets.reading.group_names import group_names
+    from fedshift.model.per_group import per_group as pool
     from fedshift.model.predict import Predictor
     from fedshift.terminal import plain_console
 
@@ -45,7 +49,10 @@ def predict(
     options.prepare_device(device)
     with plain_console(stderr=True).status("Labelling the images"):
         predictor = Predictor(run, device, site)
-        predictions, by_class, remarks, distances = predictor.predict_files(paths, files, unfamiliar)
+        names = group_names(paths, Reading(**files.model_dump()), predictor.classes) if per_group else {}
+        images = predictor.predict_files(paths, files, unfamiliar)
+    groups = pool(images, names, predictor.calibration) if per_group else None
+    predictions, by_class, remarks, distances = groups or images
 
     columns: dict[str, Sequence[Any]] = {}
     if probabilities:
@@ -53,24 +60,25 @@ def predict(
     if unfamiliar:
         flags = ["yes" if distance >= UNFAMILIAR else "no" for distance in distances]
         columns |= {"unfamiliar": flags, "distance": distances}
-        remarks.append(f"{flags.count('yes'):,} of {len(flags):,} images are unlike any seen in training.")
+        unlike = sum(distance >= UNFAMILIAR for distance in images.distances)
+        remarks.append(f"{unlike:,} of {len(images.distances):,} images are unlike any seen in training.")
     if output is None:
-        _print_rows(predictions, columns)
+        _print_rows(predictions, columns, with_titles=per_group or bool(columns))
     else:
-        output.write(as_csv(predictions, columns))
+        output.write(groups_as_csv(groups.predictions, columns) if groups else as_csv(images.predictions, columns))
         print(f"Wrote {len(predictions)} predictions to {csv}", file=sys.stderr)
     counts = Counter(prediction.label for prediction in predictions)
     for remark in (*remarks, "Predicted: " + ", ".join(f"{shown(name)} {counts[name]:,}" for name in by_class)):
         print(remark, file=sys.stderr)
 
 
-def _print_rows(predictions: Sequence[tuple[Path, str, float]], columns: dict[str, Sequence[Any]]) -> None:
-    if columns:
-        print("path", "label", "confidence", *map(shown, columns), sep="\t")
-    for row, (path, label, confidence) in enumerate(predictions):
+def _print_rows(predictions: Sequence[Any], columns: dict[str, Sequence[Any]], with_titles: bool) -> None:
+    if with_titles:
+        print(*predictions[0]._fields, *map(shown, columns), sep="\t")
+    for row, (*names, confidence) in enumerate(predictions):
         further = [column[row] for column in columns.values()]
         cells = [cell if isinstance(cell, str) else f"{cell:.6f}" for cell in further]
-        print(shown(path), shown(label), f"{confidence:.3f}", *cells, sep="\t")
+        print(*(shown(str(name)) for name in names), f"{confidence:.3f}", *cells, sep="\t")
 
 
 @reports_errors
