@@ -13,7 +13,7 @@ CAPTION = (
     "head of its own. pooled: as if the sites could share their images. unseen: the other sites' model. "
     "Brackets hold 95% intervals."
 )
-_GAIN = "personal - alone"
+GAIN = "personal - alone"
 
 
 def comparison_table(comparison: dict[str, Any], figure: str) -> list[list[str]]:
@@ -23,13 +23,13 @@ def comparison_table(comparison: dict[str, Any], figure: str) -> list[list[str]]
     for site, federated in comparison["federated"].items():
         scores = [comparison[arm][site] for arm in arms]
         cells = [with_interval(each[figure], None, digits) for each in scores]
-        gap = comparison["differences"][_GAIN][site][figure]
-        lines.append([site, str(federated["images"]), *cells, _gap(gap, digits)])
+        gap = comparison["differences"][GAIN][site][figure]
+        lines.append([site, str(federated["images"]), *cells, gap_as_text(gap, digits)])
     means = [with_interval(comparison[f"mean_{figure}"][arm], None, digits) for arm in arms]
     return [*lines, ["mean", "", *means, ""]]
 
 
-def _gap(gap: dict[str, Any] | None, digits: int) -> str:
+def gap_as_text(gap: dict[str, Any] | None, digits: int) -> str:
     if gap is None:
         return "–"
     interval = " to ".join(f"{end:+.{digits}f}" for end in gap["interval"] or ())
@@ -40,7 +40,7 @@ def _verdicts(comparison: dict[str, Any], figure: str) -> list[str]:
     """From the intervals as the table shows them."""
     title, digits = FIGURES[figure]
     sites_by_verdict: dict[str, list[str]] = {}
-    for site, gaps in comparison["differences"][_GAIN].items():
+    for site, gaps in comparison["differences"][GAIN].items():
         if site in comparison["by_image"] or gaps[figure] is None:
             continue
         low, high = (round(end, digits) for end in gaps[figure]["interval"] or (0, 0))

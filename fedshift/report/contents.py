@@ -7,24 +7,34 @@ from statistics import fmean
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.results.results_file import Results
 from fedshift.common.scenarios.base import Columns, apart
+from fedshift.report import site_tables
 from fedshift.report.differences import differences_from, rows_named
 from fedshift.report.groups import Benchmark, Measure, ReportRow, Rows
+from fedshift.report.subjects import Subjects
 from fedshift.report.tables import DESCRIBING, Table, caption_for, describe, table_of
 
 
 def tables_of(
-    benchmarks: list[Benchmark], against: str | None = None, per_task: bool = False, by_record: bool = False
+    subjects: Subjects, against: str | None = None, per_task: bool = False, by_record: bool = False
 ) -> tuple[list[Table], list[str]]:
     """The tables, and what was asked for but cannot be given."""
+    benchmarks = [ranked(benchmark) for benchmark in subjects.benchmarks]
     if against and not any(rows_named(benchmark, against) for benchmark in benchmarks):
         methods = sorted({row.first.results.method for benchmark in benchmarks for row in benchmark.groups})
         raise UserError(f"--against names '{against}', but no finished run is of it. {suggest(against, methods)}")
-    tables, remarks = [], []
+    tables = [site_tables.of_comparison(comparison) for comparison in subjects.comparisons]
+    tables += [site_tables.of_model(record) for record in subjects.changed_models if record.scores]
+    unscored = [record.run.folder for record in subjects.changed_models if not record.scores]
+    remarks = [
+        f"{folder} has no scores of its own, so it has no table. See `fedshift evaluate`." for folder in unscored
+    ]
     for benchmark in benchmarks:
         baselines = rows_named(benchmark, against) if against else []
         if against and not baselines:
             remarks.append(f"{benchmark.title} has no run of {against}, so its tables have no differences.")
         tables.append(_compared(benchmark, benchmark.scenario.table, baselines))
+        if (by_site := site_tables.of_benchmark(benchmark)).rows:
+            tables.append(by_site)
         if per_task and benchmark.tasks:
             after_each = _compared(benchmark, partial(_after_each_task, benchmark.finished_tasks), baselines)
             tables += [replace(after_each, title=f"{benchmark.title}, by task"), _matrix(benchmark)]
@@ -33,6 +43,13 @@ def tables_of(
         if by_record:
             tables.append(_bytes(benchmark))
     return tables, remarks
+
+
+def ranked(benchmark: Benchmark) -> Benchmark:
+    """On the papers' datasets the rows stay in the order of their names."""
+    if benchmark.ranked_by == "accuracy":
+        return benchmark
+    return replace(benchmark, groups=benchmark.best(len(benchmark.groups)))
 
 
 def _compared(benchmark: Benchmark, measure: Measure, baselines: list[ReportRow]) -> Table:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +14,28 @@ from fedshift.common.config.options import Role
 from fedshift.common.config.settings import RANDOM_BACKBONE, is_pretrained, keys_with
 from fedshift.common.errors import UserError
 from fedshift.common.results.results_file import RESULTS_FILE, Results, flaws, load_results
+from fedshift.common.results.scores import Evaluation, Scores
 from fedshift.common.scenarios import Scenario, find_scenario
-from fedshift.common.scenarios.base import Columns
+from fedshift.common.scenarios.base import Columns, apart
 
 Rows = Sequence[Sequence[Results]]
 Measure = Callable[[Rows], tuple[str, list[Columns]]]  # like `Scenario.table`
 
+OVERALL = "all sites"
+
 _IGNORED = keys_with(Role.SAME_ROW)
 _COLUMNS = ("backbone", "preset")  # Tables have a column for each of these.
+
+
+def sites_of(evaluation: Evaluation) -> dict[str, Scores]:
+    """In a simulation each domain is a site."""
+    return evaluation.per_site or evaluation.per_domain
+
+
+def short_name(data: str) -> str:
+    """The name of a dataset, folder or manifest, without the place where it lies."""
+    path = Path(data)
+    return path.parent.name if path.stem.lower() in ("manifest", "labels", "metadata") else path.name
 
 
 class Record:
@@ -65,6 +79,22 @@ class Record:
     def fingerprints(self) -> dict[str, str]:
         """`training` is of the pixels and labels that it trained on, and `listing` of all names, labels and splits."""
         return {key: value for key, value in self.results.fingerprints.items() if value and key != "code"}
+
+    @cached_property
+    def scores(self) -> dict[str, Scores]:
+        """By site, with the run's main scores last. Of a run with a target or a held-out site, only that one's."""
+        if (evaluation := self.results.evaluation) is None:
+            return {}
+        sites = sites_of(evaluation)
+        if self.variant:
+            return {self.variant: (evaluation.per_domain | sites).get(self.variant, evaluation.overall)}
+        return sites if len(sites) == 1 else sites | {apart(OVERALL, list(sites)): evaluation.overall}
+
+    def figure(self, name: str) -> float | None:
+        """Of the main scores. Old runs have only an accuracy."""
+        if name == "accuracy":
+            return self.scenario.final_accuracy(self.results)
+        return getattr(list(self.scores.values())[-1], name) if self.scores else None
 
     def has_the_data_of(self, other: "Record") -> bool:
         """As far as can be told, for two runs with the same settings."""
@@ -123,10 +153,22 @@ class Benchmark:
     scored_on: str
     groups: list[ReportRow] = field(default_factory=list)
     mixes_data: bool = False
+    namesakes: int = 0  # earlier benchmarks with its title, on data in other places
 
     @property
     def title(self) -> str:
-        return f"{self.dataset}, {self.scenario.name}: {self.scenario.between_domains.join(self.domains)}"
+        name = short_name(self.dataset) + (f" ({self.namesakes + 1})" if self.namesakes else "")
+        return f"{name}, {self.scenario.name}: {self.scenario.between_domains.join(self.domains)}"
+
+    @property
+    def records(self) -> list[Record]:
+        return [record for group in self.groups for record in group.records]
+
+    @property
+    def ranked_by(self) -> str:
+        """The papers' datasets go by accuracy. On a user's own images that would hide a rare class."""
+        is_own = all(record.results.dataset == "folder" and record.scores for record in self.records)
+        return "balanced_accuracy" if is_own else "accuracy"
 
     @property
     def tasks(self) -> Sequence[str]:
@@ -139,19 +181,30 @@ class Benchmark:
         return [task for task in self.tasks if task in finished]
 
     def best(self, count: int) -> list[ReportRow]:
-        """The rows with the highest final accuracy, best first."""
+        """Best first."""
 
         def score(row: ReportRow) -> float:
-            return fmean(self.scenario.final_accuracy(results) or 0 for results in row.results)
+            return fmean(record.figure(self.ranked_by) or 0 for record in row.records)
 
         return sorted(self.groups, key=score, reverse=True)[:count]
 
 
 def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
     """The benchmarks of the runs at any depth below `folders`, and why any run was left out."""
+    benchmarks, notes = benchmarks_of(folders_with(RESULTS_FILE, folders))
+    if not benchmarks:
+        raise nothing_in(folders, notes)
+    return benchmarks, notes
+
+
+def nothing_in(folders: Sequence[Path], notes: list[str]) -> UserError:
+    return UserError("\n".join([f"There is no finished run in {', '.join(map(str, folders))}.", *notes]))
+
+
+def benchmarks_of(runs: Collection[Path]) -> tuple[list[Benchmark], list[str]]:
     sorted_runs: dict[Any, dict[str, list[dict[Any, Record]]]] = {}
     notes = []
-    for path in _run_folders(folders):
+    for path in runs:
         try:
             run = Run(path)
             if (status := run.results["status"]) != "completed":
@@ -168,18 +221,18 @@ def collect(folders: Sequence[Path]) -> tuple[list[Benchmark], list[str]]:
             continue
         if (twin := alike.setdefault((record.seed, record.variant), record)) is not record:
             notes.append(f"{path} is left out: it repeats {twin.run.folder}.")
-    if not sorted_runs:
-        raise UserError("\n".join([f"There is no finished run in {', '.join(map(str, folders))}.", *notes]))
-    benchmarks = []
+    benchmarks: list[Benchmark] = []
     for described, groups in sorted(sorted_runs.items()):
         benchmark = Benchmark(find_scenario(described[0]), *described[1:])
         benchmark.groups = [
-            ReportRow([runs[key] for key in sorted(runs)]) for name in sorted(groups) for runs in groups[name]
+            ReportRow([alike[key] for key in sorted(alike)]) for name in sorted(groups) for alike in groups[name]
         ]
         _tell_apart(benchmark.groups)
         listings = {record.fingerprints.get("listing") for group in benchmark.groups for record in group.records}
         if len(listings - {None}) > 1 or len(benchmark.groups) > len(groups):
             _name_the_data(benchmark)
+        while any(other.title == benchmark.title and other.dataset != benchmark.dataset for other in benchmarks):
+            benchmark.namesakes += 1
         benchmarks.append(benchmark)
     return benchmarks, notes
 
@@ -203,12 +256,12 @@ def _name_the_data(benchmark: "Benchmark") -> None:
         group.label = f"{label} [{name}]"
 
 
-def _run_folders(folders: Sequence[Path]) -> list[Path]:
+def folders_with(file: str, folders: Sequence[Path]) -> list[Path]:
     found: dict[Path, Path] = {}
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder.")
-        for path in sorted(Path(place) for place, _, files in os.walk(folder) if RESULTS_FILE in files):
+        for path in sorted(Path(place) for place, _, files in os.walk(folder) if file in files):
             found.setdefault(path.resolve(), path)
     return list(found.values())
 

@@ -51,14 +51,14 @@ class ModelRecord(BaseModel):
         if self.sites:
             lines.append(f"Sites: {', '.join(self.sites)}")
         lines += [f"Classes: {', '.join(self.classes)}", "History:"]
-        lines += [f"  {number}. {_describe(event)}" for number, event in enumerate(self.history, 1)]
+        lines += [f"  {number}. {describe_event(event)}" for number, event in enumerate(self.history, 1)]
         if self.evidence:
             lines += [*self.evidence.describe(), *self.evidence.warnings]
         title = "Scores, with each site's own head:" if self.site_heads else "Scores:"
         return [*lines, title if self.evaluation else "Scores: none. `fedshift evaluate` gives them."]
 
 
-def _describe(event: Event) -> str:
+def describe_event(event: Event) -> str:
     what = ", ".join(event.domains) or "a part of its domains"
     parts = [f"{event.run}: {event.method} {_VERBS[event.action]} {what}"]
     if event.sites:

@@ -9,6 +9,7 @@ from itertools import starmap
 from statistics import fmean, stdev
 
 from fedshift.common.results.predictions import inert
+from fedshift.common.results.scores import Interval
 from fedshift.common.text import aligned
 from fedshift.report.differences import Difference
 from fedshift.report.groups import Benchmark, Measure, ReportRow
@@ -35,6 +36,8 @@ class Table:
     _: KW_ONLY
     describing: tuple[str, ...] = DESCRIBING  # the names of the describing cells
     digits: int = 2
+    digits_of: dict[str, int] = field(default_factory=dict)  # for the figures that have others
+    intervals: list[list[Interval | None]] = field(default_factory=list)  # by row and figure, if there are any
     differences: list[list[Difference | None]] = field(
         default_factory=list
     )  # by row and figure, if there is a baseline
@@ -60,7 +63,11 @@ class Table:
         seeds = described[self.describing.index("Seeds")].count(",") + 1
         texts = []
         for column, values in enumerate(columns):
-            texts.append(_counted(_spread(values, self.digits), len(values), seeds))
+            digits = self.digits_of.get(self.figures[column], self.digits)
+            text = _spread(values, digits)
+            if self.intervals and (interval := self.intervals[row][column]):
+                text += f" ({interval[0]:.{digits}f} to {interval[1]:.{digits}f})"
+            texts.append(_counted(text, len(values), seeds))
             if self.differences:
                 gap = self.differences[row][column]
                 texts.append(_counted(gap.as_text(self.digits), gap.pairs, seeds) if gap else "–")
@@ -162,6 +169,8 @@ def _csv_lines(table: Table) -> Iterator[dict[str, object]]:
             line |= {"mean": f"{fmean(values):.4f}", "n": len(values)}
             if len(values) > 1:
                 line["std"] = f"{stdev(values):.4f}"
+            if table.intervals and (interval := table.intervals[row][column]):
+                line |= {"interval_low": f"{interval[0]:.4f}", "interval_high": f"{interval[1]:.4f}"}
             if table.differences and (gap := table.differences[row][column]):
                 line |= {"against": inert(gap.baseline), "pairs": gap.pairs, "difference": f"{gap.mean:.4f}"}
                 if (margin := gap.margin) is not None:

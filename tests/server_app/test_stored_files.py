@@ -88,7 +88,9 @@ def test_runs_on_different_data_are_never_averaged(run, own_digits, tmp_path, me
         put(path.parent, path.name)
     run(method, {"data": str(own_digits), "seed": 2, "rounds": 1})
     printed = cli("report", *tmp_path.glob("run-*"), "--format", "markdown").stdout
-    rows = [line.split(" | ") for line in printed.splitlines() if line.startswith(f"| {method}")]
+    rows = [
+        line.split(" | ") for line in printed.partition("by site")[0].splitlines() if line.startswith(f"| {method}")
+    ]
     assert sorted(row[3] for row in rows) == ["0, 1", "2"]
     assert rows[0][-1] != rows[1][-1]
     assert "different data" in printed

@@ -10,11 +10,14 @@ from matplotlib.ticker import MaxNLocator
 from fedshift.report.figures.drawing import add_legend, colour_of, draw_grid, new_figure, shortened
 from fedshift.report.groups import Benchmark, ReportRow
 
+_LOSS = "Loss of the round's last stage (each method's own)"
+_ACCURACY = "Accuracy (%)"
+
 
 def learning_curves(benchmark: Benchmark) -> Figure | None:
     """Means over seeds and targets. Accuracy is known after each task, and wherever eval-every asked for it."""
     tasks = benchmark.tasks
-    figure, (losses, accuracies) = new_figure(2, (5.6, 3.4))
+    curves: dict[str, dict[int, dict[float, list[float]]]] = {_LOSS: {}, _ACCURACY: {}}
     for number, group in enumerate(benchmark.groups):
         loss_at: dict[float, list[float]] = defaultdict(list)
         accuracy_at: dict[float, list[float]] = defaultdict(list)
@@ -32,26 +35,27 @@ def learning_curves(benchmark: Benchmark) -> Figure | None:
             if tasks and not rows:
                 for task, step in enumerate(record.results.steps, 1):
                     accuracy_at[task].append(step.pooled_accuracy)
-        for axes, curve, marker in ((losses, loss_at, "."), (accuracies, accuracy_at, "o")):
-            if places := sorted(curve):
-                axes.plot(places, [fmean(curve[x]) for x in places], marker=marker, ms=4, color=colour_of(number))
-    for axes, label in ((losses, "Loss of the round's last stage (each method's own)"), (accuracies, "Accuracy (%)")):
+        curves[_LOSS][number] = loss_at
+        curves[_ACCURACY][number] = accuracy_at
+    drawn = {label: rows for label, rows in curves.items() if any(len(curve) > 1 for curve in rows.values())}
+    if not drawn:
+        return None
+    figure, panels = new_figure(len(drawn), (5.6, 3.4))
+    for axes, (label, by_row) in zip(panels, drawn.items(), strict=True):
+        for number, curve in by_row.items():
+            places = sorted(curve)
+            axes.plot(places, [fmean(curve[x]) for x in places], marker="o", ms=3, color=colour_of(number))
         axes.set(title=label, xlabel="end of task" if tasks else "round")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if tasks:
             axes.set_xticks(range(1, len(tasks) + 1), tasks)
-    if not (losses.lines or accuracies.lines):
-        return None
-    if not losses.lines:
-        losses.text(0.5, 0.5, "No losses are on record.", ha="center", transform=losses.transAxes)
-        losses.set_axis_off()
     add_legend(figure, [group.label for group in benchmark.groups])
     return figure
 
 
 def heat_maps(benchmark: Benchmark) -> Figure | None:
     """Accuracy (%) on each domain after each task, as a mean over seeds."""
-    if not (tasks := benchmark.finished_tasks):
+    if not (tasks := benchmark.finished_tasks) or len(benchmark.domains) < 2:
         return None
     figure, panels = new_figure(len(benchmark.groups), (max(2.9, 0.55 * len(benchmark.domains)),) * 2)
     for axes, group in zip(panels, benchmark.groups, strict=True):
@@ -68,15 +72,17 @@ def box_plots(benchmark: Benchmark) -> Figure | None:
     """A domain's accuracies (%) over all tasks and seeds; in adaptation, a target's over seeds."""
     figure, (axes,) = new_figure(1, (11.2, 3.4))
     width = 0.8 / len(benchmark.groups)
+    has_a_spread = False
     for number, group in enumerate(benchmark.groups):
         for place, domain in enumerate(benchmark.domains):
             if values := [x for record in group.records for x in record.scenario.accuracies(record.results, domain)]:
+                has_a_spread |= len(values) > 1
                 x = place - 0.4 + (number + 0.5) * width
                 pen = {"color": colour_of(number)}
                 pens = dict.fromkeys(("boxprops", "whiskerprops", "capprops", "medianprops"), pen)
                 axes.boxplot(values, positions=[x], widths=0.8 * width, showfliers=False, manage_ticks=False, **pens)
                 axes.plot([x] * len(values), values, ".", **pen)
-    if not axes.lines:
+    if not has_a_spread:
         return None
     axes.set_xticks(range(len(benchmark.domains)), benchmark.domains)
     axes.set_ylabel("Accuracy (%)")
@@ -106,7 +112,7 @@ def traffic(benchmark: Benchmark) -> Figure | None:
         for results in group.results:
             if (final := benchmark.scenario.final_accuracy(results)) is not None:
                 axes.plot((results.bytes_up + results.bytes_down) / 1e6, final, "o", alpha=0.6, color=colour_of(number))
-    if not axes.lines:
+    if len({round(sent, 2) for line in axes.lines for sent in np.ravel(line.get_xdata())}) < 2:
         return None
     axes.set(xlabel="MB sent, both ways", ylabel="Accuracy (%)")
     if axes.dataLim.x1 > 30 * axes.dataLim.x0 > 0:
