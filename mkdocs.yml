@@ -13,11 +13,14 @@ nav:
   - index.md
   - Tutorials:
       - tutorials/hospital-study.md
+      - tutorials/private-federation.md
       - tutorials/new-method.md
   - Guides:
       - guides/data.md
       - guides/runs.md
       - guides/study.md
+      - guides/decisions.md
+      - guides/handing-on.md
       - guides/adapting.md
       - guides/lifecycle.md
       - guides/backbones.md

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +25,11 @@ def value_of(number):
 def within(points):
     """Counts are exact. A percentage may be off by so many points, as CPUs round differently."""
     return lambda shown: pytest.approx(value_of(shown), abs=points if "." in shown else 0)
+
+
+def nearly(shown):
+    """Another CPU's rounding may relabel an image or two of a few dozen. A share has three decimals."""
+    return within(0.04 if abs(value_of(shown)) <= 1 else 8)(shown)
 
 
 def noisy(shown):
@@ -66,9 +72,18 @@ def test_a_wrong_figure_is_noticed(printed):
 
 
 @pytest.mark.system
-def test_the_hospital_study(tmp_path):
+def test_the_hospital_study(tmp_path, real_data):
+    shutil.unpack_archive(real_data / "breast-ultrasound.tar.gz", tmp_path)
+    follow("hospital-study.md", tmp_path, lambda passage: nearly)
+    assert (tmp_path / "each-image.csv").read_text().count("\n") == 1 + 232
+    assert all((tmp_path / name).stat().st_size for name in ("study.html", "mistakes.png", "model.html", "model.onnx"))
+    assert len(list((tmp_path / "maps").glob("*.png"))) == 1
+
+
+@pytest.mark.system
+def test_the_private_federation(tmp_path):
     need_nginx()
-    follow("hospital-study.md", tmp_path, lambda passage: noisy if "overall" in passage else within(0.7))
+    follow("private-federation.md", tmp_path, lambda passage: noisy if "overall" in passage else within(0.7))
     assert '"masked": true' in (tmp_path / "state/north/sent.jsonl").read_text()
     assert (tmp_path / "labels.csv").read_text().count("demo/slanted/7/") == 45
 

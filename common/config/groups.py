@@ -156,7 +156,7 @@ class RareClasses(SettingGroup):
     )
     calibration: float = setting(
         0.0,
-        "Hold out this share of the training images, and [calibrate](study.md#probabilities-and-a-threshold) on them. "
+        "Hold out this share of the training images, and [calibrate](study.md#probabilities) on them. "
         "A domain with validation images of its own uses those.",
         Role.KEPT,
         ge=0,
@@ -164,7 +164,8 @@ class RareClasses(SettingGroup):
     )
     sensitivity: float | None = setting(
         None,
-        "With two classes: the share of the positive one to find, such as 0.9. It sets `calibration=0.2`.",
+        "With two classes: the share of the positive one [to find](decisions.md#within-a-run), such as 0.9."
+        " It sets `calibration=0.2`.",
         gt=0,
         le=1,
     )

@@ -50,7 +50,7 @@ def scores_of(counts: AnyCounts, classes: Sequence[str]) -> Scores:
 
     intervals = {name: _interval(found[name], scale) if name in found else None for name, scale in _SCALES.items()}
     by_rate = {
-        rate: {name: each and _interval(each, 100) for name, each in zip(classes, estimated, strict=True)}
+        rate: {name: each and _rounded(_interval(each, 100)) for name, each in zip(classes, estimated, strict=True)}
         for rate, estimated in _rates(counts).items()
     }
     return Scores(
@@ -106,6 +106,11 @@ def _rates(counts: AnyCounts) -> dict[str, list[Estimate | None]]:
     still = np.zeros(len(moves))
     rest = [Estimate(float(cleared[k]), still, trials[k], trials[k]) if others[k] else None for k in range(len(own))]
     return {"sensitivity": found, "specificity": rest}
+
+
+def _rounded(interval: Interval | None) -> Interval | None:
+    """There may be thousands of classes, and their digits would fill the file."""
+    return interval and (round(interval[0], 2), round(interval[1], 2))
 
 
 def _margin(moves: np.ndarray, groups: int) -> float:

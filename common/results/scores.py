@@ -7,7 +7,7 @@ from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer,
 Interval = tuple[float, float]
 
 RATES = "sensitivity", "specificity"
-_MOST_CLASSES = 100  # With more, a file lists only the cells of `confusion` that hold images.
+_MOST_CLASSES = 100  # With more, a file leaves out the empty cells of `confusion`, and undefined intervals by class.
 _CELLS = "confusion_cells"
 
 
@@ -43,6 +43,8 @@ class Scores(BaseModel, allow_inf_nan=False):
         if len(self.confusion) > _MOST_CLASSES:
             rows = enumerate(values.pop("confusion"))
             values[_CELLS] = [[true, given, n] for true, row in rows for given, n in enumerate(row) if n]
+            for rate in values["intervals"].keys() & RATES:
+                values["intervals"][rate] = {name: each for name, each in values["intervals"][rate].items() if each}
         return values
 
     @model_validator(mode="before")
@@ -52,7 +54,12 @@ class Scores(BaseModel, allow_inf_nan=False):
             return values
         classes = range(len(values["sensitivity"]))
         cells = {(true, given): n for true, given, n in values[_CELLS]}
-        return values | {"confusion": [[cells.get((true, given), 0) for given in classes] for true in classes]}
+        nothing = dict.fromkeys(values["sensitivity"])
+        intervals = {key: nothing | each if key in RATES else each for key, each in values["intervals"].items()}
+        return values | {
+            "intervals": intervals,
+            "confusion": [[cells.get((true, given), 0) for given in classes] for true in classes],
+        }
 
     def is_about(self, classes: tuple[str, ...]) -> bool:
         """Whether it has the shape of scores of these classes."""

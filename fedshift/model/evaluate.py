@@ -71,7 +71,11 @@ class Scored:
         for name in self.cases:
             paths = [file_and_frame(item.path)[0] for item in self.images.items(name)]
             values[name] = np.array([spelt[number_key(cells[path])] or _EMPTY for path in paths])
-        return self._scores(values).model_copy(update={"overall": self.evaluation.overall})
+        evaluation = self._scores(values)
+        evaluation.overall = self.evaluation.overall
+        if evaluation.by_group and self.evaluation.by_group:
+            evaluation.by_group.overall = self.evaluation.by_group.overall
+        return evaluation
 
     def _scores(self, values: dict[str, np.ndarray]) -> Evaluation:
         classes = self.images.predictor.classes

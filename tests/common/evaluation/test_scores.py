@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, softmax
-from scipy.stats import norm
+from scipy.stats import binom, norm
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
@@ -99,7 +99,9 @@ def test_two_classes_are_scaled_as_by_logistic_regression_and_keep_their_labels(
     assert probabilities == pytest.approx(oracle, abs=2e-3)
     assert (decided == (margin > 0)).all()
     _, decided = fit_two_classes(counts, positive, 0.9).decide(logits)
-    assert 0.9 <= metrics.recall_score(labels, decided, pos_label=positive) < 0.902
+    patients = (labels == positive).sum()
+    needed = 1 - (binom.ppf(0.05, patients, 0.1) - 1) / patients  # to promise 90% with 95% confidence
+    assert needed - 1e-9 <= metrics.recall_score(labels, decided, pos_label=positive) < needed + 0.002
 
 
 def test_the_temperature_undoes_overconfidence():
