@@ -88,7 +88,7 @@ def adapt(run: Path, data: Path, out: Path, given: dict[str, Any], site: str | N
         files, logits = by_file(paths, logits)
         predictions = sorted(labelled(files, classes, *calibration.decide(logits)))
         write_atomically(folder.predictions, as_csv(predictions))
-        found = {"evidence": evidence.model_dump(), "warnings": [*remarks, *evidence.warnings]}
+        found: dict[str, Any] = {"evidence": evidence.model_dump(), "warnings": [*remarks, *evidence.warnings]}
         found |= {"adapted_with": config.as_table(), "choice": choice and choice.model_dump()}
         save_weights(folder, predictor, delivered, calibration if calibration != Calibration() else None)
         save_adapted(folder, predictor, adapted.method, config.settings.domains[0], found)

@@ -29,7 +29,11 @@ def export_folder(run: Path, out: Path, site: str | None = None, with_summary: b
     table = {key: value for key, value in predictor.config.as_table().items() if key not in _PRIVATE_SETTINGS}
     weights, header = load_model(source.model)
     own = {name: tensor for name, tensor in predictor.model.state_dict().items() if name in header.local}
-    of_one_site = {"local": (), "site_calibrations": {}, "calibration": header.calibration and predictor.calibration}
+    of_one_site: dict[str, Any] = {
+        "local": (),
+        "site_calibrations": {},
+        "calibration": header.calibration and predictor.calibration,
+    }
     with folder.written_whole():
         for key in ("method", "backbone"):
             table[key] = _with_its_code(table[key], folder.path)
