@@ -22,10 +22,8 @@ from fedshift.common.evaluation.verdict import warnings_about
 from fedshift.common.method import Turn
 from fedshift.common.method.server import weights_to_send
 from fedshift.common.models.trial import try_backbone
-from fedshift.common.privacy.rules import as_results, meanings_of
+from fedshift.common.privacy.rules import meanings_of
 from fedshift.common.protocol.records import CLASS_SUMS, SUMMARY
-from fedshift.common.results.evidence import Evidence
-from fedshift.common.results.history import Event
 from fedshift.common.results.results_file import mark_ended, read_results, write_results
 from fedshift.common.storage.model_file import ModelHeader, save_model
 from fedshift.common.storage.run_folder import RunFolder
@@ -43,6 +41,7 @@ from fedshift.server_app.messaging.requests import Requester
 from fedshift.server_app.reporting.observer import Observer
 from fedshift.server_app.reporting.trackers import scalars_of, tracker_for
 from fedshift.server_app.rounds import Round
+from fedshift.server_app.run_results import RunResults
 from fedshift.server_app.saving import Saver
 from fedshift.server_app.scenarios import SCHEDULES
 from fedshift.server_app.sites.deployment import Deployment
@@ -116,10 +115,8 @@ class _Run:
             code=[self.federation.code] if self.federation.code else [],
             cut=self.roster.cut,
         )
-        self.trained: set[tuple[str, int]] = set()  # the clients whose replies were used, each with the task
+        self.results = RunResults(self.config, self.schedule, self.federation, self.plan)
         self.calibration: Calibration | None = None
-        self.found: dict[str, Any] = {"evaluation": None}  # of the final model, as results.json holds it
-        self.evidence: Evidence | None = None
         self.is_complete = False
         self.first_task = len(self.settings.earlier_domains)
         self.total = (len(self.schedule.tasks) - self.first_task) * self.server.rounds
@@ -148,7 +145,7 @@ class _Run:
         save_checkpoint(folder.checkpoint, self.server, self.progress)
         folder.keep_metrics(self.progress.rounds)
         for row in folder.read_metrics():
-            self._note_who_trained(row)
+            self.results.note_who_trained(row)
         write_results(folder.path, self._results("running"))
         tracker = tracker_for(self.settings)
         self.tracker = tracker(folder.path, self.config, self.progress.rounds) if tracker else None
@@ -171,13 +168,15 @@ class _Run:
         self._choose(adaptation)
         final = FinalEvaluation(self._requester(self.total), self.schedule, weights_to_send(self.server))
         self.calibration = final.calibrate()
+        if self.calibration:
+            self.results.found["calibration"] = self.calibration.model_dump()
         self._save_model(None)
         self._score_with_the_threshold(final.requester)
         self._evaluate(final)
         summary = collector.summarise(final.requester, self.plan, self._feature_width)
-        self.evidence = collector.examine(final.requester, summary, self.calibration)
-        if self.evidence:
-            self.progress.warnings += self.evidence.warnings
+        if evidence := collector.examine(final.requester, summary, self.calibration):
+            self.results.found["evidence"] = evidence.model_dump()
+            self.progress.warnings += evidence.warnings
         self._deliver()
         results = self._results("completed")
         write_results(self.folder.path, results)
@@ -192,7 +191,7 @@ class _Run:
         if not (chosen := adaptation.choose(requester)):
             return
         choice, other = chosen
-        self.found["choice"] = choice.model_dump()
+        self.results.found["choice"] = choice.model_dump()
         save_model(self.folder.beside_the_delivered().model, other, self._header())
         if choice.delivered == "start":
             self.progress.scores = list(filter(None, [score(requester, self.schedule, self.server)]))
@@ -206,28 +205,30 @@ class _Run:
 
     def _evaluate(self, final: FinalEvaluation) -> None:
         """Where sites have heads of their own, the run's scores are those with the heads."""
-        trained = sorted({client for client, _ in self.trained})
+        trained = sorted({client for client, _ in self.results.trained})
         at_each_site = AtEachSite(final.requester, self.schedule, self.server, self.plan, trained)
         if site_heads := at_each_site.fit_heads():
-            self.found["site_heads"] = site_heads
+            self.results.found["site_heads"] = site_heads
             if last := score(final.requester, self.schedule, self.server, own_heads=True):
                 self.progress.scores = [last]
             if shared := final.evaluate(self.calibration):
-                self.found["shared_evaluation"] = shared[0].as_json()
+                self.results.found["shared_evaluation"] = shared[0].as_json()
                 save_counts(self.folder.shared_counts, shared[1])
         if judged := replace(final, own_heads=bool(site_heads)).evaluate(self.calibration):
             evaluation, counts = judged
-            self.found["evaluation"] = evaluation.as_json()
+            self.results.found["evaluation"] = evaluation.as_json()
             save_counts(self.folder.counts, counts)
             self.progress.warnings += warnings_about(evaluation)  # The closing lines show them.
         if self.settings.study:
-            self.found["comparison"] = {site: each.model_dump() for site, each in at_each_site.compare().items()}
+            self.results.found["comparison"] = {
+                site: each.model_dump() for site, each in at_each_site.compare().items()
+            }
 
     def _play_a_round(self, collector: EvidenceCollector, saver: Saver) -> dict[str, Any]:
         """Return its line of metrics.jsonl."""
         requester = self._requester(self.progress.rounds + 1)
         row = Round(requester, self.schedule, self.server, self.plan, saver).play()
-        self._note_who_trained(row)
+        self.results.note_who_trained(row)
         saver.wait()
         if requester.turn.round == self.server.rounds and requester.turn.task in self.config.scenario.task_domains(
             self.settings
@@ -238,7 +239,7 @@ class _Run:
         now = time.monotonic()
         self.progress.seconds += now - self.clock
         self.clock = now
-        self.progress.warnings = self._warnings()
+        self.progress.warnings = self.results.warnings(self.progress)
         return row | self.progress.model_dump(include={"seconds", "bytes_up", "bytes_down"})
 
     def _save_the_round(self, row: dict[str, Any], saver: Saver) -> None:
@@ -253,9 +254,6 @@ class _Run:
         saver.start(save)
         if self.federation.has_real_sites:  # They should not train a round that a full disk would throw away.
             saver.wait()
-
-    def _note_who_trained(self, row: dict[str, Any]) -> None:
-        self.trained |= {(client, row["task"] - 1) for stage in row["stages"] for client in stage["clients"]}
 
     @torch.no_grad()
     def _feature_width(self) -> int:
@@ -273,16 +271,12 @@ class _Run:
         order = self._requester(self.total).position(member.name for member in self.roster.members)
         if self.calibration:
             order["calibration"] = self.calibration.model_dump_json()
-        order["own-heads"] = "site_heads" in self.found
+        order["own-heads"] = "site_heads" in self.results.found
         order["history"] = json.dumps(self._results("completed")["history"])
         delivery = self.federation.deliver(weights_to_send(self.server), order, bool(self.local))
         self.progress.count(delivery)
         if delivery.dropped:
             self.observer.warn(f"Use --resume later to send the final model to {delivery.explain()}")
-
-    def _warnings(self) -> list[str]:
-        """Those from before a resume too."""
-        return list(dict.fromkeys([*self.progress.warnings, *self.observer.warnings]))
 
     def _header(self) -> ModelHeader:
         return ModelHeader(
@@ -297,44 +291,4 @@ class _Run:
         save_model(path, self.server.weights, self._header())
 
     def _results(self, status: str) -> dict[str, Any]:
-        method = self.config.method
-        scenario = self.config.scenario
-        progress = self.progress
-        results: dict[str, Any] = {"status": status, "method": method.name, "scenario": scenario.name}
-        results |= self.settings.model_dump(include={"dataset", "preset", "backbone", "seed", "domains"})
-        results |= self.roster.model_dump(include={"classes"}) | scenario.figures(self.settings, progress.scores)
-        results |= progress.model_dump(include={"rounds", "seconds", "bytes_up", "bytes_down", "dropped_replies"})
-        results |= {"bytes": progress.by_record, "scoring_bytes": progress.scoring_bytes}
-        results |= {"withheld_images": sum(progress.withheld.values()), "devices": progress.devices}
-        results |= {"unused_images": self.roster.account.lost, "warnings": self._warnings()}
-        results["fingerprints"] = {"training": progress.images, "listing": self.roster.account.listing}
-        if progress.code:
-            results["fingerprints"]["code"] = "+".join(progress.code)
-        results["privacy"] = as_results(self.settings, self.roster.ungrouped, self.plan)
-        results |= self.found
-        if self.calibration:
-            results["calibration"] = self.calibration.model_dump()
-        if self.evidence:
-            results["evidence"] = self.evidence.model_dump()
-        results |= self.federation.facts()
-        results["history"] = [event.model_dump() for event in (*progress.history, self._event(results))]
-        return results
-
-    def _event(self, results: dict[str, Any]) -> Event:
-        settings = self.settings
-        used = {client for client, _ in self.trained}
-        learnt = {name for client, task in self.trained for name in self.schedule.learnt_from(client, task)}
-        asked = [member.name for member in self.roster.members if any(member.train) and self.federation.has_real_sites]
-        return Event(
-            action="trained",
-            run=self.folder.path.name,
-            method=self.config.method.name,
-            versions=sorted({*self.progress.versions, *results.get("site_versions", {}).values()}),
-            domains=[
-                name for name in settings.domains[self.first_task :] if name in learnt and name != settings.hold_out
-            ],
-            sites=[name for name in asked if name in used],
-            absent=[name for name in asked if name not in used],
-            classes=[name for name in self.roster.classes if name not in settings.earlier_classes],
-            privacy=results["privacy"],
-        )
+        return self.results.as_json(status, self.progress)
