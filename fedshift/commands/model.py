@@ -13,7 +13,7 @@ from fedshift.commands import options
 from fedshift.commands.options import text
 from fedshift.common.errors import UserError
 from fedshift.common.storage.files import Output
-from fedshift.common.text import shown, shown_lines
+from fedshift.common.text import counted, shown, shown_lines
 from fedshift.launch.exits import reports_errors
 
 Finished = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a finished run.")]
@@ -31,6 +31,7 @@ def predict(
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column p_<class> for each.")] = False,
     unfamiliar: Annotated[bool, typer.Option("--unfamiliar", help="Flag images unlike the training images.")] = False,
     per_group: Annotated[bool, typer.Option("--per-group", help="Give one row for each patient.")] = False,
+    explain: Annotated[Path | None, text("DIR", "Draw here what the model looks at in each image.")] = None,
     assignments: options.FileAssignments = None,
 ) -> None:
     """Label images with a run's final model."""
@@ -38,6 +39,7 @@ def predict(
     from fedshift.common.evaluation.familiarity import UNFAMILIAR
     from fedshift.common.results.predictions import as_csv, groups_as_csv, holds_predictions
     from fedshift.datasets.reading.group_names import group_names
+    from fedshift.model.explain import Explainer, MapFolder
     from fedshift.model.per_group import per_group as pool
     from fedshift.model.predict import Predictor
     from fedshift.terminal import plain_console
@@ -46,11 +48,14 @@ def predict(
     if csv is not None and csv.resolve() in [path.resolve() for path in paths]:
         raise UserError(f"{csv} is also an input. Choose another name for --csv.")
     output = Output(csv, "--csv", holds_predictions) if csv else None
+    map_folder = MapFolder(explain, paths) if explain else None
     options.prepare_device(device)
     with plain_console(stderr=True).status("Labelling the images"):
         predictor = Predictor(run, device, site)
+        explainer = Explainer(predictor) if explain else None
         names = group_names(paths, Reading(**files.model_dump()), predictor.classes) if per_group else {}
         images = predictor.predict_files(paths, files, unfamiliar)
+    maps = map_folder.outputs(images.predictions, files.frames) if map_folder else []
     groups = pool(images, names, predictor.calibration) if per_group else None
     predictions, by_class, remarks, distances = groups or images
 
@@ -70,6 +75,12 @@ def predict(
     counts = Counter(prediction.label for prediction in predictions)
     for remark in (*remarks, "Predicted: " + ", ".join(f"{shown(name)} {counts[name]:,}" for name in by_class)):
         print(remark, file=sys.stderr)
+    if explainer:
+        with plain_console(stderr=True).status("Drawing the maps") as status:
+            for number, (path, prediction, file) in enumerate(maps, 1):
+                status.update(f"Drawing map {number:,} of {len(maps):,}")
+                file.write(explainer.draw(path, prediction))
+        print(f"Wrote {counted(len(maps), 'map')} to {explain}", file=sys.stderr)
 
 
 def _print_rows(predictions: Sequence[Any], columns: dict[str, Sequence[Any]], with_titles: bool) -> None:
