@@ -70,28 +70,28 @@ def _list_runs(cells: "list[Cell]", out: Path) -> int:
 
 @reports_errors
 def report(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders, or folders that hold them.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs, comparisons, or folders of them.")],
     form: Annotated[Format, typer.Option("--format", help="How to print the tables.")] = Format.terminal,
     against: Annotated[str | None, text("METHOD", "Add each row's paired difference from this method.")] = None,
     per_task: Annotated[bool, typer.Option("--per-task", help="Add the tables of each task and domain.")] = False,
     by_record: Annotated[bool, typer.Option("--bytes", help="Add a table of the bytes sent, by record.")] = False,
     figures: Annotated[Path | None, text("DIR", "Also write each figure as PDF and SVG.")] = None,
-    html: Annotated[Path | None, text("FILE", "Also write a page with figures.")] = None,
+    html: Annotated[Path | None, text("FILE", "Also write a page with the finding, curves and a model card.")] = None,
     inspect: Annotated[int, typer.Option(metavar="N", min=0, help="Rows per table that get t-SNE, best first.")] = 2,
     trust_code: Annotated[bool, typer.Option("--trust-code", help="Let t-SNE run the code that runs name.")] = False,
     device: options.Device = "auto",
 ) -> None:
-    """Print tables of mean ± standard deviation over seeds."""
+    """Print the tables of a run, a comparison or a sweep, and write its page."""
     from fedshift.report import tables
     from fedshift.report.contents import tables_of
-    from fedshift.report.groups import collect
+    from fedshift.report.subjects import subjects_in
 
     page = Output(html, "--html", _is_a_report) if html else None
     if page or figures:
         options.prepare_device(device)
-    benchmarks, notes = collect(folders)
-    made, remarks = tables_of(benchmarks, against, per_task, by_record)
-    _warn([*notes, *remarks])
+    subjects = subjects_in(folders)
+    made, remarks = tables_of(subjects, against, per_task, by_record)
+    _warn([*subjects.notes, *remarks])
     if form == Format.csv:
         print(tables.as_csv(made), end="")
     else:
@@ -100,14 +100,15 @@ def report(
     if figures:
         from fedshift.report.figures.files import folders_for, write_figures
 
-        for benchmark, folder in folders_for(benchmarks, figures):
+        for benchmark, folder in folders_for(subjects.benchmarks, figures):
             names, remarks = write_figures(benchmark, folder, inspect, device, trust_code)
             _warn(remarks)
             print(f"Wrote {folder}: {', '.join(names)}", file=sys.stderr)
     if page:
-        from fedshift.report.page import as_page
+        from fedshift.report.page.benchmarks import Inspecting
+        from fedshift.report.page.render import as_page
 
-        page.write(as_page(benchmarks, notes, inspect, device, trust_code).encode(errors="replace"))
+        page.write(as_page(subjects, against, Inspecting(inspect, device, trust_code)).encode(errors="replace"))
         print(f"Wrote {html}", file=sys.stderr)
 
 

@@ -77,7 +77,7 @@ def test_differences_pair_up_by_target_and_their_mean_needs_every_target(add, tm
         add("pl", seed=seed, target=target, target_accuracy=accuracy)
     for seed, target, accuracy in [(0, "plain", 41), (0, "tinted", 65), (1, "tinted", 17)]:
         add("pl", method="mine", seed=seed, target=target, target_accuracy=accuracy)
-    found = {line["figure"]: line for line in lines(tmp_path, "--against", "pl", method="mine")}
+    found = {line["figure"]: line for line in lines(tmp_path, "--against", "pl", method="mine", site="")}
     gaps = {name: (float(line["difference"]), line["pairs"], bool(line["low"])) for name, line in found.items()}
     assert gaps == {"plain": (1, "1", False), "tinted": (6, "2", True), "Mean": (3, "1", False)}
 

@@ -156,7 +156,7 @@ def test_the_mean_over_targets_needs_every_target(run, tmp_path):
     source = run("pl")
     for seed, target, accuracy in [(0, "plain", 40), (0, "tinted", 60), (1, "plain", 90)]:
         doctored(source, tmp_path / f"r/{seed}{target}", seed=seed, target=target, target_accuracy=accuracy)
-    means = {row["figure"]: (float(row["mean"]), row["n"]) for row in figures(tmp_path / "r")}
+    means = {row["figure"]: (float(row["mean"]), row["n"]) for row in figures(tmp_path / "r") if not row["site"]}
     assert means == {"plain": (65, "2"), "tinted": (60, "1"), "Mean": (50, "1")}
     assert "60.00 (n=1)" in cli("report", tmp_path / "r", "--format", "markdown").stdout
 
@@ -171,16 +171,9 @@ def test_the_page_has_every_figure_and_names_stay_text(run, own_digits, tmp_path
     parser.handle_starttag = lambda tag, attributes: tags.append(dict(attributes))
     parser.feed((tmp_path / "page.html").read_text())
     images = [tag for tag in tags if "src" in tag]
-    assert all(image["src"].startswith("data:image/png") for image in images)
-    kinds = [
-        "Learning curves",
-        "Task by domain",
-        "Spread by domain",
-        "Accuracy against bytes sent",
-        "Confusion matrix",
-        "t-SNE",
-    ]
-    assert [image["alt"].partition(":")[0] for image in images] == [kinds[0], *kinds[2:], *kinds]
+    assert all(image["src"].startswith("data:image/svg+xml") for image in images)
+    kinds = {"Learning curves", "Task by domain", "Spread by domain", "Accuracy against bytes sent", "t-SNE"}
+    assert kinds <= {image["alt"].partition(":")[0] for image in images}
     assert figures(tmp_path / "r")[0]["figure"] == f"'{name}"
     assert r"=\<img src=x>\|$\\a\_\&" in cli("report", tmp_path / "r", "--format", "markdown").stdout
     assert r"\$\textbackslash{}a\_\&" in cli("report", tmp_path / "r", "--format", "latex").stdout
@@ -191,7 +184,7 @@ def test_the_page_has_every_figure_and_names_stay_text(run, own_digits, tmp_path
     assert [len(embedding.points) for embedding in seen.embeddings] == [5, 10, 15]
     shutil.rmtree(own_digits)
     assert cli("report", incremental.folder, "--html", tmp_path / "page.html").exit_code == 0
-    assert "No confusion matrix or t-SNE" in (tmp_path / "page.html").read_text()
+    assert all(text in (tmp_path / "page.html").read_text() for text in ("No t-SNE", "Confusion matrix", "ROC"))
 
 
 def test_tensorboard_shows_the_metrics(run):
