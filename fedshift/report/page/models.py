@@ -160,7 +160,7 @@ def _gain_in_a_sentence(comparison: StoredComparison, gaps: dict[str, Gaps]) -> 
     better = [site for site, (low, _) in ends.items() if low > 0]
     worse = [site for site, (_, high) in ends.items() if high < 0]
     clear = [f"a clear {what} at {some(sites)}" for what, sites in (("gain", better), ("loss", worse)) if sites]
-    verdict = f"that is {' and '.join(clear)}" if clear else "no site's interval rules out chance"
+    verdict = f"that is {' and '.join(clear)}" if clear else "by that figure, no site's gain is beyond chance"
     return (
         f"With federation the {len(gaps)} sites average {means['personal']:.1f}% balanced accuracy, against "
         f"{means['alone']:.1f}% alone; {verdict if ends else 'without known patients there is no verdict'}."
