@@ -4,6 +4,8 @@ ONNX's own Resize rounds differently from Pillow, and a vision transformer notic
 product with a matrix of its fixed-point weights, which the graph computes from the image's shape.
 """
 
+import re
+from collections.abc import Mapping
 from string import Template
 
 import numpy as np
@@ -154,16 +156,18 @@ def preprocessing(fit: str, side: int, size: int, opset: int) -> onnx.ModelProto
     start = (side - size) // 2
     numbers = _NUMBERS | _CUBIC | {"side": side, "start": start, "stop": start + size}
     numbers["least_limit"] = 0 if _pillow_may_begin_with_the_height() else MOST_PIXELS
-    constants = "\n".join(f"{name} = Constant<value = double {{{value}}}>()" for name, value in numbers.items())
-    text = Template(_INPUTS + _PASS).substitute(
-        from_an_image=Template(_FROM_AN_IMAGE).substitute(size=size, constants=constants, fit=_FITS[fit]),
-        constants=constants,
-        fit=_FITS[fit],
-        opset=opset,
-        size=size,
-        squares=SQUARES,
-    )
+    shared = {"fit": _FITS[fit], "opset": opset, "size": size, "squares": SQUARES}
+    from_an_image, one_pass = (_filled(part, shared, numbers) for part in (_FROM_AN_IMAGE, _PASS))
+    text = Template(_INPUTS).substitute(shared, from_an_image=from_an_image) + one_pass
     return inliner.inline_local_functions(parser.parse_model(text))
+
+
+def _filled(template: str, values: Mapping[str, object], numbers: Mapping[str, float]) -> str:
+    """Only the numbers that it names become constants, since onnxruntime warns of each unused one."""
+    text = Template(template).safe_substitute(values)
+    used = [name for name in numbers if re.search(rf"[( ]{name}[,)]", text)]
+    constants = "\n".join(f"{name} = Constant<value = double {{{numbers[name]}}}>()" for name in used)
+    return Template(text).substitute(constants=constants)
 
 
 def _pillow_may_begin_with_the_height() -> bool:

@@ -23,8 +23,9 @@ def cli(*words):
 
 @pytest.mark.parametrize("fit", ["pad", "stretch", "crop"])
 @pytest.mark.parametrize(("side", "size"), [(32, 32), (37, 32)])
-def test_the_graph_fits_an_image_as_pillow_does_to_the_last_bit(fit, side, size):
+def test_the_graph_fits_an_image_as_pillow_does_to_the_last_bit(fit, side, size, capfd):
     session = onnxruntime.InferenceSession(preprocessing(fit, side, size, 20).SerializeToString())
+    assert not capfd.readouterr().err
     random = np.random.default_rng(0)
     start = (side - size) // 2
     for shape in [(1, 1), (side, side), (side, 90), (2, 300), (300, 4), (5, 64), *random.integers(3, 200, (30, 2))]:
