@@ -105,7 +105,7 @@ def details(record: Record, whose: str = "") -> list[Panel]:
     sites = sites_of(evaluation)
     counts = stored_counts(RunFolder(record.run.folder).counts)
     by_patient = Panel("Scores by patient", f"{whose} A patient's probabilities are the mean over their images.")
-    if evaluation.by_group:
+    if evaluation.by_group and evaluation.by_group.overall.images < evaluation.overall.images:
         by_patient.caption += " Their label is the positive class if any image has it, or else the most frequent."
         by_patient.tables = _tables(record, evaluation.by_group, "patients")
     card = model_card(record, sites, evaluation.by_image)
