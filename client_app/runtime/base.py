@@ -20,8 +20,8 @@ from fedshift.common.errors import RefusalError
 from fedshift.common.method import Setup, Trunk
 from fedshift.common.method.fixed import FixedWeights
 from fedshift.common.method.weights import copy_of
-from fedshift.common.models.axes import hide_classes
-from fedshift.common.models.with_site_head import WithSiteHead
+from fedshift.common.networks.axes import hide_classes
+from fedshift.common.networks.with_site_head import WithSiteHead
 from fedshift.common.protocol.records import Tensors
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.training.devices import can_compile

@@ -14,10 +14,10 @@ from fedshift.common.method.definition import AdaptationMethod, IncrementalMetho
 from fedshift.common.method.server import AdaptationServer, Server, flower_server
 from fedshift.common.method.traffic import MEAN_WEIGHTS, OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average, frozen_copy, select
-from fedshift.common.models.cosine_net import CosineNet
-from fedshift.common.models.linear_net import LinearNet
-from fedshift.common.models.token_net import TokenNet
 from fedshift.common.models.trunk import Trunk
+from fedshift.common.networks.cosine_net import CosineNet
+from fedshift.common.networks.linear_net import LinearNet
+from fedshift.common.networks.token_net import TokenNet
 from fedshift.common.protocol.records import CLASS_SUMS, Tensors
 from fedshift.common.training.devices import to_device
 from fedshift.common.training.images import Batch, Images

@@ -12,9 +12,9 @@ from fedshift.common.method.client import AdaptationClient, Client
 from fedshift.common.method.context import Setup
 from fedshift.common.method.server import AdaptationServer, Server
 from fedshift.common.method.traffic import Sent
-from fedshift.common.models.cosine_net import CosineNet
-from fedshift.common.models.token_net import TokenNet
 from fedshift.common.models.trunk import Trunk
+from fedshift.common.networks.cosine_net import CosineNet
+from fedshift.common.networks.token_net import TokenNet
 from fedshift.common.protocol.records import WEIGHTS
 from fedshift.common.training.statistics import Statistics
 

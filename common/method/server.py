@@ -16,7 +16,7 @@ from fedshift.common.method.logbook import Logbook
 from fedshift.common.method.reduction import Reducer
 from fedshift.common.method.traffic import OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average
-from fedshift.common.models.axes import declared_axes, extended
+from fedshift.common.networks.axes import declared_axes, extended
 from fedshift.common.protocol.records import WEIGHTS, Tensors
 
 if TYPE_CHECKING:

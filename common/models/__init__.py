@@ -1,4 +1,4 @@
-"""The backbones, and the small networks that methods put on top of them.
+"""The backbones: building them, dividing them, and reading their features.
 
 May import: common.
 """

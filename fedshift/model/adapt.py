@@ -24,7 +24,7 @@ from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.fall_back import Knowledge, weigh
 from fedshift.common.evaluation.unlabelled import evidence_of, observe
 from fedshift.common.method import Images, Start, Turn, frozen_copy
-from fedshift.common.models.axes import declared_axes
+from fedshift.common.networks.axes import declared_axes
 from fedshift.common.protocol.records import CLASS_SUMS, SUMMARY, WEIGHTS, all_finite
 from fedshift.common.results.choice import Choice
 from fedshift.common.results.evidence import Evidence

@@ -15,9 +15,9 @@ from fedshift.common.config.stored import config_of_run
 from fedshift.common.errors import UserError, suggest
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.familiarity import Familiarity
-from fedshift.common.models.axes import hide_classes
-from fedshift.common.models.with_site_head import WithSiteHead
 from fedshift.common.names import match_domain
+from fedshift.common.networks.axes import hide_classes
+from fedshift.common.networks.with_site_head import WithSiteHead
 from fedshift.common.protocol.records import Tensors, mismatch
 from fedshift.common.results.predictions import Prediction, labelled
 from fedshift.common.storage import migrations
