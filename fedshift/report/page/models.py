@@ -32,7 +32,7 @@ def _finding(record: Record, figure: str) -> str:
     if not record.scores:
         if (accuracy := record.figure("accuracy")) is not None:
             return f"{results.method} reaches an accuracy of {accuracy:.1f}%."
-        adapted = f"has been adapted to {results.target}, but " if results.target else ""
+        adapted = f"has been adapted to {record.variant}, but " if record.variant else ""
         return f"This model {adapted}has not been scored on labelled images, so its accuracy is not known."
     where, main = list(record.scores.items())[-1]
     interval = main.interval(figure)
