@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from fedshift.common.method import Turn, Update
-from fedshift.common.models.token_net import AttentionBlock
+from fedshift.common.networks.token_net import AttentionBlock
 from fedshift.strategies.incremental.fedewc import fisher_diagonal
 from fedshift.strategies.incremental.fedl2p import key_similarity
 from fedshift.strategies.incremental.fedlwf import distillation_loss

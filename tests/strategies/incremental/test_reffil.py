@@ -10,7 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 from torch.nn import functional as F
 
 from fedshift.common.method import Turn, Update
-from fedshift.common.models.token_net import AttentionBlock
+from fedshift.common.networks.token_net import AttentionBlock
 from fedshift.strategies.incremental.finch import finch
 from fedshift.strategies.incremental.reffil import Options, PromptGenerator, class_means, dpcl_loss, temperature
 from tests.support.helpers import Traffic, halves, same
