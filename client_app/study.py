@@ -17,12 +17,14 @@ from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.client_app.site_head import are_summed, labelled_features
 from fedshift.common.errors import RefusalError
 from fedshift.common.evaluation.calibration import Calibration
+from fedshift.common.evaluation.count_records import as_record, compressed
 from fedshift.common.evaluation.counts import count
 from fedshift.common.evaluation.metrics import gaps_between
 from fedshift.common.heads.gaussian import Head
 from fedshift.common.heads.site_head import Labelled, from_sums
 from fedshift.common.protocol.activity import activity
 from fedshift.common.protocol.records import FEDERATED, FIGURES, SUMMARY, WEIGHTS, Tensors
+from fedshift.common.protocol.wire import pack
 from fedshift.common.results.comparison import SiteComparison
 from fedshift.common.training.statistics import Statistics, by_fold, folds_in, total, without_fold
 from fedshift.datasets.partition.corpus import is_by_image
@@ -53,7 +55,10 @@ def compare_models(site: ClientRuntime, request: MessageConfig, received: dict[s
         differences=gaps_between({arm: coarse.counts(each) for arm, each in counts.items()}),
         by_image=any(is_by_image(site.corpus.domains[name], settings) for name in rows),
     )
-    return RecordDict({"config": ConfigRecord({FIGURES: found.model_dump_json()})})
+    reply = RecordDict({"config": ConfigRecord({FIGURES: found.model_dump_json()})})
+    if not settings.deployed:  # for the report's curves
+        reply["personal"] = pack(compressed(as_record(counts["personal"])))
+    return reply
 
 
 @dataclass

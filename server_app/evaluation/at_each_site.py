@@ -7,12 +7,14 @@ import torch
 from flwr.app import ConfigRecord, Message, MessageType
 
 from fedshift.common.errors import RunError, UserError
+from fedshift.common.evaluation.count_records import expanded, from_record
+from fedshift.common.evaluation.metrics import AnyCounts
 from fedshift.common.method import Server, folds_in
 from fedshift.common.method.server import weights_to_send
 from fedshift.common.privacy.plan import MaskingPlan
 from fedshift.common.privacy.rules import LEAST_TO_SHARE
 from fedshift.common.protocol.records import FEDERATED, FIGURES, SUMMARY, WEIGHTS, Tensors
-from fedshift.common.protocol.wire import addressed, pack
+from fedshift.common.protocol.wire import addressed, pack, unpack_all
 from fedshift.common.results.comparison import ARMS, SiteComparison
 from fedshift.common.training.statistics import without_fold
 from fedshift.server_app.messaging.exchange import Exchange, Fault, is_withheld, no_fault
@@ -45,15 +47,19 @@ class AtEachSite:
             self.requester.federation.observer.warn(f"--resume asks again for a head of {exchange.explain()}")
         return list(exchange.replies)
 
-    def compare(self) -> dict[str, SiteComparison]:
+    def compare(self) -> tuple[dict[str, SiteComparison], dict[str, AnyCounts]]:
+        """Only simulated sites also send the counts of their personal models."""
         if not shares_sums(self.server, len(self.trained)):
             raise UserError(f"Fewer than {LEAST_TO_SHARE} sites have sent their sums. Compare those with --sites.")
         found = {}
+        counts = {}
 
         def take(client: str, reply: Message) -> str | None:
             if is_withheld(reply):
                 return None
             found[client] = SiteComparison.model_validate_json(str(reply.content["config"][FIGURES]))
+            if not self.schedule.settings.deployed:
+                counts[client] = from_record(expanded(unpack_all(reply.content)["personal"]))
             scores = found[client].scores
             is_whole = set(ARMS) - {"pooled"} <= scores.keys() <= set(ARMS)
             is_right = all(each.is_about(self.schedule.roster.classes) for each in scores.values())
@@ -63,7 +69,8 @@ class AtEachSite:
         exchange = self._ask("study", {SUMMARY: sums, FEDERATED: self._head_for_each_fold(sums)}, take)
         if exchange.dropped or exchange.withheld:
             raise RunError(f"Not every site has compared the models.\n{exchange.explain()}")
-        return {site: found[site] for site in self._sites}
+        in_order = {site: counts[site] for site in self._sites if site in counts}
+        return {site: found[site] for site in self._sites}, in_order
 
     @property
     def _sites(self) -> dict[str, int]:

@@ -129,7 +129,7 @@ def test_a_sweep_on_ones_own_images_ranks_by_balanced_accuracy_and_pairs_by_seed
 
 
 @pytest.mark.runs
-@pytest.mark.parametrize("settings", [{}, {"calibration": 0.3}])
+@pytest.mark.parametrize("settings", [{}, {"validation": 0.3}])
 def test_a_comparison_is_one_subject_in_closed_form_or_by_fold_runs(digits, tmp_path, settings):
     chosen = CLOSED_FORM | {"domains": "plain,tinted", "min-shard": 1} | settings
     cli("compare", "--data", digits, "--folds", 2, "--out", tmp_path / "c", *set_flags(chosen))
@@ -138,7 +138,7 @@ def test_a_comparison_is_one_subject_in_closed_form_or_by_fold_runs(digits, tmp_
     assert f"average {found['mean_balanced_accuracy']['personal']:.1f}% balanced accuracy" in text
     assert panels[:2] == ["Scores by site", "Each site's gain"]
     assert panels.count("Model card") == 1
-    assert "ROC" in panels or not settings
+    assert "ROC" in panels
     lines = {(each["site"], each["model"], each["figure"]): each for each in table_of(tmp_path / "c")}
     gain = found["differences"]["personal - alone"]["plain"]["auc"]
     line = lines["plain", "personal - alone", "AUC"]
