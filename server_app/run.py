@@ -220,9 +220,9 @@ class _Run:
             save_counts(self.folder.counts, counts)
             self.progress.warnings += warnings_about(evaluation)  # The closing lines show them.
         if self.settings.study:
-            self.results.found["comparison"] = {
-                site: each.model_dump() for site, each in at_each_site.compare().items()
-            }
+            compared, counts = at_each_site.compare()
+            self.results.found["comparison"] = {site: each.model_dump() for site, each in compared.items()}
+            save_counts(self.folder.counts, counts)
 
     def _play_a_round(self, collector: EvidenceCollector, saver: Saver) -> dict[str, Any]:
         """Return its line of metrics.jsonl."""

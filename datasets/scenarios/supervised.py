@@ -30,10 +30,11 @@ class SupervisedPartitioner(Partitioner):
         return settings.model_copy(update={"hold_out": hold_out})
 
     def _unseen(self, name: str, domain: Domain, splitter: Splitter) -> Split:
-        """With `folds`, a domain that is held out is scored on the same fold as it would be otherwise."""
+        """With `folds`, a domain that is held out is scored on the same images as it would be otherwise."""
         scored = splitter.test_split(name, domain)[1] if self.settings.folds else np.arange(len(domain.labels))
+        if self.settings.folds and self.settings.validation:
+            scored = splitter.split(name, domain).scored
         return Split(scored[:0], scored, scored[:0])
-
     def _named_clients(self, name: str, domain: Domain, split: Split) -> dict[str, Split]:
         """A domain that names none is one client. Held-out images without one follow the clients' mixes of classes."""
         if (owners := domain.clients) is None:
