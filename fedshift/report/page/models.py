@@ -7,7 +7,7 @@ from fedshift.common.evaluation.metrics import differences
 from fedshift.common.evaluation.verdict import CAPTION, operating_table, scores_table, warnings_about, with_interval
 from fedshift.common.results.comparison import Gap, Gaps
 from fedshift.common.results.results_file import BY_IMAGE, flaws
-from fedshift.common.results.scores import Evaluation
+from fedshift.common.results.scores import RATES, Evaluation, Scores
 from fedshift.common.scenarios.base import apart
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.text import counted, some
@@ -35,6 +35,8 @@ def _finding(record: Record, figure: str) -> str:
         adapted = f"has been adapted to {record.variant}, but " if record.variant else ""
         return f"This model {adapted}has not been scored on labelled images, so its accuracy is not known."
     where, main = list(record.scores.items())[-1]
+    if getattr(results, "calibration", {}).get("threshold") is not None and (found := _at_the_threshold(record, main)):
+        return f"{found} on {counted(main.images, 'image')} of {where}."
     interval = main.interval(figure)
     sentence = f"{results.method} reaches {getattr(main, figure):.1f}% {NAMES[figure]}"
     sentence += f" (95% interval {interval[0]:.1f} to {interval[1]:.1f})" if interval else ""
@@ -44,6 +46,17 @@ def _finding(record: Record, figure: str) -> str:
         worst = min(sites, key=sites.__getitem__)
         sentence += f"; it is weakest at {worst}, with {sites[worst]:.1f}%"
     return f"{sentence}."
+
+
+def _at_the_threshold(record: Record, scores: Scores) -> str | None:
+    """A threshold gives up accuracy on purpose, so the finding is what it buys."""
+    if (positive := panels.positive_of(record)) is None:
+        return None
+    name = record.results.classes[positive]
+    found, cleared = (
+        with_interval(getattr(scores, rate)[name], scores.class_interval(rate, name), 1) for rate in RATES
+    )
+    return f"For {name}, the threshold has a sensitivity (%) of {found} and a specificity of {cleared}"
 
 
 def _tables(record: Record, evaluation: Evaluation, cases: str) -> list[Cells]:

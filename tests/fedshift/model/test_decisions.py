@@ -101,6 +101,8 @@ def test_each_site_with_enough_patients_gets_a_threshold_and_the_others_the_shar
     printed("export", new.folder, "--site", "north", "--folder", tmp_path / "handed")
     files = sorted(manifest.parent.glob("north-1*.png"))
     assert Predictor(tmp_path / "handed").predict(files) == north.predict(files)
+    printed("report", new.folder, "--html", tmp_path / "page.html")
+    assert "For malignant, the threshold has a sensitivity" in (tmp_path / "page.html").read_text()
     assert "got a threshold" in printed("record", new.folder)
 
 
