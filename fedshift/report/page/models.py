@@ -35,7 +35,7 @@ def _finding(record: Record, figure: str) -> str:
         adapted = f"has been adapted to {record.variant}, but " if record.variant else ""
         return f"This model {adapted}has not been scored on labelled images, so its accuracy is not known."
     where, main = list(record.scores.items())[-1]
-    if getattr(results, "calibration", {}).get("threshold") is not None and (found := _at_the_threshold(record, main)):
+    if found := _at_the_threshold(record, main):
         return f"{found} on {counted(main.images, 'image')} of {where}."
     interval = main.interval(figure)
     sentence = f"{results.method} reaches {getattr(main, figure):.1f}% {NAMES[figure]}"
@@ -50,9 +50,10 @@ def _finding(record: Record, figure: str) -> str:
 
 def _at_the_threshold(record: Record, scores: Scores) -> str | None:
     """A threshold gives up accuracy on purpose, so the finding is what it buys."""
-    if (positive := panels.positive_of(record)) is None:
+    calibration = getattr(record.results, "calibration", None) or {}
+    if calibration.get("threshold") is None:
         return None
-    name = record.results.classes[positive]
+    name = record.results.classes[calibration["positive"]]
     found, cleared = (
         with_interval(getattr(scores, rate)[name], scores.class_interval(rate, name), 1) for rate in RATES
     )

@@ -108,7 +108,8 @@ def test_a_deployed_run_matches_the_simulation_and_the_target_keeps_its_model(ri
     assert len(rows) == 24
     assert not list(rig.server.mounts["/state"].rglob("*.png"))
     sent = [json.loads(line) for line in (state / "sent.jsonl").read_text().splitlines()]
-    stages = ["query", "query", "query", "adapt", "evaluate", "score", "evidence", "query.deliver"]
+    choosing = ["choice", "evaluate"] if simulated.results["choice"]["delivered"] == "start" else ["choice"]
+    stages = ["query", "query", "query", "adapt", "evaluate", *choosing, "score", "evidence", "query.deliver"]
     assert [entry["stage"] for entry in sent] == stages
     assert "The site plain has the key" in rig.sites["tinted"].log.read_text()
     assert not list(rig.deployment.glob("sites/**/site.key"))
