@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 unexport PYTHONDONTWRITEBYTECODE # The tests start Python hundreds of times.
 
-.PHONY: demo test test-quick test-all image test-containers test-oldest lint docs install install-dev
+.PHONY: demo test test-quick test-all image test-containers test-gpu test-oldest lint docs install install-dev
 
 demo: install
 	"$(BIN)/fedshift" run
@@ -26,6 +26,12 @@ image:
 
 test-containers: install-dev image
 	FEDSHIFT_IMAGE=fedshift:test "$(BIN)/pytest" tests/containers $(ARGS)
+
+# All that a GPU must prove. DEVICE=cpu rehearses it.
+DEVICE ?= cuda
+test-gpu: install-dev
+	FEDSHIFT_TEST_DEVICE=$(DEVICE) "$(BIN)/pytest" tests/client_app/loading/test_cuda.py $(ARGS)
+	"$(BIN)/python" benchmarks/gpu.py $(if $(filter cpu,$(DEVICE)),--tiny)
 
 # The tests at the lower bounds of pyproject.toml, in an environment of their own. Flower brings uv along.
 OLDEST := $(abspath build/oldest)

@@ -1,5 +1,7 @@
 # Gives the sites of docker-compose.yml a GPU, which they may share. Needs NVIDIA's container toolkit.
 x-gpu: &gpu
+  environment:
+    FEDSHIFT_NEEDS_GPU: "1"
   deploy:
     resources:
       reservations:

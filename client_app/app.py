@@ -208,7 +208,3 @@ _WORK: dict[str, Work] = {
     "evaluate.study": compare_models,
 }
 app = build_app()
-
-
-def load_app() -> ClientApp:
-    return app

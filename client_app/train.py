@@ -39,6 +39,7 @@ def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, T
     model = site.fresh_model(request.task)
     state = site.load_state(request)
     template = model.state_dict()
+    received = {name: site.fixed.restored(record) for name, record in received.items()}
     own = state.pop(LOCAL, None)
     if WEIGHTS in received:
         received[WEIGHTS] = site.load_weights(model, request, received[WEIGHTS], own)

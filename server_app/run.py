@@ -21,6 +21,7 @@ from fedshift.common.evaluation.count_records import save_counts
 from fedshift.common.evaluation.verdict import warnings_about
 from fedshift.common.method import Turn
 from fedshift.common.method.server import weights_to_send
+from fedshift.common.models.lora import is_of_an_adapter, merged
 from fedshift.common.models.trial import try_backbone
 from fedshift.common.privacy.rules import meanings_of
 from fedshift.common.protocol.records import CLASS_SUMS, SUMMARY
@@ -192,7 +193,7 @@ class _Run:
             return
         choice, other = chosen
         self.results.found["choice"] = choice.model_dump()
-        save_model(self.folder.beside_the_delivered().model, other, self._header())
+        save_model(self.folder.beside_the_delivered().model, merged(other), self._header())
         if choice.delivered == "start":
             self.progress.scores = list(filter(None, [score(requester, self.schedule, self.server)]))
 
@@ -282,13 +283,13 @@ class _Run:
         return ModelHeader(
             classes=self.roster.classes,
             architecture=self.backbone.architecture,
-            local=tuple(sorted(self.local)),
+            local=tuple(sorted(name for name in self.local if not is_of_an_adapter(name))),
             calibration=self.calibration,
         )
 
     def _save_model(self, task: int | None) -> None:
         path = self.folder.model if task is None else self.folder.task_model(task)
-        save_model(path, self.server.weights, self._header())
+        save_model(path, merged(self.server.weights), self._header())
 
     def _results(self, status: str) -> dict[str, Any]:
         return self.results.as_json(status, self.progress)

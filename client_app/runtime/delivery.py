@@ -13,6 +13,7 @@ from fedshift.common.errors import RefusalError
 from fedshift.common.evaluation.calibration import Calibration
 from fedshift.common.evaluation.metrics import evaluation_of
 from fedshift.common.evaluation.verdict import scores_table
+from fedshift.common.models.lora import merged
 from fedshift.common.protocol.activity import activity
 from fedshift.common.protocol.records import BY_GROUP, Tensors
 from fedshift.common.results.predictions import as_csv, labelled
@@ -31,7 +32,8 @@ def keep_model(site: RealRuntime, request: MessageConfig, weights: Tensors) -> N
     """Write a folder that every command for models opens. The target also gets a label for each of its images."""
     folder = site.folder
     model = site.own_model(request, weights)
-    weights = site.fixed.put_back(weights, model.state_dict())
+    whole = merged(model.state_dict())
+    weights = {name: tensor for name, tensor in whole.items() if name not in site.local}
     backbone = site.backbone
     header = ModelHeader(
         classes=site.corpus.classes, architecture=backbone.architecture, calibration=request.calibration
@@ -42,7 +44,7 @@ def keep_model(site: RealRuntime, request: MessageConfig, weights: Tensors) -> N
     site.trust_the_code()
     if backbone.frozen:
         save_tensors(folder.frozen, backbone.frozen.state_dict())
-    save_model(folder.model, weights | site.local_part(model.state_dict()), header)
+    save_model(folder.model, whole, header)
     if request.client == site.config.settings.target:
         everything = {name: np.arange(len(domain.labels)) for name, domain in site.corpus.domains.items()}
         _save_predictions(folder.predictions, site, request, logits_of(site, request, model, everything), everything)

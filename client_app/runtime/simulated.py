@@ -8,6 +8,7 @@ from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.policy import Policy
 from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.config.config import Config
+from fedshift.common.models.lora import merged
 from fedshift.common.protocol.records import Tensors
 from fedshift.common.storage.run_folder import RunFolder
 from fedshift.common.storage.tensor_files import save_tensors
@@ -54,4 +55,5 @@ class SimulatedRuntime(ClientRuntime):
         """The run folder has the global weights, so only the client's own are added."""
         folder = self.run_folder(request)
         folder.site_weights.mkdir(exist_ok=True)
-        save_tensors(folder.weights_of(request.client), self.local_part(self.own_model(request, weights).state_dict()))
+        own = self.local_part(merged(self.own_model(request, weights).state_dict()))
+        save_tensors(folder.weights_of(request.client), own)

@@ -31,6 +31,8 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError(
             f"readout={settings.readout} needs a pretrained backbone with trainable-blocks=0. Set readout=last."
         )
+    if settings.lora_rank and method.server.closed_form:
+        raise UserError(f"{method.name} takes no gradient step, so lora-rank would train nothing.")
     if settings.added_blocks and settings.readout == "last" and settings.backbone != RANDOM_BACKBONE:
         raise UserError("added-blocks needs readout=mixed or wide. To train the backbone, set trainable-blocks.")
     if taken := RESERVED & method.sends.keys():

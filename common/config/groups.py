@@ -97,6 +97,9 @@ class Network(SettingGroup):
     trainable_blocks: NonNegativeInt | Literal["all"] = setting(
         "all", "`all`, or how many of the last blocks train. A number also freezes the stem.", Role.KEPT
     )
+    lora_rank: Annotated[int, Limit(1024)] = setting(
+        0, "Train [adapters](backbones.md#low-rank-adapters) of this rank in those blocks; 0 for none.", Role.KEPT, ge=0
+    )
     readout: Literal["last", "mixed", "wide"] = setting(
         "last",
         "The [features](backbones.md#the-readout): the `last` block's, `mixed` from two blocks of a transformer, "

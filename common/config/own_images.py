@@ -40,7 +40,8 @@ def suits_the_wide_readout(request: Request, so_far: Request) -> bool:
     """Whether the user has left the features open, or has asked for these."""
     if request.get("readout") is not None:
         return request.get("readout") == "wide"
-    is_frozen = str(request.get("trainable-blocks") or 0) == "0" and so_far.get("augment") == "none"
+    is_frozen = all(str(request.get(key) or 0) == "0" for key in ("trainable-blocks", "lora-rank"))
+    is_frozen &= so_far.get("augment") == "none"
     is_wanted = _takes_the_best_known(so_far.get("dataset"), so_far.get("preset"))
     return is_wanted and is_frozen and so_far.get("epsilon") is None and is_dinov2(so_far.get("backbone"))
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fedshift.common.config.catalogue import OWN_DATA, entry
 from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config, FindMethod
@@ -26,11 +24,11 @@ from fedshift.common.method import Method
 from fedshift.common.models.pretrained import fitting_size
 from fedshift.common.plugins.trusted_code import check_code
 from fedshift.common.scenarios import Scenario
-from fedshift.common.training.devices import fastest_precision, has_fast_bfloat16, uses_a_gpu
+from fedshift.common.training.devices import fastest_precision, uses_a_gpu
 
 _ADAMW_RATE = 1e-3
 _CALIBRATION = 0.2
-
+_ADAPTED_BLOCKS = 2
 AreTiny = Callable[[Config], bool]  # whether the images are too small to gain from a pretrained backbone
 
 
@@ -85,6 +83,8 @@ def _resolve(request: Request, method: type[Method]) -> Config:
         layers.append(preset_of(method, "pretrained", scenario))
     if request.get("epsilon") is not None:
         layers.append(preset_of(method, "private", scenario))
+    if str(request.get("lora-rank") or 0) != "0":
+        layers.append(_for_adapters(Request([common, *layers]), scenario))
     so_far = Request([common, *layers, *request.layers])
     if scenario.on_wide_features and suits_the_wide_readout(request, so_far):
         layers.append({**scenario.on_wide_features, **preset_of(method, "wide", scenario)})
@@ -106,6 +106,12 @@ def _resolve(request: Request, method: type[Method]) -> Config:
     return Config(method, settings, validate(method.options, own))
 
 
+def _for_adapters(presets: Request, scenario: Scenario) -> dict[str, Any]:
+    """Adapters need blocks to sit in, and begin at zero, so they take the full rate."""
+    rates = {key: 1.0 for key in ("backbone-lr-scale", "target-backbone-lr-scale") if key in scenario.keys}
+    return rates | ({"trainable-blocks": _ADAPTED_BLOCKS} if presets.get("trainable-blocks") == 0 else {})
+
+
 def _left_unset(request: Request, scenario: Scenario) -> dict[str, Any]:
     """A run that repeats or continues a stored one leaves unset what that did. Only its domains are found anew."""
     if not any(map(is_stored, request.layers)):
@@ -121,7 +127,7 @@ def _give_way(settings: Settings, chosen_in: Callable[[str], int], presets: list
     if chosen_in("image-size") < 0:
         changes["image_size"] = fitting_size(settings.backbone, settings.image_size)
     if settings.cache_precision == "auto" and not settings.deployed:  # Each real site decides for itself.
-        changes["cache_precision"] = "bf16" if has_fast_bfloat16(torch.device("cpu")) else "fp32"
+        changes["cache_precision"] = fastest_precision(settings.device)
     if settings.sensitivity and not settings.calibration:
         changes["calibration"] = _CALIBRATION
     if settings.optimizer == "adamw":  # The presets' rates are for SGD, unless the method itself chose AdamW.

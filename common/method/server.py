@@ -137,7 +137,8 @@ class Server(Generic[Options, Model]):
     ) -> Iterable[Message]:
         from fedshift.common.method import messages
 
-        return messages.to_train(self.recipients, config, arrays, self.broadcast())
+        records = {name: self.fixed_weights.shortened(record) for name, record in self.broadcast().items()}
+        return messages.to_train(self.recipients, config, arrays, records)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

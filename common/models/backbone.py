@@ -15,6 +15,7 @@ from fedshift.common.models import pretrained
 from fedshift.common.models.added_blocks import AddedTrunk
 from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.dividing import divide
+from fedshift.common.models.lora import add_adapters
 from fedshift.common.models.random_conv import RandomConv
 from fedshift.common.models.readout import MixedReadout
 from fedshift.common.models.resnet10 import resnet10
@@ -53,7 +54,14 @@ class Backbone:
 
 
 def build_backbone(settings: Settings, saved: Architecture | None = None) -> Backbone:
-    """Build the backbone of a run. Given a `saved` architecture, the caller supplies the weights."""
+    """Build the backbone of a run. Given a `saved` architecture, the caller supplies a finished model's weights."""
+    backbone = _plain_backbone(settings, saved)
+    if settings.lora_rank and saved is None:
+        add_adapters(backbone.trunk, settings.lora_rank)
+    return backbone
+
+
+def _plain_backbone(settings: Settings, saved: Architecture | None) -> Backbone:
     if settings.backbone == RANDOM_BACKBONE:
         features = RandomConv(settings)
         arguments = {"mirror": settings.mirror}  # The fingerprint must tell the two apart.

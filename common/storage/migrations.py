@@ -76,7 +76,12 @@ _READING_BEFORE_0_3: Values = {
     "client-column": "none",
     "allow": ["masks", "odd-labels", "parted-groups", "missing-groups", "missing-splits"],
 }
-_SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {"readout": "last", "added-blocks": 0, "lr-schedule": "constant"}
+_SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {
+    "readout": "last",
+    "added-blocks": 0,
+    "lora-rank": 0,
+    "lr-schedule": "constant",
+}
 _SCENARIO_SETTINGS_BEFORE_0_3: dict[str, Values] = {
     "incremental": {"score-ahead": False},
     "cross-silo": {"site-heads": False},

@@ -1,5 +1,6 @@
 """The device that a site computes on: choosing it, moving tensors to it, and what it can do."""
 
+import os
 import re
 import sys
 import warnings
@@ -21,7 +22,11 @@ def pick_device(wanted: str) -> torch.device:
         return torch.device("cpu")
     problem = gpu_problem()
     if problem is None:
-        torch.backends.cudnn.benchmark = True  # A run has few distinct shapes.
+        # cuDNN does not time its kernels, which it would do again for each client's last batch.
+        torch.backends.cudnn.allow_tf32 = False  # Otherwise fp32 would cut a convolution's inputs to 10 bits.
+        usable = usable_gpus()
+        if torch.cuda.current_device() not in usable:
+            torch.cuda.set_device(usable[0])
         return torch.device("cuda", torch.cuda.current_device())
     if wanted == "cuda":
         raise UserError(f"device=cuda, but {problem} To do without a GPU, use device=cpu or device=auto.")
@@ -47,20 +52,47 @@ def gpu_problem() -> str | None:
             f"PyTorch, which is built for CUDA {torch.version.cuda}, cannot start it: {cause}. "
             "Update the NVIDIA driver, or install a PyTorch for the CUDA version that nvidia-smi shows."
         )
-    built_for = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.search(r"_(\d+)", name))]
-    for gpu in range(torch.cuda.device_count()):
+    if usable_gpus():
+        return None
+    major, minor = torch.cuda.get_device_capability(0)
+    built = sorted({capability for _, capability in _kernels()})
+    age, remedy = ("old", "an older") if 10 * major + minor < built[0] else ("new", "a newer")
+    return (
+        f"the {torch.cuda.get_device_name(0)} is too {age} for this PyTorch: its compute capability is "
+        f"{major}.{minor}, and the kernels need {' or '.join(str(each / 10) for each in built)}. "
+        f"Install a PyTorch for {remedy} CUDA."
+    )
+
+
+def usable_gpus() -> list[int]:
+    """A binary kernel runs on later GPUs of its own generation, and a `compute` one is compiled for any later GPU."""
+
+    def has_kernels(gpu: int) -> bool:
         major, minor = torch.cuda.get_device_capability(gpu)
-        if built_for and 10 * major + minor < min(built_for):
-            return (
-                f"the {torch.cuda.get_device_name(gpu)} is too old for this PyTorch: its compute capability is "
-                f"{major}.{minor}, and the kernels need {min(built_for) / 10}. Install a PyTorch for an older CUDA, "
-                "or hide the GPU with CUDA_VISIBLE_DEVICES."
-            )
-    return None
+        fitting = [(kind, built) for kind, built in _kernels() if built <= 10 * major + minor]
+        return any(kind == "compute" or built // 10 == major for kind, built in fitting)
+
+    return [gpu for gpu in range(torch.cuda.device_count()) if not _kernels() or has_kernels(gpu)]
+
+
+def _kernels() -> list[tuple[str, int]]:
+    """Each kind, with ten times the compute capability that it is built for."""
+    found = (re.match(r"(sm|compute)_(\d+)", name) for name in torch.cuda.get_arch_list())
+    return [(each[1], int(each[2])) for each in found if each]
+
+
+def exit_if_the_gpu_is_lost() -> None:
+    """After some errors, CUDA fails every later call of a process. A worker that has died is replaced."""
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            print(f"This worker ends, since its GPU has failed: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
 
 
 def arithmetic(device: torch.device) -> str:
-    """A name for how float32 is rounded on the device. Many GPUs cut a convolution's inputs to TF32."""
+    """A name for how float32 is rounded on the device. A method's code may have switched TF32 on."""
     convolutions = "tf32" if device.type == "cuda" and torch.backends.cudnn.allow_tf32 else "fp32"
     return f"{device.type}-{convolutions}-{torch.get_float32_matmul_precision()}"
 

@@ -35,6 +35,7 @@ class SupervisedPartitioner(Partitioner):
         if self.settings.folds and self.settings.validation:
             scored = splitter.split(name, domain).scored
         return Split(scored[:0], scored, scored[:0])
+
     def _named_clients(self, name: str, domain: Domain, split: Split) -> dict[str, Split]:
         """A domain that names none is one client. Held-out images without one follow the clients' mixes of classes."""
         if (owners := domain.clients) is None:

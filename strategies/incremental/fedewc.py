@@ -29,12 +29,16 @@ class Options(MethodOptions):
     fisher_images: int = Field(512, ge=1)
 
 
+def trainable(model: nn.Module) -> Tensors:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
 def fisher_diagonal(model: nn.Module, images: Images) -> Tensors:
     """The mean squared gradient of log p(y|x). Each image is squared on its own, in evaluation mode."""
-    fisher = {name: torch.zeros_like(p) for name, p in model.eval().named_parameters()}
+    fisher = {name: torch.zeros_like(p) for name, p in trainable(model.eval()).items()}
     for image in images.in_order(batch_size=1):
         loss = F.cross_entropy(model(image.x), image.y)
-        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        gradients = torch.autograd.grad(loss, list(trainable(model).values()), materialize_grads=True)
         for total, gradient in zip(fisher.values(), gradients, strict=True):
             total.addcmul_(gradient, gradient, value=1 / len(images))
     return fisher
@@ -42,7 +46,7 @@ def fisher_diagonal(model: nn.Module, images: Images) -> Tensors:
 
 def penalty(model: nn.Module, anchor: Tensors, stiffness: Tensors) -> Tensor:
     """½ Σ stiffness × (θ − θ*)², where the stiffness is λF."""
-    terms = [(stiffness[name] * (p - anchor[name]).square()).sum() for name, p in model.named_parameters()]
+    terms = [(stiffness[name] * (p - anchor[name]).square()).sum() for name, p in trainable(model).items()]
     return torch.stack(terms).sum() / 2
 
 
@@ -64,7 +68,7 @@ class EWCClient(Client[Options]):
 
 
 def _like_parameters(server: Server, client: str) -> Tensors:
-    return dict(server.model.named_parameters())
+    return trainable(server.model)
 
 
 class EWCServer(Server):

@@ -21,6 +21,8 @@ from fedshift.datasets.patients.personal_names import refuse_personal_names
 from fedshift.datasets.reading.dataset import Dataset
 from fedshift.deploy.operator.bundles import BACKBONES, SITE_FILE, read_bundle
 
+_NEEDS_A_GPU = "FEDSHIFT_NEEDS_GPU"  # The GPU overlay sets it, so that a container which loses its GPU stops.
+
 
 @dataclass(frozen=True)
 class SiteBundle:
@@ -43,6 +45,8 @@ class SiteBundle:
         paths = {"data": str(data / manifest), "state": str(state), "backbones": str(folder / BACKBONES)}
         if "code" in settings:
             raise UserError(f"{file} has an unknown key 'code'.")
+        if os.environ.get(_NEEDS_A_GPU) and settings.get("device", "auto") == "auto":
+            settings["device"] = "cuda"
         node = validate(SiteConfig, settings | paths | {"bundle": str(folder)})
         authority = _read_authority(folder / "ca.crt")
         if not node.keyring.invitation:

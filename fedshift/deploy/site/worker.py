@@ -89,11 +89,11 @@ def _report(activities: Connection) -> None:
 def _answer(messages: Connection) -> None:
     for name in _SLOW_IMPORTS:
         importlib.import_module(name)
-    from fedshift.client_app.app import app
+    from fedshift.client_app.worker import answer_in_a_worker
 
     while True:
         node_config, message = messages.recv()
-        reply = app(
+        reply = answer_in_a_worker(
             message, Context(message.metadata.run_id, message.metadata.dst_node_id, node_config, RecordDict(), {})
         )
         messages.send(reply)

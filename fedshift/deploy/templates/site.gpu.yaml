@@ -1,6 +1,8 @@
 # Needs NVIDIA's container toolkit.
 services:
   site:
+    environment:
+      FEDSHIFT_NEEDS_GPU: "1"
     deploy:
       resources:
         reservations:

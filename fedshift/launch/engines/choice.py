@@ -1,6 +1,7 @@
 """Carrying out a job on the engine that its settings name."""
 
 import logging
+import os
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 from fedshift.common.config.resolve import Job
 from fedshift.common.storage.run_folder import RunFolder
-from fedshift.common.training.devices import pick_device
+from fedshift.common.training.devices import pick_device, usable_gpus
 from fedshift.datasets.partition.simulated_data import roster_of
 from fedshift.launch.engines import cluster
 from fedshift.launch.engines.forking import prepare_forks
@@ -75,15 +76,23 @@ def _on_ray(job: Job, observer: Observer, scratch: Path) -> dict[str, Any]:
         pool = cluster.cluster_pool(settings, job.config.scenario.busy_clients(settings), nodes)
     else:
         pool = _local_pool(job)
+        if pool.gpus:
+            _hide_unusable_gpus()
         start_private(scratch, pool.workers, pool.gpus, ALLOCATOR)
     observer.say(f"Flower on Ray: {_describe(pool, job)}")
     return serve(RayGrid(pool), job, observer)
 
 
+def _hide_unusable_gpus() -> None:
+    """Ray hands its workers whichever GPUs this variable lists."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[gpu] if any(visible) else str(gpu) for gpu in usable_gpus())
+
+
 def _local_pool(job: Job) -> cluster.Pool:
     settings = job.config.settings
-    gpus = torch.cuda.device_count() if pick_device(settings.device).type == "cuda" else 0
-    memories = [torch.cuda.get_device_properties(gpu).total_memory for gpu in range(gpus)]
+    gpus = usable_gpus() if pick_device(settings.device).type == "cuda" else []
+    memories = [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus]  # what other programs have left free
     return cluster.local_pool(settings, job.config.scenario.busy_clients(settings), memories)
 
 

@@ -8,9 +8,10 @@ from queue import SimpleQueue
 import torch
 from flwr.app import Context, Message
 
-from fedshift.client_app.app import app
+from fedshift.client_app.worker import answer_in_a_worker
 from fedshift.common.errors import RunError
 from fedshift.common.flower.pooled_grid import RETRIES, PooledGrid
+from fedshift.common.training.devices import usable_gpus
 from fedshift.launch.engines.cluster import Pool
 from fedshift.launch.engines.forking import FORKS, write_output_to
 
@@ -21,7 +22,8 @@ class ProcessGrid(PooledGrid):
     def __init__(self, pool: Pool) -> None:
         self.log: Path | None = None
         super().__init__(pool.workers)
-        self._workers = [_Worker(place % pool.gpus if pool.gpus else None) for place in range(pool.workers)]
+        gpus = usable_gpus() if pool.gpus else []
+        self._workers = [_Worker(gpus[place % pool.gpus] if pool.gpus else None) for place in range(pool.workers)]
         self._idle: SimpleQueue[_Worker] = SimpleQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -83,4 +85,4 @@ def _work(connection: Connection, gpu: int | None) -> None:
         while True:
             message, context, log = connection.recv()
             write_output_to(log)
-            connection.send(app(message, context))
+            connection.send(answer_in_a_worker(message, context))

@@ -6,14 +6,14 @@ from typing import Any
 import ray
 from flwr.app import Context, Message
 
-from fedshift.client_app.app import load_app
+from fedshift.client_app.worker import answer_in_a_worker
 from fedshift.common.flower.pooled_grid import RETRIES, PooledGrid
 from fedshift.launch.engines.cluster import Pool
 
 
 class ClientAppActor:
     def answer(self, message: Message, context: Context) -> Message:
-        return load_app()(message, context)
+        return answer_in_a_worker(message, context)
 
 
 class RayGrid(PooledGrid):

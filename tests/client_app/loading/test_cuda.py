@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,8 +7,12 @@ from fedshift.common.method import Client
 from fedshift.datasets.folders.class_folders import image_files
 from fedshift.model.predict import Predictor
 from fedshift.strategies import method_references
+from tests.support.helpers import QUICK_OPTIONS
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+# `make test-gpu` names the device, and must then fail without it.
+DEVICE = os.environ.get("FEDSHIFT_TEST_DEVICE", "cuda" if torch.cuda.is_available() else "")
+pytestmark = pytest.mark.skipif(not DEVICE, reason="there is no CUDA device")
+only_on_a_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="a CPU cannot rehearse it")
 
 
 @pytest.mark.parametrize("method", method_references())
@@ -14,12 +20,21 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 def test_every_method_trains_and_predicts_on_cuda(run, digits, tiny_vit, method, pretrained):
     if pretrained and method == "fedbn":
         pytest.skip("a transformer has no BatchNorm")
-    finished = run(method, {"device": "cuda", "allow-per-image": True, **(tiny_vit if pretrained else {})})
+    finished = run(
+        method,
+        {
+            "device": DEVICE,
+            "allow-per-image": True,
+            **QUICK_OPTIONS.get(method, {}),
+            **(tiny_vit if pretrained else {}),
+        },
+    )
     assert finished.results["dropped_replies"] == 0
-    assert all(device.startswith("cuda") for device in finished.results["devices"].values())
+    assert all(device.startswith(DEVICE) for device in finished.results["devices"].values())
     assert Predictor(finished.folder, site="plain").probabilities(image_files(digits)).isfinite().all()
 
 
+@only_on_a_gpu
 def test_gpu_memory_levels_off(run):
     used = []
 
@@ -31,6 +46,7 @@ def test_gpu_memory_levels_off(run):
     assert max(used[len(used) // 2 :]) <= 1.1 * max(used[: len(used) // 2])
 
 
+@only_on_a_gpu
 @pytest.mark.parametrize("method", ["finetune", "reffil"])
 def test_a_training_step_never_waits_for_the_gpu(run, monkeypatch, method):
     fit = Client.fit
@@ -42,6 +58,6 @@ def test_a_training_step_never_waits_for_the_gpu(run, monkeypatch, method):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    run(method, {"device": "cuda", "augment": "crop-flip"})  # cuDNN times its kernels here, which does wait.
+    run(method, {"device": "cuda", "augment": "crop-flip"})  # Loading the kernels does wait.
     monkeypatch.setattr(Client, "fit", strict)
     assert run(method, {"device": "cuda", "augment": "crop-flip"}).results["dropped_replies"] == 0

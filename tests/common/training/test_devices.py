@@ -9,14 +9,18 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import yaml
 from typer.testing import CliRunner
 
 from fedshift.cli import app
+from fedshift.client_app import worker
 from fedshift.client_app.loading.feeds import Feeds, Prefetching, Resident
 from fedshift.common import machine
 from fedshift.common.errors import UserError
 from fedshift.common.training.devices import device_warning, pick_device
-from fedshift.launch.engines import cluster
+from fedshift.deploy.operator import bundles
+from fedshift.deploy.site.site_bundle import SiteBundle
+from fedshift.launch.engines import choice, cluster
 from tests.support.helpers import ROOT, Finished, configure, fedshift, same, set_flags, short_settings
 
 CPU, GIB = torch.device("cpu"), 2**30
@@ -110,6 +114,82 @@ def test_a_gpu_too_old_for_the_kernels_is_named(monkeypatch):
     assert "Tesla V100 is too old" in device_warning("auto")
     with pytest.raises(UserError, match=r"capability is 7\.0, and the kernels need 7\.5"):
         pick_device("cuda")
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Call it with the GPUs' compute capabilities. The kernels are for 7.5 and 8.0."""
+
+    def install(*capabilities):
+        current = [0]
+        answers = {"is_available": True, "device_count": len(capabilities), "init": None, "get_device_name": "Card"}
+        for name, answer in (answers | {"get_arch_list": ["sm_75", "sm_80"]}).items():
+            monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer: answer)
+        monkeypatch.setattr(
+            torch.cuda, "get_device_capability", lambda gpu: capabilities[getattr(gpu, "index", gpu) or 0]
+        )
+        monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
+        monkeypatch.setattr(torch.cuda, "set_device", current.append)
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+
+    return install
+
+
+def test_a_gpu_too_new_for_the_kernels_is_named(gpus):
+    gpus((12, 0))
+    assert pick_device("auto") == CPU
+    assert "too new" in device_warning("auto")
+
+
+def test_an_old_gpu_does_not_hide_a_good_one_and_fp32_is_fp32(gpus):
+    gpus((6, 1), (8, 6))
+    assert pick_device("auto") == torch.device("cuda", 1)
+    assert not torch.backends.cudnn.allow_tf32
+    assert not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize(("capability", "precision"), [((7, 5), "fp32"), ((8, 0), "bf16")])
+def test_the_gpu_chooses_the_precision_of_the_frozen_blocks(gpus, capability, precision):
+    gpus(capability)
+    assert configure(method="fedridge", data="/images").settings.cache_precision == precision
+
+
+def test_workers_go_by_the_free_memory_of_the_usable_gpus(gpus, monkeypatch):
+    gpus((6, 1), (8, 6))
+    monkeypatch.setattr(cluster, "cores", lambda: 32)
+    monkeypatch.setattr(cluster, "_WORKER_MEMORY", 1)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: ((1, 30)[gpu] * GIB, 80 * GIB))
+    pool = choice._local_pool(SimpleNamespace(config=configure()))
+    assert (pool.workers, pool.gpus) == (2, 1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    choice._hide_unusable_gpus()
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "3"
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_worker_ends_after_an_error_only_if_its_gpu_is_lost(monkeypatch, is_lost):
+    def synchronize():
+        if is_lost:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    exits = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    monkeypatch.setattr(os, "_exit", exits.append)
+    monkeypatch.setattr(worker, "app", lambda message, context: SimpleNamespace(has_error=lambda: True))
+    worker.answer_in_a_worker(None, None)
+    assert exits == [1] * is_lost
+
+
+def test_under_the_gpu_overlay_a_site_does_not_fall_to_the_cpu(tmp_path, monkeypatch):
+    bundles.create(tmp_path / "federation", "localhost", 8443, ["north", "south"])
+    bundle = tmp_path / "federation/sites/north"
+    assert SiteBundle.read(bundle, tmp_path, tmp_path / "state").node.device == "auto"
+    for name, value in yaml.safe_load((bundle / "compose.gpu.yaml").read_text())["services"]["site"][
+        "environment"
+    ].items():
+        monkeypatch.setenv(name, value)
+    assert SiteBundle.read(bundle, tmp_path, tmp_path / "state").node.device == "cuda"
 
 
 @pytest.mark.system
