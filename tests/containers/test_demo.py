@@ -23,7 +23,7 @@ def test_the_demo_completes_its_runs_and_keeps_them(tmp_path):
         demo.compose("up", "--detach")
         assert call("docker", "wait", demo.container("first-run")).strip() == "0", demo.compose("logs")
         assert "Last" in demo.compose("logs", "first-run")
-        assert "last-round accuracy" in demo.compose(*documented[1].split(), "--set", "rounds=2")
+        assert "accuracy (%)" in demo.compose(*documented[1].split(), "--set", "rounds=2")
         wait_for(lambda: demo.compose("ps", "--format", "{{.Health}}").split() == ["healthy"] * 4, 90)
 
         demo.compose("down")
