@@ -52,7 +52,7 @@ def follow(tutorial, folder, expected_in):
         if kind in ("python", "toml"):
             (folder / text.split()[1]).write_text(text)  # Its first line is a comment with its name.
     script = "\n".join([STOP_JOBS, *(text for kind, text in blocks if kind == "sh")])
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "COLUMNS": "80"}
     with (log := folder / "printed.log").open("w") as file:
         done = subprocess.run(["bash", "-ec", script], cwd=folder, env=env, stdout=file, stderr=file, timeout=1200)
     assert done.returncode == 0, log.read_text()
