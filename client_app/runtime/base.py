@@ -20,7 +20,7 @@ from fedshift.common.errors import RefusalError
 from fedshift.common.method import Setup, Trunk
 from fedshift.common.method.fixed import FixedWeights
 from fedshift.common.method.weights import copy_of
-from fedshift.common.networks.axes import hide_classes
+from fedshift.common.networks.axes import declared_axes, extended, hide_classes
 from fedshift.common.networks.with_site_head import WithSiteHead
 from fedshift.common.protocol.records import Tensors
 from fedshift.common.storage.run_folder import RunFolder
@@ -132,7 +132,14 @@ class ClientRuntime(Loader, ABC):
         return StateStore(self.store(request.store), request.client)
 
     def load_state(self, request: MessageConfig) -> dict[str, Tensors]:
-        return self.on_device(self.state_store(request).load(request.step, at_least=request.stored.get(request.client)))
+        """Under `--init-from`, the client's own weights gain untrained entries for new classes and tasks."""
+        stored = self.state_store(request).load(request.step, at_least=request.stored.get(request.client))
+        state = self.on_device(stored)
+        if own := state.get(LOCAL):
+            axes = declared_axes(self._untrained, "task_axes") | declared_axes(self._untrained, "class_axes")
+            fresh = self._untrained.state_dict()
+            own |= {name: extended(own[name], fresh[name], axes[name]) for name in own.keys() & axes.keys()}
+        return state
 
     @cached_property
     def setup(self) -> Setup:

@@ -93,7 +93,7 @@ def test_a_shrunk_sweep_gives_its_table_or_figure(shrunk, monkeypatch, pattern, 
     assert done.exit_code == 0, done.output
     assert "Warning" not in done.stderr
     tables = done.stdout.count("Backbone")
-    assert tables == len(sweeps_of(pattern)) * (3 if "--per-task" in words else 1)
+    assert tables == len(sweeps_of(pattern)) * (4 if "--per-task" in words else 2)  # The last is by site.
     assert bool(re.search(r"  [+−]\d+\.\d\d", done.stdout)) == ("--against" in words)
     folders = re.findall(r"^Wrote (.*):", done.stderr, re.MULTILINE)
     for figure in (row[3] for row in ROWS if row[2] == command and row[3]):
