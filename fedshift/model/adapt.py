@@ -75,7 +75,8 @@ def adapt(run: Path, data: Path, out: Path, given: dict[str, Any], site: str | N
     start = _train(predictor, config, images)
     choice = _choose(predictor, unadapted, images, start, knowledge) if config.settings.fall_back else None
     delivered, other = (unadapted, model) if choice and choice.delivered == "start" else (model, unadapted)
-    is_unchanged = delivered is unadapted and not ((choice and choice.corrected) or predictor.local)
+    is_corrected = choice is not None and choice.corrected
+    is_unchanged = delivered is unadapted and not (is_corrected or predictor.local or predictor.head_file)
     calibration = predictor.calibration if is_unchanged else Calibration()
     if calibration != predictor.calibration:
         remarks.append("The run's calibration and threshold do not hold for the adapted model, so it has neither.")

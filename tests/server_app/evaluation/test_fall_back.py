@@ -12,6 +12,7 @@ from fedshift.model.adapt import adapt
 from fedshift.model.predict import Predictor
 from fedshift.strategies import reference_to
 from tests.support.helpers import Finished, go_on, same
+from tests.support.inputs import cli
 
 ON_FEATURES = {"backbone": "random-conv", "added-blocks": 1, "closed-form-start": True}
 TRUTH = torch.arange(300) % 3
@@ -117,3 +118,13 @@ def test_adapting_alone_falls_back_to_the_model_with_its_calibration(run, digits
     before, after = (fedshift.load(each).predict(digits / "tinted") for each in (finished.folder, tmp_path / "new"))
     assert before == after
     assert not same(finished.weights, Finished(tmp_path / "new" / "not-delivered").weights)
+
+
+def test_a_threshold_for_a_sites_head_does_not_pass_to_the_model_without_it(run, digits, tmp_path):
+    finished = run("fedavg", {"domains": "plain,slanted"})
+    promise = ["--sensitivity", 0.1, "--confidence", 0.5, "--positive-class", "1", "--site", "plain"]
+    assert cli("threshold", finished.folder, *promise, "--out", tmp_path / "own").exit_code == 0
+    assert Predictor(tmp_path / "own").head_file
+    adapted = adapt(tmp_path / "own", digits / "tinted", tmp_path / "new", {"target-lr": 5, "batch-size": 8})
+    assert adapted.choice.delivered == "start"
+    assert Predictor(tmp_path / "new").calibration.threshold is None
