@@ -25,9 +25,9 @@ def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, T
     name = request.client
     turn = Turn(request.task, request.round, request.stage, request.clients)
     settings = site.config.settings
-    held = site.training_rows(request)
     outgoing = OutgoingFilter(site, request, received)
     outgoing.check_stage()
+    held = site.training_rows(request)
     if site.policy.strict and not _is_a_stage(turn.stage, site.config.method):
         raise RefusalError(f"{site.config.method.name} has no stage {turn.stage!a}")
     site.check_unfinished()
@@ -59,7 +59,8 @@ def run_stage(site: ClientRuntime, request: MessageConfig, received: dict[str, T
         )
         update = getattr(client, turn.stage)()
     _refuse_undeclared(update, site.config.method, template)
-    if used.fewest() < site.policy.min_shard:
+    # Noise hides a few patients, whereas withholding would tell how few they are.
+    if used.fewest() < site.policy.min_shard and not outgoing.adds_noise:
         print(f"Nothing is sent for '{turn.stage}': the run's settings make it from {used.fewest()} patient(s).")
         return outgoing.withheld(held)
     state = client.state | ({LOCAL: site.local_part(client.model.state_dict())} if site.local else {})

@@ -48,6 +48,7 @@ class Release(BaseModel):
     domains: list[str]
     by_group: bool
     cost: float  # 1 / multiplier², from only that noise which the site's policy counts on
+    place: str = ""  # a hash of where in its run it was released
 
 
 class Budget(_Ledger):

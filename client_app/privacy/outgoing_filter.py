@@ -8,7 +8,7 @@ import torch
 from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
 from fedshift.client_app.message_config import MessageConfig
-from fedshift.client_app.privacy.releases import Releases
+from fedshift.client_app.privacy.releases import Occasion, Releases
 from fedshift.client_app.privacy.secagg_client import SecAggClient
 from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.errors import RefusalError, UserError
@@ -16,6 +16,7 @@ from fedshift.common.method import Stage, Update
 from fedshift.common.method.logbook import PREFIX
 from fedshift.common.method.server import can_withdraw
 from fedshift.common.privacy import codec, protocol
+from fedshift.common.privacy.noise import tasks_of
 from fedshift.common.privacy.primitives import digest_of
 from fedshift.common.privacy.rules import SCORES, is_protected, masks_scores, shares_noise
 from fedshift.common.protocol.records import BY_GROUP, CALIBRATE, CLASS_SUMS, SUMMARY, WITHHELD, Tensors
@@ -32,6 +33,8 @@ def take_step(site: ClientRuntime, request: MessageConfig, received: dict[str, T
     outgoing = OutgoingFilter(site, request, received)
     if request.audience and site.has_too_few(rows := site.training_rows(request)):
         return outgoing.withheld(rows)
+    if request.audience and outgoing.shares_noise:  # Only now does it know with how many.
+        site.check_budget(outgoing.sharers)
     answer = outgoing.secagg.answer(outgoing.call)
     return RecordDict({"config": ConfigRecord({protocol.KEY: answer.model_dump_json()})})
 
@@ -63,6 +66,7 @@ class OutgoingFilter:
         asked = request.model_dump(mode="json", include=_PROMISED)
         returns = self._stage().returns if request.audience else {}
         summed = {name for name, sent in returns.items() if sent.reduce != "gather"} or {self._kind}
+        has_consent = not policy.secure_aggregation or summed <= set(policy.clear)
         return SecAggClient(
             name=request.client,
             identity=self.site.identity(),
@@ -71,12 +75,25 @@ class OutgoingFilter:
             place=json.dumps(place),
             promises=json.dumps([self.site.terms, asked]),
             least=max(self.settings.min_group, policy.min_group),
-            consents=not policy.secure_aggregation or summed <= set(policy.clear),
+            consents=has_consent and not (request.audience and self.shares_noise),  # Its share alone is too little.
         )
 
     @property
     def sites_in_the_sum(self) -> int:
         return len(self.call.sealed) + 1
+
+    @property
+    def shares_noise(self) -> bool:
+        return bool(self.settings.epsilon) and shares_noise(self.settings)
+
+    @property
+    def sharers(self) -> int:
+        """How many clients together add the whole noise."""
+        return self.call.threshold if self.shares_noise else 1
+
+    @property
+    def adds_noise(self) -> bool:
+        return self._is_protected and bool(self.settings.epsilon)
 
     @property
     def sends_figures(self) -> bool:
@@ -101,14 +118,27 @@ class OutgoingFilter:
 
     def check_stage(self) -> None:
         """Before the method touches an image, since even the way in which it fails could tell of them."""
-        settings = self.settings
         if not self._is_protected:
             return
-        self._stage()
+        stage = self._stage()
         if not self.request.audience:
             raise RefusalError("the server does not say whom the stage is for")
-        if settings.epsilon and self.received:  # With weights of the server's choosing, no sensitivity would hold.
-            raise RefusalError("a stage with an epsilon must bring no weights and no other record")
+        if self.adds_noise:
+            self._check_occasion(stage)
+
+    def _check_occasion(self, stage: Stage) -> None:
+        """The noise is set for the releases that the method declares, so there must be no other."""
+        request = self.request
+        if request.audience != stage.to:
+            raise RefusalError(f"the stage '{stage.name}' is for '{stage.to}', and not for {request.audience!a}")
+        if request.task not in tasks_of(self.settings):
+            raise RefusalError(f"the run's epsilon does not cover a task {request.task}")
+        if stage.every_round and not 1 <= request.round <= self.settings.rounds:
+            raise RefusalError(
+                f"the run's epsilon covers {self.settings.rounds} round(s), and no round {request.round}"
+            )
+        if self.received and not stage.send_weights:  # Its sensitivity need not hold for what the server chooses.
+            raise RefusalError(f"with an epsilon, the stage '{stage.name}' must bring no weights and no other record")
 
     def of_stage(
         self, update: Update, loss: float | None, logged: dict[str, float], rows: Rows
@@ -130,16 +160,10 @@ class OutgoingFilter:
             raise RefusalError(f"'{min(refused)}' is no sum or mean, so it must not leave in this run")
         self.site.check_announced(records.keys() - (summed if self.is_masked else ()), self.request.task)
         if settings.epsilon:
-            sharers = self.call.threshold if shares_noise(settings) else 1
             releases = Releases(self.folder, self.site.policy, self.site.run_name)
             loss = None
-            place = (self.request.task, self.request.audience)
             for name in summed:
-                sensitivity = returns[name].sensitivity
-                assert sensitivity  # check_privacy has seen to it.
-                records[name] = releases.release(
-                    records[name], sensitivity, self.site.own_names(rows), settings, sharers, place
-                )
+                records[name] = releases.release(records[name], self._occasion(rows), settings, self.sharers)
         told = self.site.count_to_tell(rows)  # The server knows that number already.
         if self.is_masked and summed:
             sums = {name: records.pop(name) for name in summed}
@@ -185,11 +209,17 @@ class OutgoingFilter:
         """Two sums with the same content differ only by who is in them. Each new draw of noise is other content."""
         trains = bool(self.request.audience)
         kind = self.request.stage if trains or self.request.stage in _APART else SCORES
-        run = self.site.run_name if trains and self.settings.epsilon else ""
-        # A stage without weights depends on the images alone, so no record that comes with it makes it new.
-        model = "" if trains and not self._stage().send_weights else self.model.hex()
-        content = json.dumps([model, kind, sorted(self.site.own_names(rows)), run])
+        domains = sorted(self.site.own_names(rows))
+        if trains and self.settings.epsilon:  # A release is repeated whatever weights come with the request.
+            content = json.dumps(["", kind, domains, self.site.run_name, *self._occasion(rows).label])
+        else:
+            # A stage without weights depends on the images alone, so no record that comes with it makes it new.
+            model = "" if trains and not self._stage().send_weights else self.model.hex()
+            content = json.dumps([model, kind, domains, ""])
         return hashlib.sha256(content.encode()).hexdigest()
+
+    def _occasion(self, rows: Rows) -> Occasion:
+        return Occasion(self._stage(), self.request.task, self.request.round, self.site.own_names(rows))
 
     def _stage(self) -> Stage:
         for stage in self.site.config.method.server.declared_stages:

@@ -19,6 +19,7 @@ from fedshift.client_app.state import StateStore
 from fedshift.common.errors import RefusalError
 from fedshift.common.method import Setup, Trunk
 from fedshift.common.method.fixed import FixedWeights
+from fedshift.common.method.traffic import NEW_IMAGES_ONLY
 from fedshift.common.method.weights import copy_of
 from fedshift.common.networks.axes import declared_axes, extended, hide_classes
 from fedshift.common.networks.with_site_head import WithSiteHead
@@ -69,6 +70,9 @@ class ClientRuntime(Loader, ABC):
     def check_unfinished(self) -> None:
         """Refuse to train under the name of a run whose model has been delivered."""
 
+    def check_budget(self, sharers: int) -> None:
+        """Refuse a run whose releases would not all fit, if that many sites share the noise."""
+
     def keyed(self, units: np.ndarray) -> np.ndarray:
         """The numbers that seed each group's weights in the resamples."""
         return units
@@ -81,6 +85,8 @@ class ClientRuntime(Loader, ABC):
         return rows
 
     def folds(self, rows: Rows, parts: int) -> Tensor:
+        if self.config.settings.epsilon:  # No patient may move another, as the joining of thin folds would.
+            return super().folds(rows, parts)
         return torch.from_numpy(np.concatenate([self._folds_of(name, parts)[part] for name, part in rows.items()]))
 
     def _folds_of(self, name: str, count: int) -> np.ndarray:
@@ -118,8 +124,11 @@ class ClientRuntime(Loader, ABC):
         return list(domains)
 
     def training_rows(self, request: MessageConfig) -> Rows:
-        rows = self.population[request.client].train[request.task]
-        return self.partitioner.arrived(rows, request.task) if request.audience == "arrivals" else rows
+        return self.rows_for(request.client, request.task, request.audience)
+
+    def rows_for(self, client: str, task: int, audience: str) -> Rows:
+        rows = self.population[client].train[task]
+        return self.partitioner.arrived(rows, task) if audience in NEW_IMAGES_ONLY else rows
 
     @property
     def partitioner(self) -> Partitioner:
@@ -200,7 +209,8 @@ class ClientRuntime(Loader, ABC):
         model = copy_of(self._untrained)
         settings = self.config.settings
         hide_classes(model, settings.awaited(len(settings.domains) - 1 if task is None else task))
-        if settings.compile and can_compile(self.device):
+        # Opacus cannot take each image's gradient through a compiled block.
+        if settings.compile and not settings.epsilon and can_compile(self.device):
             # Block by block, since methods call into the middle of a trunk.
             for block in (b for trunk in model.modules() if isinstance(trunk, Trunk) for b in trunk.blocks):
                 block.compile()

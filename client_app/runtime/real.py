@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ import numpy as np
 
 from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.identity import SiteIdentity
-from fedshift.client_app.privacy.ledgers import Release, Salt
+from fedshift.client_app.privacy.ledgers import Salt
 from fedshift.client_app.privacy.patients import without_rare_classes
-from fedshift.client_app.privacy.releases import Releases
+from fedshift.client_app.privacy.releases import Occasion, Releases
 from fedshift.client_app.privacy.sent_log import SENT_LOG
 from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.client_app.runtime.site_config import SiteConfig
@@ -24,8 +25,8 @@ from fedshift.common.config.request import Request
 from fedshift.common.errors import RefusalError, UserError
 from fedshift.common.names import match_domain
 from fedshift.common.plugins.trusted_code import check_code
-from fedshift.common.privacy.noise import multiplier
-from fedshift.common.privacy.rules import meanings_of, shares_noise
+from fedshift.common.privacy.noise import tasks_of
+from fedshift.common.privacy.rules import meanings_of, protected_stages, shares_noise
 from fedshift.common.protocol.activity import activity
 from fedshift.common.protocol.records import Tensors
 from fedshift.common.protocol.roster import CHANGED_IMAGES
@@ -113,6 +114,7 @@ class RealRuntime(ClientRuntime):
         self.config = config
         self.run_plan = run_plan
         self.population = {node.site: holdings}
+        self.check_budget(config.settings.min_group if shares_noise(config.settings) else 1)  # at the least
         self.folder = self._folder_of(run_plan.run)
         if not self.folder.model.exists():
             self._store_listing(self.data.listing(config.settings, holdings), run_plan.earlier_run)
@@ -188,24 +190,18 @@ class RealRuntime(ClientRuntime):
     def run_folder(self, request: MessageConfig) -> RunFolder:
         return self.folder
 
-    def _refuse_a_hopeless_run(self) -> None:
-        """Before the run begins, at the least that it can cost. Each release is checked again."""
+    def check_budget(self, sharers: int) -> None:
         settings, node = self.config.settings, self.node
-        if not (settings.epsilon and node.max_epsilon) or node.role == "target":
+        if not (settings.epsilon and node.max_epsilon) or node.site == settings.target:
             return
-        is_spared = any(
-            match_domain(name or "", [node.site, *self.data.domains]) for name in (settings.target, settings.hold_out)
-        )
-        may_use_fewer_domains = settings.domains and len(self.data.domains) > 1
-        share = self.config.scenario.least_share_of_the_budget(self._has_groups)
-        if not (is_spared or may_use_fewer_domains):
-            sharers = settings.min_group if shares_noise(settings) else 1
-            cost = sharers / min(sharers, node.noise_sharers) / multiplier(settings.epsilon, settings.delta) ** 2
-            least = Release(run="", domains=list(self.data.domains), by_group=self._has_groups, cost=share * cost)
-            Releases(node.private_folder, node, "").charge("", least)
+        first_rounds = []
+        for task, stage in product(tasks_of(settings), protected_stages(self.config.method)):
+            rows = self.rows_for(node.site, task, stage.to)
+            if rows and not self.has_too_few(rows):
+                first_rounds.append(Occasion(stage, task, 1, self.own_names(rows)))
+        Releases(node.private_folder, node, self.run_name).check_whole_run(first_rounds, settings, sharers)
 
     def describe(self) -> dict[str, Any]:
-        self._refuse_a_hopeless_run()
         backbone = self.backbone
         node = self.node
         domains = {name: self._as_told(report) for name, report in self.data.report(node.min_shard).items()}

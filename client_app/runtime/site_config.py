@@ -17,7 +17,7 @@ from fedshift.common.errors import RefusalError
 from fedshift.common.machine import cores
 from fedshift.common.models.pretrained import folder_name
 from fedshift.common.plugins.references import file_of
-from fedshift.common.protocol.site_messages import Name, SiteRole
+from fedshift.common.protocol.site_messages import Heartbeat, Name, SiteRole
 from fedshift.datasets.reading.dataset import read_dataset
 from fedshift.strategies import is_built_in
 
@@ -57,6 +57,10 @@ class SiteConfig(Policy, FileSettings, TargetKnowledge):
     def fixes_its_counts(self) -> bool:
         """Exact counts would get around a budget. All that a target sends lies outside it anyway."""
         return self.max_epsilon is not None and self.role != "target"
+
+    def as_told(self, heartbeat: Heartbeat) -> Heartbeat:
+        """Its progress counts images too."""
+        return heartbeat.model_copy(update={"images": 0}) if self.fixes_its_counts else heartbeat
 
     @property
     def reading(self) -> Reading:

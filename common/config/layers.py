@@ -14,6 +14,16 @@ from fedshift.common.scenarios import SCENARIOS, Scenario, find_scenario, scenar
 _NO_SETTINGS = ("options", WRITTEN_BY)  # the other keys of a config file
 
 
+def choose_variant(method: type[Method], request: Request) -> type[Method]:
+    """The method itself, or the one that runs in its place when there is an epsilon."""
+    common = Request([_without_own(layer, method) for layer in request.layers])
+    if method.private is None or common.get("epsilon") is None:
+        return method
+    if method.private.name != method.name:
+        raise UserError(f"The private variant of {method.name} must have that name too, not {method.private.name}.")
+    return method.private
+
+
 def choose_scenario(method: type[Method], request: Request) -> Scenario:
     common = Request([_without_own(layer, method) for layer in request.layers])
     supported = scenarios_of(method.scenario)

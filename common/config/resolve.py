@@ -11,7 +11,7 @@ from fedshift.common.config.catalogue import OWN_DATA, entry
 from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config, FindMethod
 from fedshift.common.config.continuation import continuing
-from fedshift.common.config.layers import choose_scenario, implied_by, preset_of, sort_keys
+from fedshift.common.config.layers import choose_scenario, choose_variant, implied_by, preset_of, sort_keys
 from fedshift.common.config.limits import refuse_excess
 from fedshift.common.config.options import unset_values
 from fedshift.common.config.own_images import leaves_the_backbone_open, suits_the_mixed_readout, suits_the_wide_readout
@@ -51,7 +51,7 @@ def plan(request: Request, find_method: FindMethod, are_tiny: AreTiny | None = N
 
 def resolve(request: Request, find_method: FindMethod, are_tiny: AreTiny | None = None) -> Config:
     check_code(request)
-    config = _resolve(request, find_method(request.get("method")))
+    config = _resolve(request, choose_variant(find_method(request.get("method")), request))
     if leaves_the_backbone_open(request, config) and not (are_tiny and _has_data(config.settings) and are_tiny(config)):
         config = _resolve(replace(request, layers=[{"backbone": DEFAULT_BACKBONE}, *request.layers]), config.method)
     check_config(config)

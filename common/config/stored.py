@@ -6,7 +6,7 @@ from typing import Any
 
 from fedshift.common.config.checks import check_config
 from fedshift.common.config.config import Config, FindMethod
-from fedshift.common.config.layers import choose_scenario, implied_by, sort_keys
+from fedshift.common.config.layers import choose_scenario, choose_variant, implied_by, sort_keys
 from fedshift.common.config.options import Role, unset_values
 from fedshift.common.config.request import CONFIG_FILE, WRITTEN_BY, Request, read_run_config
 from fedshift.common.config.settings import Settings, keys_with
@@ -20,7 +20,7 @@ _SETTLED_AT_THE_START = ("precision", "cache-precision")  # On resume, their `au
 def load_config(table: Mapping[str, Any], find_method: FindMethod) -> Config:
     """The inverse of `Config.as_table`."""
     table = {WRITTEN_BY: "", **table}
-    method = find_method(table.get("method"))
+    method = choose_variant(find_method(table.get("method")), Request([table]))
     scenario = choose_scenario(method, Request([table]))
     common, own = sort_keys(table, method, scenario)
     common = unset_values(Settings) | scenario.switched_off | common | {"scenario": scenario.name}

@@ -11,6 +11,7 @@ from fedshift.common.heads.tuning import tune
 from fedshift.common.method.client import AdaptationClient, Client
 from fedshift.common.method.context import Setup, Turn
 from fedshift.common.method.definition import AdaptationMethod, IncrementalMethod, Method
+from fedshift.common.method.private import PrivateDescent, clipped_gradients, gradient_sum
 from fedshift.common.method.server import AdaptationServer, Server, flower_server
 from fedshift.common.method.traffic import MEAN_WEIGHTS, OWN_WEIGHTS, Replies, Sent, Stage, Update
 from fedshift.common.method.weights import average, frozen_copy, select
@@ -42,6 +43,7 @@ __all__ = [
     "LinearNet",
     "Method",
     "MethodOptions",
+    "PrivateDescent",
     "Replies",
     "Sent",
     "Server",
@@ -57,10 +59,12 @@ __all__ = [
     "UserError",
     "agreement",
     "average",
+    "clipped_gradients",
     "flower_server",
     "folds_in",
     "frozen_copy",
     "gaussian_head",
+    "gradient_sum",
     "nearest",
     "on_grid",
     "select",

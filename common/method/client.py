@@ -1,6 +1,5 @@
 """The client half of a method."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic
@@ -8,31 +7,20 @@ from typing import Any, Generic
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.optim import SGD, AdamW, Optimizer
+from torch.optim import Optimizer
 
 from fedshift.common.method.context import Model, Options, Setup, Turn
 from fedshift.common.method.logbook import Logbook
+from fedshift.common.method.optimizers import build_optimizer, keep_moments, restore_moments
 from fedshift.common.method.traffic import Update
 from fedshift.common.method.weights import frozen_copy
-from fedshift.common.models.trunk import Trunk
 from fedshift.common.protocol.records import WEIGHTS, Tensors
 from fedshift.common.training.devices import mixed_precision
 from fedshift.common.training.images import Batch, Images
 
-# What the target's optimiser keeps between rounds: PyTorch's names, and those of the records in the client's state.
-_LASTING = {"momentum_buffer": "momentum", "exp_avg": "adamw/mean", "exp_avg_sq": "adamw/square", "step": "adamw/step"}
-
-
 _SAMPLE = 2048  # images
 _LIFT = 0.5  # as in DebiasPL (Wang et al., CVPR 2022)
 _MEMORY = 0.8
-
-
-def rate_factor(schedule: str, progress: float) -> float:
-    """`progress` is the share of the task's rounds that came before this one."""
-    if schedule == "cosine":
-        return (1 + math.cos(math.pi * progress)) / 2
-    return 0.1 ** ((progress >= 0.5) + (progress >= 0.75)) if schedule == "step" else 1.0
 
 
 def _log_of(shares: Tensor) -> Tensor:
@@ -88,23 +76,7 @@ class Client(Generic[Options, Model]):
 
     def optimizer(self, *modules: nn.Module, backbone_lr_scale: float | None = None, **changes: Any) -> Optimizer:
         """A fresh optimiser for `modules`, by default the model, as the settings say. `changes` are SGD's arguments."""
-        settings = self.settings
-        trained = nn.ModuleList(modules or [self.model])
-        arguments = settings.model_dump(include={"lr", "momentum", "weight_decay"}) | changes
-        arguments["lr"] *= rate_factor(settings.lr_schedule, min((self.turn.round - 1) / settings.rounds, 1))
-        arguments["nesterov"] = bool(arguments.get("nesterov") and arguments["momentum"])
-        scale = settings.backbone_lr_scale if backbone_lr_scale is None else backbone_lr_scale
-        in_trunk = {p for module in trained.modules() if isinstance(module, Trunk) for p in module.parameters()}
-        parameters = [p for p in trained.parameters() if p.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in parameters if p not in in_trunk]},
-            {"params": [p for p in parameters if p in in_trunk], "lr": arguments["lr"] * scale},
-        ]
-        if settings.optimizer == "adamw":
-            betas = arguments["momentum"], 0.999
-            return AdamW(groups, arguments["lr"], betas, weight_decay=arguments["weight_decay"])
-        by_lists = {} if arguments.get("fused") else {"foreach": True}  # the same arithmetic, in far fewer calls
-        return SGD(groups, **by_lists | arguments)
+        return build_optimizer(modules or [self.model], self.settings, self.turn.round, backbone_lr_scale, **changes)
 
     def fit(
         self,
@@ -193,13 +165,6 @@ class AdaptationClient(Client[Options, Model]):
     def fit_target(self, loss: Callable[[Batch], Tensor]) -> None:
         """Train with the target's optimiser. Its rate decays slowly, and its momentum outlasts the round."""
         optimizer = self.target_optimizer(decay=(1 + 0.001 * (self.turn.round - 1)) ** -0.75)
-        parameters = dict(self.model.named_parameters())
-        for key, record in _LASTING.items():
-            for name, kept in self.state.get(record, {}).items():
-                restored = kept.cpu() if key == "step" else torch.empty_like(parameters[name]).copy_(kept)
-                optimizer.state[parameters[name]][key] = restored
+        restore_moments(optimizer, self.model, self.state)
         self.fit(loss, optimizer)
-        for key, record in _LASTING.items():
-            values = {name: optimizer.state[parameter].get(key) for name, parameter in parameters.items()}
-            if lasting := {name: value for name, value in values.items() if value is not None}:
-                self.state[record] = lasting
+        keep_moments(optimizer, self.model, self.state)

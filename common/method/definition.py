@@ -38,10 +38,13 @@ class Method:
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     # Whether its losses are known to work under autocast. If so, `precision` is "auto" by default.
     mixed_precision: ClassVar[bool] = False
+    # The method that runs in its place when there is an epsilon. It must have the same name. No subclass inherits it.
+    private: ClassVar["type[Method] | None"] = None
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__dict__.get("name", cls.__name__.lower())  # A variant never runs under its parent's name.
         cls.sends_weights = cls.__dict__.get("sends_weights", True)
+        cls.private = cls.__dict__.get("private")
         for stage in getattr(getattr(cls, "server", None), "declared_stages", ()):
             cls.sends = {name: sent for name, sent in stage.returns.items() if name != WEIGHTS} | dict(cls.sends)
 
@@ -60,6 +63,10 @@ class Method:
         """The vectors by which images count as alike: by default the backbone's features, at unit length."""
         trunk = next((module for module in model.modules() if isinstance(module, Trunk)), model)
         return F.normalize(trunk(x), dim=1)
+
+    def with_own_head(self, model: Any, own: Head) -> tuple[Head, float]:
+        """Given a site's `own` head from the summary: the head that it uses, and its weight of the model's logits."""
+        return own, 0.0
 
     def head_from(self, folds: Sequence[Statistics], setup: Setup) -> tuple[Head, float]:
         """Of a closed-form method: the head on `features_of` that these sums give, and its λ.

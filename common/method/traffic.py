@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from fedshift.common.protocol.records import WEIGHTS, Tensors
 
-Audience = Literal["sampled", "arrivals", "sources", "one-source", "target"]
+Audience = Literal["sampled", "arrivals", "sampled-arrivals", "sources", "one-source", "target"]
+NEW_IMAGES_ONLY = ("arrivals", "sampled-arrivals")  # A client in these audiences has only what the task has brought.
 Reduction = Literal["sum", "mean", "equal-mean", "gather"]
 
 
@@ -42,8 +43,14 @@ class Stage:
     needs: Literal["all", "one", "none"] = "one"  # With fewer usable replies than this, the run fails.
     attempts: int = 1  # A client whose reply is dropped is asked again, up to this many times in all.
     returns: Mapping[str, Sent] = field(default_factory=MEAN_WEIGHTS.copy, hash=False)
+    # Under differential privacy: its share of the run's budget, and whether a client releases its sum in each of a
+    # task's `rounds`, or only once. If it sends weights, the sensitivity must hold for any weights and any broadcast.
+    budget: float = 1.0
+    every_round: bool = False
 
     def __post_init__(self) -> None:
+        if not 0 < self.budget <= 1:
+            raise ValueError(f"The budget of '{self.name}' must be above 0 and at most 1, not {self.budget!r}")
         for name, sent in self.returns.items():
             if sent.reduce not in ("sum", "mean", "equal-mean", "gather"):
                 raise ValueError(f"'{name}' must be reduced by sum, mean, equal-mean or gather, not {sent.reduce!r}")

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from fedshift.common.config.settings import Settings
+from fedshift.common.method import Stage
+from fedshift.common.method.traffic import NEW_IMAGES_ONLY
 from fedshift.common.protocol.records import Tensors
 from fedshift.common.scenarios import find_scenario
 
@@ -29,16 +31,29 @@ def epsilon_of(cost: float, delta: float) -> float:
     return float(get_epsilon_gaussian(1 / math.sqrt(cost), delta)) if cost else 0.0
 
 
-def release_cost(settings: Settings) -> float:
-    """Of one sum with all its noise. A group may be in the sum of every task, and an image only in one."""
+def tasks_of(settings: Settings) -> list[int]:
+    """Those that the run trains."""
+    return list(find_scenario(settings.scenario).task_domains(settings)) or [0]
+
+
+def releases_per_task(settings: Settings, stage: Stage) -> int:
+    return settings.rounds if stage.every_round else 1
+
+
+def release_cost(settings: Settings, stage: Stage) -> float:
+    """Of one of the stage's sums with all its noise. Only an image among the arrivals is in no other task's sums."""
     assert settings.epsilon
-    tasks = len(find_scenario(settings.scenario).task_domains(settings)) or 1
-    return 1 / multiplier(settings.epsilon, settings.delta) ** 2 / (tasks if settings.privacy_unit == "group" else 1)
+    is_in_one_task = settings.privacy_unit != "group" and stage.to in NEW_IMAGES_ONLY
+    tasks = 1 if is_in_one_task else len(tasks_of(settings))
+    whole = 1 / multiplier(settings.epsilon, settings.delta) ** 2
+    return whole / tasks * stage.budget / releases_per_task(settings, stage)
 
 
-def deviation(settings: Settings, sensitivity: float, sharers: int) -> float:
-    """What one client adds to each value, so that any `sharers` of them add the whole noise."""
-    return _SLACK * sensitivity / math.sqrt(release_cost(settings) * sharers)
+def deviation(settings: Settings, stage: Stage, sharers: int) -> float:
+    """What one client adds to each value of the stage's sum, so that any `sharers` of them add the whole noise."""
+    (sent,) = stage.returns.values()
+    assert sent.sensitivity  # check_privacy has seen to both.
+    return _SLACK * sent.sensitivity / math.sqrt(release_cost(settings, stage) * sharers)
 
 
 def with_noise(record: Tensors, standard_deviation: float) -> Tensors:

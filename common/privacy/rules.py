@@ -1,5 +1,6 @@
 """Which methods can run under the privacy settings, and what a run then guarantees."""
 
+import math
 from typing import Any
 
 from fedshift.common.config.settings import Settings
@@ -14,11 +15,27 @@ from fedshift.common.text import some
 SCORES = "scores"  # their name in `clear`
 LEAST_TO_SHARE = 3  # With fewer real sites in a total, each could work out another's own sums from it.
 LARGEST_GROUP = 100  # The work of sharing secrets grows with the cube of the group.
+_ROUNDING = 1e-9
 
 
 def is_protected(stage: Stage) -> bool:
     """A target is alone by nature, so there is no sum for its records to hide in."""
     return stage.to != "target"
+
+
+def protected_stages(method: type[Method]) -> list[Stage]:
+    return [stage for stage in method.server.declared_stages if is_protected(stage)]
+
+
+def can_be_private(method: type[Method]) -> bool:
+    """Whether all that a labelled client sends is sums with a sensitivity, one to a stage."""
+    stages = protected_stages(method)
+    return bool(stages) and all(map(_returns_one_bounded_sum, stages))
+
+
+def _returns_one_bounded_sum(stage: Stage) -> bool:
+    records = list(stage.returns.values())
+    return len(records) == 1 and records[0].reduce == "sum" and bool(records[0].sensitivity)
 
 
 def can_be_masked(server: type[Server]) -> bool:
@@ -59,7 +76,7 @@ def check_privacy(settings: Settings, method: type[Method]) -> None:
             f"{method.name} overrides `aggregate`, and so needs each client's own reply. "
             "Secure aggregation and differential privacy need stages that declare sums or means."
         )
-    stages = [stage for stage in method.server.declared_stages if is_protected(stage)]
+    stages = protected_stages(method)
     if settings.epsilon:
         _check_noise(settings, method, stages)
     declared = {name for stage in method.server.declared_stages for name in stage.returns}
@@ -74,16 +91,14 @@ def check_privacy(settings: Settings, method: type[Method]) -> None:
 
 
 def _check_noise(settings: Settings, method: type[Method], stages: list[Stage]) -> None:
-    records = [sent for stage in stages for sent in stage.returns.values()]
-    if len(records) != 1 or records[0].reduce != "sum" or records[0].sensitivity is None:
+    if not can_be_private(method):
         raise UserError(
-            f"{method.name} cannot run with an epsilon. That needs a method in which each client sends one sum with a "
-            "stated sensitivity, as the closed-form methods do."
+            f"{method.name} cannot run with an epsilon, since nothing bounds one image's part in what its clients "
+            "send. Each stage must return one sum with a stated sensitivity. Plain federated averaging and the "
+            "closed-form methods do that: `fedshift methods` names all that take an epsilon."
         )
-    if stages[0].to not in ("arrivals", "sources") or stages[0].send_weights:
-        raise UserError(
-            f"With an epsilon, the stage '{stages[0].name}' must reach each image once, and send no weights."
-        )
+    if (shares := math.fsum(stage.budget for stage in stages)) > 1 + _ROUNDING:
+        raise UserError(f"The budgets of {method.name}'s stages must add up to at most 1, not {shares:g}.")
     if settings.calibration:
         raise UserError("Calibration would put exact counts into the model, so it cannot be used with an epsilon.")
 

@@ -95,10 +95,6 @@ class Scenario(ABC):
         """The domain that each task of this run brings. Empty if all train together."""
         return {}
 
-    def least_share_of_the_budget(self, has_groups: bool) -> float:
-        """Of a run's whole privacy budget, what a site spends on its first sum, however many domains there are."""
-        return 1.0
-
     def continued(self, run: Path, is_simulated: bool) -> dict[str, Any]:
         """The settings under which `--init-from` goes on from such a run."""
         raise UserError(

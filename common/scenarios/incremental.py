@@ -128,10 +128,6 @@ class Incremental(SupervisedScenario):
     def task_domains(self, settings: Settings) -> dict[int, str]:
         return dict(list(enumerate(tasks_among(settings.domains, settings)))[len(settings.earlier_domains) :])
 
-    def least_share_of_the_budget(self, has_groups: bool) -> float:
-        """A group may be in every task, so the tasks share the budget."""
-        return 0.0 if has_groups else 1.0
-
     def continued(self, run: Path, is_simulated: bool) -> dict[str, Any]:
         return {}
 

@@ -98,8 +98,8 @@ class Aggregator:
     def _noise(self, settings: Settings, clients: int) -> float:
         if not self._is_noisy:
             return 0.0
-        (sent,) = self._returns.values()
-        return deviation(settings, sent.sensitivity or 0, self._sharers) * math.sqrt(clients)
+        (declared,) = [stage for stage in self._server.declared_stages if stage.name == self._stage.name]
+        return deviation(settings, declared, self._sharers) * math.sqrt(clients)
 
     def _expected(self, client: str) -> dict[str, Tensors | None]:
         return self._server.expected(client)

@@ -6,6 +6,7 @@ McMahan et al., "Communication-Efficient Learning of Deep Networks from Decentra
 from torch import nn
 
 from fedshift.common.method import IncrementalMethod, LinearNet, Setup, Trunk
+from fedshift.strategies.cross_silo.private_fedavg import PrivateFedAvg
 
 
 class FedAvg(IncrementalMethod):
@@ -15,6 +16,7 @@ class FedAvg(IncrementalMethod):
     scenario = "cross-silo"
     mixed_precision = True
     presets = {"mixed": {"lr": 0.003}}
+    private = PrivateFedAvg
 
     def build_model(self, trunk: Trunk, setup: Setup) -> nn.Module:
         return LinearNet(trunk, len(setup.classes))

@@ -167,7 +167,7 @@ class _Service:
                     note_health(self._config.state)
             with suppress(RunError):
                 heartbeat = Heartbeat.of(self._config.site, self._activity, self._message, self._idle_for)
-                self._hear(self._status_client.tell(heartbeat).welcome)
+                self._hear(self._status_client.tell(self._config.as_told(heartbeat)).welcome)
             self._stopping.wait(_HEARTBEAT_EVERY)
 
     def _begin(self, doing: str) -> None:

@@ -19,6 +19,7 @@ from fedshift.common.privacy import noise
 from fedshift.common.protocol.wire import pack
 from fedshift.common.storage.tensor_files import load_groups
 from fedshift.datasets.folders.class_folders import image_files
+from fedshift.strategies.closed_form.fedridge import RidgeServer
 from fedshift.strategies.closed_form.halves import UploadingClient
 from fedshift.strategies.closed_form.network import RidgeNet, RidgeOptions
 from fedshift.strategies.closed_form.noisy_sums import SENSITIVITY, for_release, from_release
@@ -29,6 +30,7 @@ from tests.support.sites import ONE_EACH
 
 PRIVATE = {"backbone": "random-conv", "backbone-width": 4, "scenario": "cross-silo", "min-shard": 0, "epsilon": 1}
 SHARED = PRIVATE | {"secure-aggregation": True}
+(UPLOAD,) = RidgeServer.declared_stages
 
 
 def settings_with(**values):
@@ -41,9 +43,9 @@ def flat(record):
 
 @pytest.mark.parametrize(("epsilon", "delta"), [(1, 1e-5), (0.3, 1e-7)])
 def test_the_noise_has_the_size_for_which_another_accountant_gives_the_epsilon(epsilon, delta):
-    deviation = noise.deviation(settings_with(epsilon=epsilon, delta=delta), sensitivity=2, sharers=1)
+    deviation = noise.deviation(settings_with(epsilon=epsilon, delta=delta), UPLOAD, sharers=1)
     accountant = PLDAccountant()
-    accountant.compose(GaussianDpEvent(deviation / 2))
+    accountant.compose(GaussianDpEvent(deviation / SENSITIVITY))
     assert 0.995 * epsilon < accountant.get_epsilon(delta) <= epsilon
     drawn = noise.with_noise({"x": torch.full((20_000,), 5.0, dtype=torch.float64)}, deviation)["x"]
     assert float(drawn.std()) == pytest.approx(deviation, rel=0.03)
@@ -102,7 +104,7 @@ def test_an_attacker_tells_neighbouring_sets_apart_only_if_the_noise_is_cut(fact
     """The best test between two sets must not beat (ε, δ). Its error rates get one-sided bounds of 99.99%."""
     x, labels, groups, trials = torch.randn(9, 2), torch.arange(9) % 3, torch.arange(9), 4000
     without, with_one = released(x[:8], labels[:8], groups[:8], False), released(x, labels, groups, False)
-    deviation = factor * noise.deviation(settings_with(epsilon=1), SENSITIVITY, sharers=1)
+    deviation = factor * noise.deviation(settings_with(epsilon=1), UPLOAD, sharers=1)
     scores = [
         (noise.with_noise({"x": sums.repeat(trials, 1)}, deviation)["x"] - without) @ (with_one - without)
         for sums in (without, with_one)
@@ -160,7 +162,7 @@ def test_shards_are_by_lot_too_and_a_real_sites_lots_are_its_secret(tmp_path, si
 
 def test_a_group_that_may_be_in_every_task_gets_the_budget_once(tmp_path):
     costs = [
-        noise.release_cost(configure(method="fedridge", epsilon=1, privacy_unit=unit).settings)
+        noise.release_cost(configure(method="fedridge", epsilon=1, privacy_unit=unit).settings, UPLOAD)
         for unit in ("image", "group")
     ]
     assert costs[0] == pytest.approx(4 * costs[1])
@@ -168,7 +170,7 @@ def test_a_group_that_may_be_in_every_task_gets_the_budget_once(tmp_path):
 
 
 def test_what_cannot_be_private_is_refused_and_the_width_follows_the_budget(run):
-    for method, more, reason in [("fedavg", {}, "closed-form"), ("fedridge", {"calibration": 0.2}, "exact counts")]:
+    for method, more, reason in [("fedprox", {}, "closed-form"), ("fedridge", {"calibration": 0.2}, "exact counts")]:
         with pytest.raises(UserError, match=reason):
             configure(method=method, epsilon=1, **more)
     assert configure(method="fedridge", data="/x", backbone="dinov2-small", epsilon=1).options.expansion == 0
