@@ -75,6 +75,7 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     """List the methods, and what each one sends out of a site."""
     from rich.table import Table
 
+    from fedshift.common.privacy.rules import noisy_records
     from fedshift.common.scenarios import scenarios_of
     from fedshift.strategies import find_method, method_references
     from fedshift.terminal import plain_console
@@ -93,6 +94,7 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
                 "scenario": method.scenario,
                 "scenarios": scenarios_of(method.scenario),
                 "sends": ["weights", *method.sends] if method.sends_weights else list(method.sends),
+                "sends_with_epsilon": noisy_records(method.private or method),
                 "description": (method.__doc__ or "").strip().partition("\n")[0],
                 "options": {f.alias: None if f.is_required() else f.default for f in fields},
             }
@@ -105,6 +107,10 @@ def methods(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")]
     for row in listed:
         table.add_row(row["name"], row["scenario"], ", ".join(row["sends"]), row["description"])
     plain_console().print(table)
+    plain_console().print("\nThese take an epsilon. A labelled site then sends only these sums, with noise:")
+    for row in listed:
+        if row["sends_with_epsilon"]:
+            plain_console().print(f"  {row['name']}: {', '.join(row['sends_with_epsilon'])}")
 
 
 for _command in (

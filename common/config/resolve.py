@@ -81,10 +81,10 @@ def _resolve(request: Request, method: type[Method]) -> Config:
     ]
     if is_pretrained(Request([common, *layers, *request.layers]).get("backbone")):
         layers.append(preset_of(method, "pretrained", scenario))
-    if request.get("epsilon") is not None:
-        layers.append(preset_of(method, "private", scenario))
+    private = {} if request.get("epsilon") is None else preset_of(method, "private", scenario)
+    layers.append(private)
     if str(request.get("lora-rank") or 0) != "0":
-        layers.append(_for_adapters(Request([common, *layers]), scenario))
+        layers.append(_for_adapters(Request([common, *layers]), scenario, private))
     so_far = Request([common, *layers, *request.layers])
     if scenario.on_wide_features and suits_the_wide_readout(request, so_far):
         layers.append({**scenario.on_wide_features, **preset_of(method, "wide", scenario)})
@@ -106,9 +106,10 @@ def _resolve(request: Request, method: type[Method]) -> Config:
     return Config(method, settings, validate(method.options, own))
 
 
-def _for_adapters(presets: Request, scenario: Scenario) -> dict[str, Any]:
-    """Adapters need blocks to sit in, and begin at zero, so they take the full rate."""
-    rates = {key: 1.0 for key in ("backbone-lr-scale", "target-backbone-lr-scale") if key in scenario.keys}
+def _for_adapters(presets: Request, scenario: Scenario, private: dict[str, Any]) -> dict[str, Any]:
+    """Adapters need blocks to sit in, and begin at zero, so they take the full rate, unless noise calls for less."""
+    scales = [key for key in ("backbone-lr-scale", "target-backbone-lr-scale") if key in scenario.keys]
+    rates = {key: private.get(key, 1.0) for key in scales}
     return rates | ({"trainable-blocks": _ADAPTED_BLOCKS} if presets.get("trainable-blocks") == 0 else {})
 
 

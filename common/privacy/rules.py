@@ -27,10 +27,10 @@ def protected_stages(method: type[Method]) -> list[Stage]:
     return [stage for stage in method.server.declared_stages if is_protected(stage)]
 
 
-def can_be_private(method: type[Method]) -> bool:
-    """Whether all that a labelled client sends is sums with a sensitivity, one to a stage."""
+def noisy_records(method: type[Method]) -> list[str]:
+    """What a labelled client sends under an epsilon. Empty unless each stage returns one sum with a sensitivity."""
     stages = protected_stages(method)
-    return bool(stages) and all(map(_returns_one_bounded_sum, stages))
+    return [name for stage in stages for name in stage.returns] if all(map(_returns_one_bounded_sum, stages)) else []
 
 
 def _returns_one_bounded_sum(stage: Stage) -> bool:
@@ -91,7 +91,7 @@ def check_privacy(settings: Settings, method: type[Method]) -> None:
 
 
 def _check_noise(settings: Settings, method: type[Method], stages: list[Stage]) -> None:
-    if not can_be_private(method):
+    if not noisy_records(method):
         raise UserError(
             f"{method.name} cannot run with an epsilon, since nothing bounds one image's part in what its clients "
             "send. Each stage must return one sum with a stated sensitivity. Plain federated averaging and the "

@@ -48,12 +48,16 @@ def per_image_gradients(network: nn.Module, images: Images, classes: int) -> Ite
     losses = _Losses(network.eval())
     size = _batch_size(sum(parameter.numel() for parameter in losses.trained))
     for batch in images.in_order(size):
-        # A shorter batch is rounded differently, and some weights would make much of that. So the last is filled up.
-        filled = torch.arange(size, device=batch.x.device) % len(batch.x)
-        chosen = F.one_hot(batch.y[filled], classes).to(batch.x.dtype)
+        x = _filled(batch.x, size)
+        chosen = F.one_hot(_filled(batch.y, size), classes).to(x.dtype)
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):  # The fused kernels cannot be mapped over images.
-            gradients = _opacus()(losses, [batch.x[filled]], chosen)
+            gradients = _opacus()(losses, [x], chosen)
         yield batch, {name: gradients[p][: len(batch.x)] for name, p in zip(losses.names, losses.trained, strict=True)}
+
+
+def _filled(rows: Tensor, size: int) -> Tensor:
+    """A shorter batch is rounded differently, and some weights would make much of that. So the last is filled up."""
+    return rows if len(rows) == size else rows[torch.arange(size, device=rows.device) % len(rows)]
 
 
 def _batch_size(values: int) -> int:

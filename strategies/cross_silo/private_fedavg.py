@@ -24,7 +24,7 @@ from fedshift.common.method import (
 
 # The noise, and the time to draw it, grow with the number of values that train. So by default only the head does.
 _FROZEN = {"backbone": "random-conv", "backbone-width": 32, "image-size": 96, "trainable-blocks": 0, "augment": "none"}
-_DESCENT = {"rounds": 20, "optimizer": "adamw", "lr": 0.01, "clip-norm": 1.0, "weight-decay": 0.0}
+_DESCENT = {"rounds": 20, "lr": 0.5, "backbone-lr-scale": 0.01, "clip-norm": 5.0, "weight-decay": 0.0}
 
 
 class GradientServer(Server):

@@ -32,6 +32,12 @@ def test_methods_as_json(cli):
     assert "source-only" in cli("methods").stdout
 
 
+def test_methods_says_what_is_sent_with_an_epsilon(cli):
+    listed = {row["name"]: row["sends_with_epsilon"] for row in json.loads(cli("methods", "--json").stdout)}
+    assert [listed[name] for name in ("fedavg", "fedridge-adapt", "fedprox")] == [["gradients"], ["statistics"], []]
+    assert "fedavg: gradients" in cli("methods").stdout
+
+
 @pytest.mark.runs
 def test_a_mistake_gives_status_2_and_no_traceback_under_ray(tmp_path):
     done = fedshift("run", "--set", "round=3", cwd=tmp_path)

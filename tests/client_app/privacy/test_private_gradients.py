@@ -131,7 +131,8 @@ def test_a_patient_more_or_less_changes_nobody_elses_gradient_or_fold(tmp_path):
 
     def of_the_site(lines):
         (tmp_path / "labels.csv").write_text("\n".join(lines))
-        site = SimulatedRuntime(configure(**short_settings("fedavg", PRIVATE | {"data": str(tmp_path / "labels.csv")})))
+        settings = PRIVATE | {"data": str(tmp_path / "labels.csv"), "clip-norm": 0}
+        site = SimulatedRuntime(configure(**short_settings("fedavg", settings)))
         trained = site.population["clinic"].train[0]
         images = site.images(trained, labelled=True)
         groups = site.corpus.domains["clinic"].group_of(trained["clinic"])
@@ -295,7 +296,7 @@ def test_blocks_and_adapters_train_and_batch_statistics_do_not(run, tiny_vit, di
 
 
 def test_with_little_noise_it_learns_and_can_go_on_with_a_new_domain(run, tmp_path):
-    settings = PRIVATE | {"epsilon": 1000, "backbone-width": 8, "rounds": 10, "lr": 0.05, "domains": "plain,tinted"}
+    settings = PRIVATE | {"epsilon": 1000, "backbone-width": 8, "rounds": 10, "domains": "plain,tinted"}
     first = run("fedavg", settings | {"data": None, "dataset": "demo", "classes": "0,1,2,3"})
     assert first.results["last"] > 60
     later = go_on(first, tmp_path / "later", domains="slanted", rounds=2, engine="inline")
@@ -307,6 +308,11 @@ def test_the_variant_runs_only_with_an_epsilon_and_a_stored_run_has_it_too():
     assert config.method is PrivateFedAvg
     assert load_config(config.as_table(), find_method).method is PrivateFedAvg
     assert configure(method="fedavg").method is FedAvg
+
+
+def test_adapters_keep_the_small_rate_that_noise_calls_for(tiny_vit):
+    scales = [configure(method="fedavg", lora_rank=1, **tiny_vit, **more) for more in ({}, {"epsilon": 1})]
+    assert [config.settings.backbone_lr_scale for config in scales] == [1, 0.01]
 
 
 class Variant(FedAvg):

@@ -148,7 +148,7 @@ def test_steps_from_the_state_alone_are_those_of_one_optimiser(optimizer):
 
 def recall_of_the_rare_class(class_weight):
     """Two classes that overlap, 19 to 1, and a third without images. The noise is that of ε = 1."""
-    setup = setup_with(class_weight=class_weight, lr=0.3, rounds=10)
+    setup = setup_with(class_weight=class_weight, lr=3, rounds=10)
     labels = (torch.arange(3000) % 20 == 0).long()
     x = torch.randn(3000, 2) + labels[:, None]
     network, noise = nn.Linear(2, 3), 3.73 * math.sqrt(10)
