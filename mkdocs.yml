@@ -46,6 +46,7 @@ nav:
       - explanation/scenarios.md
       - explanation/trust.md
       - explanation/fedridge.md
+      - explanation/fedtune.md
       - explanation/reffil.md
       - explanation/fdac.md
       - explanation/architecture.md

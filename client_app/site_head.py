@@ -11,7 +11,7 @@ from fedshift.client_app.message_config import MessageConfig
 from fedshift.client_app.privacy.patients import hash_folds, labels_of, patients_of
 from fedshift.client_app.runtime.base import ClientRuntime
 from fedshift.common.errors import RefusalError
-from fedshift.common.heads.site_head import FOLDS, Labelled, from_logits, from_sums
+from fedshift.common.heads.site_head import FOLDS, Labelled, SiteHead, from_logits, from_sums
 from fedshift.common.protocol.activity import activity
 from fedshift.common.protocol.records import SUMMARY, WEIGHTS, Tensors
 from fedshift.common.storage.tensor_files import save_tensors
@@ -33,7 +33,8 @@ def fit_head(site: ClientRuntime, request: MessageConfig, received: dict[str, Te
     if SUMMARY in received:
         summary = {name: tensor.cpu() for name, tensor in received[SUMMARY].items()}
         others = Statistics.weighted(summary) - total(own.subset(are_summed(site, request, rows)).sums())
-        head = from_sums(own, others, float(summary["ridge"]), balanced)
+        solved = from_sums(own, others, float(summary["ridge"]), balanced)
+        head = SiteHead(*site.config.method().with_own_head(model, solved.own))
     else:
         logits = site.images(rows, labelled=False).outputs(model).cpu().nan_to_num()
         head = from_logits(own, logits, balanced, were_trained_on=True)

@@ -6,6 +6,7 @@ from fedshift.common.config.settings import Settings
 from fedshift.common.errors import UserError
 from fedshift.common.evaluation.tally import Tally
 from fedshift.common.method import Stage, Turn
+from fedshift.common.method.traffic import NEW_IMAGES_ONLY
 from fedshift.common.protocol.roster import Roster
 from fedshift.common.protocol.site_messages import SiteReport
 from fedshift.common.results.results_file import Accuracy
@@ -40,8 +41,12 @@ class Schedule(ABC):
         audiences = self.audiences(turn)
         if stage.to not in audiences:
             raise UserError(f"The stage '{stage.name}' goes to '{stage.to}', but here there is only {list(audiences)}.")
-        sizes = {m.name: (m.arrived if stage.to == "arrivals" else m.train)[turn.task] for m in self.roster.members}
+        sizes = self.images_for(stage, turn.task)
         return {name: sizes[name] for name in audiences[stage.to]}
+
+    def images_for(self, stage: Stage, task: int) -> dict[str, int]:
+        """How many each client would have for the stage."""
+        return {m.name: (m.arrived if stage.to in NEW_IMAGES_ONLY else m.train)[task] for m in self.roster.members}
 
     def scorers(self, task: int) -> dict[str, int]:
         """The clients that hold test images, and how many."""

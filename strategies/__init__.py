@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fedshift.strategies.incremental.fedlwf import FedLwF as FedLwF
     from fedshift.strategies.incremental.finetune import Finetune as Finetune
     from fedshift.strategies.incremental.reffil import RefFiL as RefFiL
+    from fedshift.strategies.tuned.fedtune import FedTune as FedTune
 
 ENTRY_POINT_GROUP = "fedshift.methods"
 
@@ -49,6 +50,7 @@ _BUILT_IN = {
     "fedl2p": "incremental.fedl2p:FedL2P",
     "feddualprompt": "incremental.feddualprompt:FedDualPrompt",
     "fedridge": "closed_form.fedridge:FedRidge",
+    "fedtune": "tuned.fedtune:FedTune",
     "fedavg": "cross_silo.fedavg:FedAvg",
     "fedbn": "cross_silo.fedbn:FedBN",
     "fedprox": "cross_silo.fedprox:FedProx",

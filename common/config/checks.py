@@ -7,6 +7,8 @@ from fedshift.common.method import Method, Server
 from fedshift.common.privacy.rules import check_privacy
 from fedshift.common.protocol.records import RESERVED
 
+_SMALLEST_COPY = 8  # pixels, as for image-size
+
 
 def check_config(config: Config) -> None:
     """Before any training, resumed too. What only new runs must keep to belongs in limits.py."""
@@ -27,7 +29,10 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
         raise UserError(f"A domain is named twice in {', '.join(settings.domains)}.")
     if len(set(settings.classes)) < len(settings.classes):
         raise UserError(f"A class is named twice in {', '.join(settings.classes)}.")
-    if settings.readout != "last" and (settings.trainable_blocks != 0 or not is_pretrained(settings.backbone)):
+    if settings.copy_size:
+        _check_the_copy(settings)
+    is_frozen = settings.trainable_blocks == 0 or settings.copy_size > 0
+    if settings.readout != "last" and not (is_frozen and is_pretrained(settings.backbone)):
         raise UserError(
             f"readout={settings.readout} needs a pretrained backbone with trainable-blocks=0. Set readout=last."
         )
@@ -46,3 +51,12 @@ def _check_together(settings: Settings, method: type[Method]) -> None:
                 f"{method.name} sends values that describe single images out of a site: {sent.description}. "
                 "To consent, use --set allow-per-image=true; a real site must also say so in its own configuration."
             )
+
+
+def _check_the_copy(settings: Settings) -> None:
+    if not _SMALLEST_COPY <= settings.copy_size <= settings.image_size:
+        raise UserError(f"copy-size must be 0, or from {_SMALLEST_COPY} to image-size={settings.image_size}.")
+    if settings.backbone == RANDOM_BACKBONE:
+        raise UserError(f"{RANDOM_BACKBONE} has no weights that a copy could train. Choose another backbone.")
+    if settings.trainable_blocks == 0 or settings.added_blocks:
+        raise UserError("With a copy-size, the copy's own blocks train. Set trainable-blocks, and no added-blocks.")

@@ -100,6 +100,14 @@ class Network(SettingGroup):
     lora_rank: Annotated[int, Limit(1024)] = setting(
         0, "Train [adapters](backbones.md#low-rank-adapters) of this rank in those blocks; 0 for none.", Role.KEPT, ge=0
     )
+    copy_size: int = setting(
+        0,
+        "Keep the backbone frozen, and train [a copy](backbones.md#a-copy-that-trains) beside it, on images of this "
+        "side; 0 for none.",
+        Role.KEPT,
+        ge=0,
+        le=2048,
+    )
     readout: Literal["last", "mixed", "wide"] = setting(
         "last",
         "The [features](backbones.md#the-readout): the `last` block's, `mixed` from two blocks of a transformer, "

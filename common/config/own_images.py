@@ -30,7 +30,7 @@ def leaves_the_backbone_open(request: Request, config: Config) -> bool:
 def suits_the_mixed_readout(so_far: Request, method: type[Method]) -> bool:
     if so_far.get("readout") is not None:
         return so_far.get("readout") == "mixed"
-    is_frozen = str(so_far.get("trainable-blocks")) == "0"
+    is_frozen = str(so_far.get("trainable-blocks")) == "0" or str(so_far.get("copy-size") or 0) != "0"
     is_wanted = "mixed" in method.presets and _takes_the_best_known(so_far.get("dataset"), so_far.get("preset"))
     is_private = so_far.get("epsilon") is not None  # The noise grows with the number of features.
     return is_wanted and is_frozen and not is_private and is_dinov2(so_far.get("backbone"))

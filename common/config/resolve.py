@@ -127,6 +127,9 @@ def _give_way(settings: Settings, chosen_in: Callable[[str], int], presets: list
     changes: dict[str, Any] = {}
     if chosen_in("image-size") < 0:
         changes["image_size"] = fitting_size(settings.backbone, settings.image_size)
+    if settings.copy_size and chosen_in("copy-size") < 0:
+        side = min(settings.copy_size, changes.get("image_size", settings.image_size))
+        changes["copy_size"] = fitting_size(settings.backbone, side)
     if settings.cache_precision == "auto" and not settings.deployed:  # Each real site decides for itself.
         changes["cache_precision"] = fastest_precision(settings.device)
     if settings.sensitivity and not settings.calibration:

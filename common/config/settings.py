@@ -52,7 +52,7 @@ class Settings(
     @property
     def caches_frozen(self) -> bool:
         """Whether each image goes through frozen blocks only once, so that nothing else needs its pixels."""
-        has_frozen_blocks = self.trainable_blocks != "all" or self.backbone == RANDOM_BACKBONE
+        has_frozen_blocks = self.trainable_blocks != "all" or self.backbone == RANDOM_BACKBONE or self.copy_size > 0
         return self.cache_frozen and self.augment == "none" and has_frozen_blocks
 
 

@@ -35,6 +35,7 @@ class Server(Generic[Options, Model]):
 
     declared_stages: ClassVar[tuple[Stage, ...]] = (Stage("train", "sampled"),)
     closed_form: ClassVar[bool] = False  # whether it takes no gradient step, and gets each image's part only once
+    shares_summary: ClassVar[bool] = False  # whether sites fit their own heads from its summary, as if it were so
 
     def __init__(self, setup: Setup[Options], model: Model) -> None:
         self.setup = setup

@@ -16,6 +16,7 @@ from fedshift.common.models.added_blocks import AddedTrunk
 from fedshift.common.models.architecture import Architecture
 from fedshift.common.models.dividing import divide
 from fedshift.common.models.lora import add_adapters
+from fedshift.common.models.paired import Layout, PairedInput, PairedTrunk
 from fedshift.common.models.random_conv import RandomConv
 from fedshift.common.models.readout import MixedReadout
 from fedshift.common.models.resnet10 import resnet10
@@ -26,6 +27,7 @@ from fedshift.common.training.pixels import normalise
 
 # Parts of a checkpoint that served its pretraining task.
 _UNUSED = ("head.", "head_dist.", "fc.", "classifier.", "pooler.", "mask_token")
+_FILTERS_PER_CHANNEL, _MOST_FILTERS = 16, 256
 _LUMINANCE = (0.299, 0.587, 0.114)
 _TABLES = ("relative_position_index", "relative_coords_table", "attn_mask", "attention_bias_idxs")
 
@@ -55,10 +57,29 @@ class Backbone:
 
 def build_backbone(settings: Settings, saved: Architecture | None = None) -> Backbone:
     """Build the backbone of a run. Given a `saved` architecture, the caller supplies a finished model's weights."""
+    if settings.copy_size:
+        return _with_a_copy(settings, saved)
     backbone = _plain_backbone(settings, saved)
     if settings.lora_rank and saved is None:
         add_adapters(backbone.trunk, settings.lora_rank)
     return backbone
+
+
+def _with_a_copy(settings: Settings, saved: Architecture | None) -> Backbone:
+    """An untrained ResNet10's features are poor, so random filters take its place on the frozen side."""
+    for_features: dict[str, Any] = {"trainable_blocks": 0}
+    if settings.backbone == SCRATCH_BACKBONE:
+        filters = min(_FILTERS_PER_CHANNEL * settings.backbone_width, _MOST_FILTERS)
+        for_features |= {"backbone": RANDOM_BACKBONE, "backbone_width": filters}
+    frozen = _plain_backbone(settings.model_copy(update=for_features), saved)
+    for_the_copy = {"copy_size": 0, "image_size": settings.copy_size, "readout": "last"}
+    copy = build_backbone(settings.model_copy(update=for_the_copy), saved)
+
+    assert frozen.frozen is not None
+    paired = PairedInput(nn.Sequential(frozen.frozen, frozen.trunk), copy.frozen, settings.copy_size)
+    blank = copy.prepare(torch.zeros(1, settings.copy_size, settings.copy_size, 3, dtype=torch.uint8))
+    layout = Layout(frozen.trunk.width, tuple(blank.shape[1:]), has_pixels=copy.frozen is None)
+    return Backbone(frozen.architecture, paired, PairedTrunk(copy.trunk, layout))
 
 
 def _plain_backbone(settings: Settings, saved: Architecture | None) -> Backbone:

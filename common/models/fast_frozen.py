@@ -38,6 +38,7 @@ class FastFrozen:
         rounding = arithmetic(device) + ("" if precision == "plain" else f"-{precision}")
         self.fingerprint = f"{backbone.fingerprint}-{rounding}"
         self._blocks = backbone.frozen if precision == "plain" else copy.deepcopy(backbone.frozen)
+        self._looks_for_black = any(isinstance(module, MixedReadout) for module in self._blocks.modules())
         if precision == "bf16":
             self._blocks.bfloat16()
         if precision == "fp32":
@@ -61,7 +62,7 @@ class FastFrozen:
     def _compute(self, pixels: Tensor) -> Tensor:
         architecture = self._backbone.architecture
         x = normalise(pixels, architecture.mean, architecture.std)
-        if self.precision == "bf16" and not isinstance(self._blocks, MixedReadout):  # That looks for black first.
+        if self.precision == "bf16" and not self._looks_for_black:  # That needs exact pixels, and rounds them itself.
             x = x.bfloat16()
         with torch.autocast(self._device.type, enabled=False):  # A loss may ask for images under mixed precision.
             return self._blocks(x)

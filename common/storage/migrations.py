@@ -80,6 +80,7 @@ _SETTINGS_BEFORE_0_3: Values = _READING_BEFORE_0_3 | {
     "readout": "last",
     "added-blocks": 0,
     "lora-rank": 0,
+    "copy-size": 0,
     "lr-schedule": "constant",
 }
 _SCENARIO_SETTINGS_BEFORE_0_3: dict[str, Values] = {

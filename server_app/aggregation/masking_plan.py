@@ -64,9 +64,9 @@ def _is_masked(schedule: Schedule, method: type[Method], stage: Stage, task: int
 
 def _may_be_asked(schedule: Schedule, stage: Stage, task: int) -> list[str]:
     """In any round of the task."""
-    if stage.to in ("sampled", "one-source"):
-        members = schedule.roster.members
-        return [member.name for member in members if member.train[task] and member.name != schedule.roster.target]
+    if stage.to in ("sampled", "sampled-arrivals", "one-source"):
+        sizes = schedule.images_for(stage, task)
+        return [name for name, images in sizes.items() if images and name != schedule.roster.target]
     return list(schedule.recipients(stage, Turn(task)))
 
 

@@ -26,7 +26,8 @@ def shares_sums(server: Server, sites: int) -> bool:
     """Whether each site gets the total of that many sites' sums."""
     settings = server.settings
     is_harmless = sites >= LEAST_TO_SHARE or not settings.deployed or settings.epsilon is not None
-    return server.closed_form and bool(settings.site_heads or settings.study) and is_harmless
+    has_sums = server.closed_form or server.shares_summary
+    return has_sums and bool(settings.site_heads or settings.study) and is_harmless
 
 
 @dataclass

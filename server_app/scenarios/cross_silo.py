@@ -34,8 +34,9 @@ class CrossSiloSchedule(Schedule):
 
     def audiences(self, turn: Turn) -> dict[str, list[str]]:
         training = [member.name for member in self.roster.members if member.train[0]]
-        sampled = set(self._draw(training, self.settings.clients_per_round, turn))
-        return {"sampled": [name for name in training if name in sampled], "arrivals": training}
+        drawn = set(self._draw(training, self.settings.clients_per_round, turn))
+        sampled = [name for name in training if name in drawn]
+        return {"sampled": sampled, "arrivals": training, "sampled-arrivals": sampled}
 
     def learnt_from(self, client: str, task: int) -> tuple[str, ...]:
         return self.roster.held.get(client) or next(m.domains for m in self.roster.members if m.name == client)

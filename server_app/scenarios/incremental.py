@@ -29,8 +29,14 @@ class IncrementalSchedule(Schedule):
 
     def audiences(self, turn: Turn) -> dict[str, list[str]]:
         present = [member.name for member in self.roster.members if member.train[turn.task]]
-        arrivals = [member.name for member in self.roster.members if member.arrived[turn.task]]
-        return {"sampled": self._draw(present, self.settings.clients_per_round, turn), "arrivals": arrivals}
+        arrived = {member.name: member.arrived[turn.task] for member in self.roster.members}
+        arrivals = [name for name, images in arrived.items() if images]
+        willing = [name for name in arrivals if arrived[name] >= self.settings.min_shard] or arrivals
+        return {
+            "sampled": self._draw(present, self.settings.clients_per_round, turn),
+            "arrivals": arrivals,
+            "sampled-arrivals": self._draw(willing, self.settings.clients_per_round, turn),
+        }
 
     def detailed(self, accuracy: Accuracy, tallies: dict[str, Tally]) -> Accuracy:
         """A held-out domain is scored with those that are yet to come, but it never comes."""

@@ -53,6 +53,19 @@ def gram_axes(setup: Setup) -> list[int]:
     return [count] if count > 1 else []
 
 
+def expanded(features: Tensor, projection: Tensor) -> Tensor:
+    """Through the random layer, unless that has no outputs."""
+    return F.relu(features.double() @ projection.double()) if projection.numel() else features
+
+
+def unit_rows(features: Tensor) -> Tensor:
+    """In double precision, and rounded so that their sums are exact."""
+    h = F.normalize(features.double(), dim=1)
+    if h.requires_grad:  # Rounding has no gradient, so that of the unrounded values passes through.
+        return on_grid(h.detach()) + (h - h.detach())
+    return on_grid(h)
+
+
 class RidgeNet(nn.Module):
     """A fixed backbone, an optional fixed random layer, and a linear head."""
 
@@ -78,13 +91,7 @@ class RidgeNet(nn.Module):
 
     def features(self, x: Tensor) -> Tensor:
         """Unit-length rows, in double precision."""
-        h = (self._with_patches(x) if self.patches else self.trunk(x)).double()
-        if self.projection.numel():
-            h = F.relu(h @ self.projection.double())
-        h = F.normalize(h, dim=1)
-        if h.requires_grad:  # Rounding has no gradient, so that of the unrounded values passes through.
-            return on_grid(h.detach()) + (h - h.detach())
-        return on_grid(h)
+        return unit_rows(expanded(self._with_patches(x) if self.patches else self.trunk(x), self.projection))
 
     def _with_patches(self, x: Tensor) -> Tensor:
         """The class token and the mean patch token, at equal lengths."""

@@ -20,13 +20,17 @@ def head_from(folds: Sequence[Statistics], setup: Setup, ridge: float | None = N
     """The head that the settings ask for, and its λ. A `ridge` takes the place of one that would be chosen."""
     options = setup.options
     ridge = ridge if options.ridge == "auto" else options.ridge
-    balanced = is_gaussian(setup)
+    return solve_head(folds if options.cv_folds > 1 else [total(folds)], is_gaussian(setup), ridge)
+
+
+def solve_head(folds: Sequence[Statistics], balanced: bool, ridge: float | None = None) -> tuple[Head, float]:
+    """A Gaussian head if `balanced`, and otherwise ridge regression. Several folds tune it by cross-validation."""
     whole = total(folds)
-    if not balanced and (options.cv_folds == 1 or len(folds) == 1):
+    if not balanced and len(folds) == 1:
         weights = solve(whole, ridge or "auto")
         return as_head(weights), float(weights["ridge"])
     fit = gaussian_head if balanced else _ridge_head
-    tuning = tune(folds if options.cv_folds > 1 else [whole], fit, balanced, ridge)
+    tuning = tune(folds, fit, balanced, ridge)
     return fit(whole, tuning.ridge).scaled(tuning.scale or 1), tuning.ridge
 
 
