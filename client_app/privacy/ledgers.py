@@ -25,7 +25,7 @@ class _Ledger(BaseModel):
 
     def write(self, folder: Path) -> None:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        write_json(folder / self.file, LEDGER, self.model_dump())
+        write_json(folder / self.file, LEDGER, self.model_dump(exclude_defaults=True))
 
 
 class Salt(_Ledger):

@@ -66,7 +66,7 @@ class Releases:
         return noisy
 
     def check_whole_run(self, first_rounds: list[Occasion], settings: Settings, sharers: int) -> None:
-        """Before its first release, refuse a run that could not be finished. Nothing is written."""
+        """Before it spends anything, refuse a run that could not be finished. Nothing is written."""
         budget = Budget.read(self.folder)
         if not first_rounds or any(release.run == self.run for release in budget.releases.values()):
             return
@@ -94,5 +94,5 @@ class Releases:
             )
 
 
-def _hash(about: list[object]) -> str:
+def _hash(about: object) -> str:
     return hashlib.sha256(json.dumps(about).encode()).hexdigest()[:32]
