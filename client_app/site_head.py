@@ -29,18 +29,31 @@ def fit_head(site: ClientRuntime, request: MessageConfig, received: dict[str, Te
         return RecordDict()
     model = site.own_model(request, received[WEIGHTS])
     own = labelled_features(site, model, rows)
-    balanced = settings.class_weight == "balanced"
-    if SUMMARY in received:
-        summary = {name: tensor.cpu() for name, tensor in received[SUMMARY].items()}
-        others = Statistics.weighted(summary) - total(own.subset(are_summed(site, request, rows)).sums())
-        solved = from_sums(own, others, float(summary["ridge"]), balanced)
-        head = SiteHead(*site.config.method().with_own_head(model, solved.own))
-    else:
-        logits = site.images(rows, labelled=False).outputs(model).cpu().nan_to_num()
-        head = from_logits(own, logits, balanced, were_trained_on=True)
+    try:
+        head = _fitted(site, request, received, model, own)
+    except Exception as error:
+        if not settings.epsilon:
+            raise
+        # The server chooses what goes into the fit, so whether it fails would tell it of the exact sums.
+        print(f"Warning: no head could be fitted ({type(error).__name__}), so the site uses the shared model.")
+        head = SiteHead.shared(own.features.shape[1], own.classes)
     file.parent.mkdir(exist_ok=True)
     save_tensors(file, head.as_record())
     return RecordDict()
+
+
+def _fitted(
+    site: ClientRuntime, request: MessageConfig, received: dict[str, Tensors], model: nn.Module, own: Labelled
+) -> SiteHead:
+    rows = site.training_rows(request)
+    balanced = site.config.settings.class_weight == "balanced"
+    if SUMMARY not in received:
+        logits = site.images(rows, labelled=False).outputs(model).cpu().nan_to_num()
+        return from_logits(own, logits, balanced, were_trained_on=True)
+    summary = {name: tensor.cpu() for name, tensor in received[SUMMARY].items()}
+    others = Statistics.weighted(summary) - total(own.subset(are_summed(site, request, rows)).sums())
+    solved = from_sums(own, others, float(summary["ridge"]), balanced)
+    return SiteHead(*site.config.method().with_own_head(model, solved.own))
 
 
 def labelled_features(site: Loader, model: nn.Module, rows: Rows) -> Labelled:

@@ -80,7 +80,7 @@ class Loader:
     @cached_property
     def _frozen(self) -> FrozenCache:
         settings = self.config.settings
-        blocks = FastFrozen(self.backbone, self.device, settings.cache_precision)
+        blocks = FastFrozen(self.backbone, self.device, settings.cache_precision, alone=bool(settings.epsilon))
         return FrozenCache(blocks, self.device, settings.image_size)
 
     def _missing(self, rows: Rows) -> int:
@@ -97,4 +97,7 @@ class Loader:
         settings = self.config.settings
         if augmented and settings.augment != "none":
             pixels = random_crop(pixels, settings.image_size, flip=settings.augment == "crop-flip")
-        return self.backbone.prepare(centre_crop(pixels, settings.image_size))
+        pixels = centre_crop(pixels, settings.image_size)
+        if settings.epsilon:  # Rounding depends on the batch's size, and no image may move another.
+            return torch.cat([self.backbone.prepare(image) for image in pixels.split(1)])
+        return self.backbone.prepare(pixels)

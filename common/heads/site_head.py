@@ -24,6 +24,11 @@ class SiteHead:
     own: Head
     lean: float  # the weight of the shared model's logits
 
+    @classmethod
+    def shared(cls, width: int, classes: int) -> "SiteHead":
+        """One that leaves the shared model's logits as they are."""
+        return cls(Head(torch.zeros(classes, width).double(), torch.zeros(classes).double()), lean=1)
+
     def as_record(self) -> Tensors:
         record = {"weight": self.own.weight, "bias": self.own.bias, "lean": torch.tensor(self.lean).double()}
         return {name: tensor.contiguous() for name, tensor in record.items()}
@@ -70,7 +75,7 @@ def from_logits(images: Labelled, logits: Tensor, balanced: bool, were_trained_o
     whole = total(folds)
     tuning = tune(folds, gaussian_head, balanced)
     if tuning.scale is None:  # The site has too few classes or patients for a model of its own.
-        return SiteHead(Head(torch.zeros_like(whole.sums.T), torch.zeros_like(whole.counts)), lean=1)
+        return SiteHead.shared(*whole.sums.shape)
 
     def alone(own: Statistics) -> Head:
         return _centred(gaussian_head(own, tuning.ridge), own, own.counts > 0, balanced)

@@ -26,7 +26,9 @@ class _OneDnnLinear(nn.Linear):
 
 
 class FastFrozen:
-    def __init__(self, backbone: Backbone, device: torch.device, precision: str) -> None:
+    """A CPU takes one image at a time, and so does a GPU if `alone`. Rounding then cannot depend on the others."""
+
+    def __init__(self, backbone: Backbone, device: torch.device, precision: str, alone: bool = False) -> None:
         assert backbone.frozen is not None
         if precision == "auto":
             precision = "bf16" if has_fast_bfloat16(device) else "fp32"
@@ -36,7 +38,8 @@ class FastFrozen:
         self._backbone = backbone
         self._device = device
         rounding = arithmetic(device) + ("" if precision == "plain" else f"-{precision}")
-        self.fingerprint = f"{backbone.fingerprint}-{rounding}"
+        self._is_alone_on_a_gpu = alone and device.type != "cpu"
+        self.fingerprint = f"{backbone.fingerprint}-{rounding}" + ("-alone" if self._is_alone_on_a_gpu else "")
         self._blocks = backbone.frozen if precision == "plain" else copy.deepcopy(backbone.frozen)
         self._looks_for_black = any(isinstance(module, MixedReadout) for module in self._blocks.modules())
         if precision == "bf16":
@@ -47,10 +50,9 @@ class FastFrozen:
                     module.__class__ = _OneDnnLinear
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """On a CPU, one image at a time: rounding then cannot depend on which images are computed together."""
-        if self._device.type != "cpu":
+        if self._device.type != "cpu" and not self._is_alone_on_a_gpu:
             return self._compute(pixels)
-        if (threads := torch.get_num_threads()) == 1:
+        if (threads := torch.get_num_threads()) == 1 or self._is_alone_on_a_gpu:
             return torch.cat([self._compute(image) for image in pixels.split(1)])
         try:  # A thread for each image is faster than all the threads for one.
             with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:

@@ -14,6 +14,7 @@ from fedshift.common.method import Statistics, Tensors
 _BUDGET = {"gram": 0.45, "sums": 0.5, "counts": 0.05}
 SENSITIVITY = 1.001  # Features are a little longer than one, since they are rounded.
 RIDGE = 0.5  # in units of the largest eigenvalue that the noise alone would give
+_CLEARLY = 3  # standard deviations
 
 
 def _factors(record: Tensors) -> dict[str, Tensor | float]:
@@ -45,3 +46,8 @@ def from_release(noisy: Tensors, noise: float) -> tuple[Statistics, float]:
     kept = (values.clamp(min=edge).square() - edge**2).sqrt()
     statistics.gram = between + (vectors * kept) @ vectors.T
     return statistics, RIDGE * edge / statistics.variance
+
+
+def clearly_present(noisy: Tensors, noise: float) -> Tensor:
+    """For each class, whether its count is more than noise would give."""
+    return noisy["counts"] > _CLEARLY * noise

@@ -61,7 +61,7 @@ class PrivateTuningServer(TuningServer):
     declared_stages = (
         Stage(
             "train",
-            "arrivals",
+            "sampled-arrivals",
             returns={"gradients": gradient_sum(lambda model: model.learner)},
             budget=0.2,
             every_round=True,

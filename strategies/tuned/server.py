@@ -19,6 +19,7 @@ from fedshift.common.method import (
     total,
 )
 from fedshift.strategies.closed_form.halves import REVEALS
+from fedshift.strategies.closed_form.noisy_sums import clearly_present
 from fedshift.strategies.closed_form.solver import as_weights, solve_head
 from fedshift.strategies.closed_form.sums import (
     accumulate,
@@ -29,7 +30,7 @@ from fedshift.strategies.closed_form.sums import (
     sent_statistics,
     summary_of,
 )
-from fedshift.strategies.tuned.blending import CANDIDATES, image_weights, likeliest
+from fedshift.strategies.tuned.blending import CANDIDATES, FROZEN_ONLY, image_weights, likeliest
 from fedshift.strategies.tuned.client import changing_weights, part_count
 from fedshift.strategies.tuned.network import Options, TunedNet
 
@@ -117,10 +118,10 @@ class TuningServer(Server[Options, TunedNet]):
 
     def new_expert(self, replies: Replies) -> Tensors:
         """A domain with fewer than two classes to train on gets none."""
-        (statistics,), ridge = self.statistics_in(replies.totals["expert"], replies.noise)
-        knows = statistics.counts > 0
+        knows = clearly_present(replies.totals["expert"], replies.noise)
         if knows.sum() < 2:
             return {}
+        (statistics,), ridge = self.statistics_in(replies.totals["expert"], replies.noise)
         expert = as_weights(*solve_head([statistics], self.balanced, ridge)) | {"knows": knows}
         del expert["ridge"]
         expert |= {name: tensor for name, tensor in self.learner_weights.items() if name.startswith("trunk.")}
@@ -129,7 +130,8 @@ class TuningServer(Server[Options, TunedNet]):
         return under(f"experts.{self.turn.task}", expert)
 
     def checked(self, replies: Replies) -> Tensors:
-        blend = self.choose_blend(replies.totals["losses"]["by blend"], replies.noise)
+        has_an_expert = self.weights[f"experts.{self.turn.task}.knows"].any()
+        blend = self.choose_blend(replies.totals["losses"]["by blend"], replies.noise) if has_an_expert else FROZEN_ONLY
         self.log(frozen_weight=blend[0], expert_weight=blend[1])
         return {f"experts.{self.turn.task}.blend": blend}
 

@@ -26,7 +26,16 @@ OTHERS = {
     "adapt_batch_size": 3,
 }
 # With others, most methods could not begin a run.
-NEEDED_BY_NEW_RUNS = ("epsilon", "secure_aggregation", "fold", "readout", "added_blocks", "lora_rank", "hold_out")
+NEEDED_BY_NEW_RUNS = (
+    "epsilon",
+    "secure_aggregation",
+    "fold",
+    "readout",
+    "added_blocks",
+    "lora_rank",
+    "copy_size",
+    "hold_out",
+)
 KEPT = {"engine", "device", "compile", "tensorboard"}  # Others would need a program or a GPU.
 
 

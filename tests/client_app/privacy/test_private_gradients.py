@@ -23,8 +23,10 @@ from fedshift.common.errors import RefusalError, RunError, UserError
 from fedshift.common.method import Images, Setup, clipped_gradients
 from fedshift.common.privacy import noise
 from fedshift.common.privacy.rules import check_privacy
+from fedshift.common.protocol.records import SUMMARY
 from fedshift.common.protocol.site_messages import Heartbeat
 from fedshift.common.protocol.wire import pack, unpack
+from fedshift.common.storage.tensor_files import load_tensors
 from fedshift.model.predict import Predictor
 from fedshift.strategies import FedAvg, find_method, method_references
 from fedshift.strategies.cross_silo.private_fedavg import GradientServer, PrivateFedAvg
@@ -34,6 +36,7 @@ from tests.support.sites import ONE_EACH, TWO_AND_ONE
 
 PRIVATE = {"backbone": "random-conv", "backbone-width": 2, "rounds": 3, "epsilon": 1}
 SHARED = PRIVATE | {"secure-aggregation": True}
+SITE_HEADS = {"scenario": "cross-silo", "site-heads": True}
 (TRAIN,) = GradientServer.declared_stages
 
 
@@ -80,6 +83,41 @@ def test_the_stated_epsilon_is_that_of_the_noise_of_all_the_rounds(sites, draws,
     assert noise.epsilon_of(ledger(federation, "a").cost(), 1e-5) == pytest.approx(stated)
     standardised = torch.cat([added / deviation for deviation, added in draws])
     assert float(standardised.std()) == pytest.approx(1, abs=0.1)
+
+
+def test_the_stated_epsilon_is_that_of_the_noise_of_all_the_stages(sites, draws):
+    federation = sites({"a": ["plain"]}).with_keys(max_epsilon=1)
+    federation.run("fedtune", {"epsilon": 1, "rounds": 2, "backbone-width": 1, "scenario": "cross-silo"})
+    assert len(draws) == 5
+    assert 0.995 < epsilon_by_another_accountant(deviation for deviation, _ in draws) <= 1
+    assert noise.epsilon_of(ledger(federation, "a").cost(), 1e-5) == pytest.approx(1)
+
+
+def test_whether_a_sites_head_can_be_fitted_stays_at_the_site(sites):
+    """Sums that no images could give make the fit fail, or not, depending on the site's exact ones."""
+    federation, replies = sites(TWO_AND_ONE).with_keys(max_epsilon=1), []
+
+    def with_impossible_sums(message):
+        if message.metadata.message_type == "evaluate.heads":
+            summary = unpack(message.content[SUMMARY])
+            message.content[SUMMARY] = pack(summary | {"gram": -1e3 * summary["gram"].abs()})
+
+    def note(message, reply):
+        replies.extend([reply] if message.metadata.message_type == "evaluate.heads" else [])
+        return reply
+
+    federation.run("fedridge", PRIVATE | SITE_HEADS, alter=with_impossible_sums, intercept=note)
+    assert [reply.has_error() for reply in replies] == [False, False]
+    heads = [load_tensors(file)[0] for file in federation.folder.rglob("heads/*.safetensors")]
+    assert [float(head["lean"]) for head in heads] == [1, 1]
+
+
+def test_without_the_cache_no_image_changes_anothers_features(tmp_path):
+    settings = PRIVATE | {"data": str(lesions(tmp_path, 14)), "cache-frozen": False, "backbone-width": 32}
+    site = SimulatedRuntime(configure(**short_settings("fedavg", settings)))
+    images = site.images(site.population["clinic"].train[0], labelled=True)
+    first = [next(images.in_order(size)).x[0] for size in range(1, len(images))]
+    assert all(features.equal(first[0]) for features in first)
 
 
 @pytest.mark.parametrize(("settings", "sharers"), [(PRIVATE, 1), (SHARED, 2)])

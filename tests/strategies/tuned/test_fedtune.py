@@ -15,6 +15,7 @@ from fedshift.strategies.tuned.client import FOLDS, warming_up
 from tests.support.helpers import Traffic, configure, go_on, halves, jittered, same, short_run
 
 DOMAINS = ("plain", "slanted", "tinted")
+STAGES = ("train", "upload", "sum_learnt", "check")
 WITH_EXPERTS = {"domains": DOMAINS, "blend": 0.5}
 FILTERS = {"backbone": "random-conv", "backbone-width": 64, "trainable-blocks": 0}  # those beside a ResNet10 of width 4
 
@@ -50,7 +51,7 @@ def test_held_out_images_reach_only_the_check_and_the_final_frozen_head():
         server, client = halves("fedtune", count=30)
         client.data = change(client.data)
         torch.manual_seed(0)
-        sent.append({name: play(server, client, name) for name in ("train", "upload", "sum_learnt", "check")})
+        sent.append({name: play(server, client, name) for name in STAGES})
     first, second = sent
     assert same(first["train"]["learner"], second["train"]["learner"])
     assert same(first["sum_learnt"]["expert"], second["sum_learnt"]["expert"])
@@ -180,35 +181,47 @@ def test_a_later_domain_may_bring_a_class_and_lack_another(tmp_path):
     assert labels.count("0") > len(labels) / 2
 
 
-def private_halves(shares):
-    server, client = halves("fedtune", {"epsilon": 1.0, "scenario": "cross-silo"}, count=len(shares))
-    client.data.shares = shares
-    return server, client
+def moved_by_a_patient(stage, change):
+    """How far a patient with three copies of one image moves a stage's record, in units of its sensitivity.
 
-
-@pytest.mark.parametrize("stage", ["train", "upload", "sum_learnt", "check"])
-@pytest.mark.parametrize("scale", [0.05, 1e4, float("nan")])
-def test_with_an_epsilon_a_patient_adds_at_most_the_sensitivity_whatever_the_weights(stage, scale):
-    """The last patient has three images, and the server may send anything."""
-    server, client = private_halves(torch.tensor([1.0] * 17 + [1 / 3] * 3, dtype=torch.float64))
-    client.data._deal = lambda folds: torch.cat([torch.arange(17) % folds, torch.full((3,), 4 * (stage == "check"))])
+    The patient comes first, so every other image changes its place. `change` makes the weights that the server sends.
+    """
+    server, client = halves("fedtune", {"epsilon": 1.0, "scenario": "cross-silo", "clip-norm": 0}, count=18)
+    order = torch.cat([torch.zeros(2, dtype=torch.int64), torch.arange(18)])
+    everyone = client.data.subset(order)
+    everyone.shares = torch.tensor([1 / 3] * 3 + [1.0] * 17, dtype=torch.float64)
+    everyone._deal = lambda folds: (order + (FOLDS - 1) * (stage == "check")) % folds
     torch.manual_seed(0)
-    if stage != "upload":
-        hostile = jittered(server.weights, scale) | {"experts.0.knows": torch.ones(3, dtype=torch.bool)}
-        client.model.load_state_dict(hostile)
-    head = {"weight": client.model.head.weight, "bias": client.model.head.bias}
-    client.received = {"check": head | {"class weights": torch.full((3,), 1e3)}}
+    if stage != "upload":  # That gets no weights.
+        client.model.load_state_dict(change(server.weights) | {"experts.0.knows": torch.ones(3, dtype=torch.bool)})
+    client.received = {"check": client.model.head.state_dict() | {"class weights": torch.full((3,), 1e3)}}
 
     def sent(images):
         client.data = images
         (record,) = getattr(client, stage)().records.values()
         return torch.cat([tensor.flatten() for tensor in record.values()])
 
-    everyone = client.data
-    gap = float((sent(everyone) - sent(everyone.subset(torch.arange(17)))).norm())
     (declared,) = returns_of(type(server), stage).values()
-    assert gap <= declared.sensitivity
-    assert gap > 0.1 or scale != 0.05
+    return float((sent(everyone) - sent(everyone.subset(torch.arange(3, 20)))).norm()) / declared.sensitivity
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_with_an_epsilon_a_patient_can_add_the_sensitivity_and_no_more(stage):
+    assert 0.99 < moved_by_a_patient(stage, jittered) <= 1 + 1e-9
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("scale", [3, 1e4, float("nan")])
+def test_no_weights_let_a_patient_add_more(stage, scale):
+    assert moved_by_a_patient(stage, lambda weights: jittered(weights, scale)) <= 1 + 1e-9
+
+
+def test_under_noise_an_expert_knows_only_the_classes_that_are_clearly_there():
+    server, client = halves("fedtune", {"epsilon": 1.0, "scenario": "cross-silo"}, count=30)
+    client.data.shares = torch.ones(30, dtype=torch.float64)
+    client.data = client.data.subset((client.data.labels < 2).nonzero()[:, 0])
+    play(server, client, "sum_learnt", noise=0.01)
+    assert server.weights["experts.0.knows"].tolist() == [True, True, False]
 
 
 @pytest.mark.runs
