@@ -31,6 +31,14 @@ class Loader:
         self.device = pick_device(config.settings.device)
         self.feeds = Feeds.on(self.device)
 
+    @staticmethod
+    def for_a_model(config: Config, backbone: Backbone, corpus: Corpus) -> "Loader":
+        """One outside a run, on the backbone that a finished model has brought."""
+        loader = Loader(config)
+        loader.backbone = backbone
+        loader.corpus = corpus
+        return loader
+
     @cached_property
     def backbone(self) -> Backbone:
         activity.begin("building the network")

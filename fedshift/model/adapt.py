@@ -140,10 +140,9 @@ def _read_images(predictor: Predictor, config: Config, data: Path) -> tuple[list
         raise UserError(f"Adapting needs {_LEAST_IMAGES} images or more. To label fewer, use `fedshift predict`.")
     remarks = remarks_on(file_index, paths, unreadable)
 
-    loader = Loader(config)
     none = np.zeros(len(paths), dtype=bool)
-    loader.backbone = predictor.backbone
-    loader.corpus = Corpus({"": Domain(pixels, np.full(len(paths), UNLABELLED), none, none)}, predictor.classes, "")
+    corpus = Corpus({"": Domain(pixels, np.full(len(paths), UNLABELLED), none, none)}, predictor.classes, "")
+    loader = Loader.for_a_model(config, predictor.backbone, corpus)
     order = np.argsort(pixels.digests, kind="stable")
     return [paths[row] for row in order], pixels.digests[order], loader.images({"": order}, labelled=False), remarks
 

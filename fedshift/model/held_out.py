@@ -56,9 +56,8 @@ class HeldOut:
         """Frozen blocks are computed as in the run, so that its own images get its own scores."""
         predictor = self.predictor
         here = predictor.settings.model_copy(update={"device": predictor.device.type})
-        loader = Loader(replace(predictor.config, settings=here))
-        loader.backbone = predictor.backbone
-        loader.corpus = Corpus(self.domains, predictor.classes, None)
+        corpus = Corpus(self.domains, predictor.classes, None)
+        loader = Loader.for_a_model(replace(predictor.config, settings=here), predictor.backbone, corpus)
         rows = self.rows[name]
         images = loader.images({name: rows}, labelled=False)
         if as_its_site and match_domain(name, predictor.sites):

@@ -44,9 +44,8 @@ def fit_new_site(run: Path, data: Path, out: Path, given: dict[str, Any], site: 
     dataset, reading = read_labelled(predictor, data, settings)
     domains, skipped = decode_domains(dataset, class_ids(dataset, predictor.classes), reading, predictor.settings)
     here = predictor.settings.model_copy(update={"device": settings.device, "cache_precision": "fp32"})
-    loader = Loader(replace(predictor.config, settings=here))
-    loader.backbone = predictor.backbone
-    loader.corpus = Corpus(with_copies(domains, dataset, here), predictor.classes, None)
+    corpus = Corpus(with_copies(domains, dataset, here), predictor.classes, None)
+    loader = Loader.for_a_model(replace(predictor.config, settings=here), predictor.backbone, corpus)
     rows = {name: np.flatnonzero(domain.train) for name, domain in domains.items() if domain.train.any()}
     if sum(map(len, rows.values())) < _LEAST_IMAGES:
         raise UserError(f"A head needs {_LEAST_IMAGES} labelled images or more, outside any test or validation split.")

@@ -33,8 +33,11 @@ class SHOTClient(SourceFreeClient):
         if isinstance(self.model, Ensemble):
             self.adapt()
             return
-        if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise UserError("shot trains the layers below the classifier, but in this model they are all frozen.")
+        if not self.model.eval()(next(self.data.in_order(2)).x).requires_grad:
+            raise UserError(
+                "shot trains the layers below the classifier, but in this model they are all frozen. "
+                "With some labelled images, `fedshift adapt --labelled` fits a head for the new site."
+            )
         self.member = self.model
         self.adapt_member()
 

@@ -10,9 +10,11 @@ from fedshift.common.method.server import returns_of
 from fedshift.common.privacy.protocol import MASKED
 from fedshift.datasets.catalogue.demo import demo_folder
 from fedshift.datasets.folders.class_folders import image_files
+from fedshift.model.adapt import adapt
 from fedshift.model.predict import Predictor
 from fedshift.strategies.tuned.client import FOLDS, warming_up
 from tests.support.helpers import Traffic, configure, go_on, halves, jittered, same, short_run
+from tests.support.sites import ONE_EACH, TWO_AND_ONE, Sites
 
 DOMAINS = ("plain", "slanted", "tinted")
 STAGES = ("train", "upload", "sum_learnt", "check")
@@ -133,6 +135,10 @@ class TestInTurn:
         keeping_nothing = short_run("fedtune", WITH_EXPERTS | {"retain": "none"}, tmp_path / "run")
         assert same(in_turn.weights, keeping_nothing.weights)
 
+    def test_adapting_it_without_labels_is_refused_with_the_way_out(self, in_turn, tmp_path):
+        with pytest.raises(UserError, match="adapt --labelled"):
+            adapt(in_turn.folder, demo_folder() / "grainy", tmp_path / "adapted", {})
+
     def test_a_continued_run_ends_as_one_run_does(self, in_turn, tmp_path):
         first = short_run("fedtune", WITH_EXPERTS | {"domains": DOMAINS[:2]}, tmp_path / "first")
         continued = go_on(first, tmp_path / "second", domains=DOMAINS)
@@ -163,6 +169,24 @@ def test_under_masks_the_server_sees_no_clients_record_and_gets_the_same_model(t
     )
     assert {record for _, _, sent in traffic for record in sent} == {MASKED}
     torch.testing.assert_close(probabilities(masked), probabilities(plain), atol=1e-3, rtol=0)
+
+
+@pytest.mark.runs
+def test_real_sites_with_their_default_policy_mask_every_stage(tmp_path):
+    federation = Sites(demo_folder(), tmp_path, ONE_EACH).with_defaults()
+    results = federation.run("fedtune", {"scenario": "cross-silo"}).results
+    trained = [entry for entry in federation.sent("plain") if entry["stage"] in STAGES and entry["records"]]
+    assert [entry["stage"] for entry in trained] == ["train", *STAGES]
+    assert {record["kind"] for entry in trained for record in entry["records"]} == {MASKED}
+    assert results["site_heads"] == list(ONE_EACH)
+    assert results["last"] > 90
+
+
+@pytest.mark.runs
+def test_real_sites_unmasked_sums_pass_the_audit_in_turn(tmp_path):
+    results = Sites(demo_folder(), tmp_path, TWO_AND_ONE).with_defaults().run("fedtune", {"domains": DOMAINS}).results
+    assert results["dropped_replies"] == 0
+    assert results["last"] > 90
 
 
 @pytest.mark.runs
