@@ -35,10 +35,18 @@ PAGES = ROOT / "docs/results.md", ROOT / "README.md"
 PAPERS: dict[str, dict[str, list[float]]] = tomllib.loads((RECORDS / "papers.toml").read_text(encoding="utf-8"))
 SEEDED = {"Office-Caltech10": "office-caltech10-incremental", "Digits": "digits-incremental"}
 CLIFF = "office-caltech10-cliff"
+REPLACED = "office-caltech10-replaced"
+IN_TURN = {"Office-Caltech10, cliff": CLIFF, "Digits": "digits-incremental", "PACS": "pacs-incremental"}
+OF_THE_PAPER = "reffil", "finetune", "fedlwf", "fedewc", "fedl2p", "feddualprompt"
+EXPERTS_ALONE, FROZEN_ALONE = "fedtune with blend=1", "fedridge at that size"
+SMALLER = 32  # pixels; fedridge's own presets have larger images
 FULL_SCALE = "reffil-protocols"
 ADAPTED = {"PACS": "pacs-adaptation", "Office-Caltech10": "office-caltech10-adaptation"}
 PARTS = "cdap", "gpl", "dpcl", "mixup"  # of the papers' methods; each is on by default
 STUDIES = [(name, "balanced_accuracy") for name in ("ham10000", "blood-cells", "ultrasound")] + [("ultrasound", "auc")]
+COLOURS = dict.fromkeys(("fedtune", "fedridge", "fedridge-adapt"), "#9ecae1") | dict.fromkeys(
+    ("reffil", "fdac"), "#fdbe85"
+)
 _SCRATCH = tempfile.TemporaryDirectory(prefix="fedshift-records-")
 
 
@@ -123,9 +131,14 @@ def lead(ours: ReportRow, rival: ReportRow, figure: str) -> str:
 
 
 def short_name(group: ReportRow) -> str:
-    """The method, and the parts that are switched off."""
-    off = [key for key, value in group.first.config.get("options", {}).items() if key in PARTS and not value]
-    return f"{group.first.results.method} without {' and '.join(off)}" if off else group.first.results.method
+    """The method, and the parts that are switched off or cut down."""
+    method, config = group.first.results.method, group.first.config
+    options = config.get("options", {})
+    if off := [key for key, value in options.items() if key in PARTS and not value]:
+        return f"{method} without {' and '.join(off)}"
+    if options.get("blend") == 1:
+        return EXPERTS_ALONE
+    return FROZEN_ALONE if method == "fedridge" and config["image-size"] <= SMALLER else method
 
 
 def from_scratch(name: str) -> dict[str, ReportRow]:
@@ -139,10 +152,10 @@ def markdown(lines: list[list[str]]) -> str:
 
 
 def leads() -> list[list[str]]:
-    benchmarks = SEEDED | {"Cliff": CLIFF}
+    benchmarks = SEEDED | {"Replaced": REPLACED, "Cliff": CLIFF}
     columns = [(title, from_scratch(name), key) for title, name in benchmarks.items() for key in ("avg", "last")]
     lines = [["`reffil` minus", *(f"{title}, {key.title()}" for title, _, key in columns)]]
-    for rival in sorted(columns[0][1].keys() - {"reffil", "fedridge"}):
+    for rival in sorted(columns[0][1].keys() - {"reffil", "fedridge", "fedtune"}):
         cells = [lead(groups["reffil"], groups[rival], key) if rival in groups else "–" for _, groups, key in columns]
         lines.append([rival, *cells])
     return lines
@@ -151,7 +164,7 @@ def leads() -> list[list[str]]:
 def protocols() -> list[list[str]]:
     """The pooled accuracy on Office-Caltech10 after each task: the paper's, and ours at two scales."""
     full_scale = benchmark(FULL_SCALE)
-    small_scale = [from_scratch(name) for name in (SEEDED["Office-Caltech10"], CLIFF)]
+    small_scale = [from_scratch(name) for name in (SEEDED["Office-Caltech10"], REPLACED, CLIFF)]
     lines = [["Method", "Run", *full_scale.domains, "Avg", "Minutes", "Precision"]]
     for method, printed in PAPERS["by-task"].items():
         lines.append([f"`{method}`", "**The paper's own**", *_with_mean(printed), "", ""])
@@ -164,7 +177,8 @@ def protocols() -> list[list[str]]:
 
 def _by_task(group: ReportRow) -> list[str]:
     config = group.first.config
-    protocol = "cliff" if config["retain"] == "none" else "described"
+    without_old_images = "cliff" if config["transition"] == 1 else "replaced"
+    protocol = without_old_images if config["retain"] == "none" else "described"
     tasks = zip(*(record.results.steps for record in group.records), strict=True)
     figures = [fmean(step.pooled_accuracy for step in steps) for steps in tasks]
     minutes = f"{group.first.results.seconds / 60:.0f}" if config["preset"] == "paper" else ""
@@ -173,6 +187,48 @@ def _by_task(group: ReportRow) -> list[str]:
 
 def _with_mean(figures: list[float]) -> list[str]:
     return [f"{figure:.1f}" for figure in (*figures, fmean(figures))]
+
+
+def mean_last(group: ReportRow) -> float:
+    return fmean(record.results.last or 0.0 for record in group.records)
+
+
+def trained() -> list[list[str]]:
+    """fedtune's Last beside that of its frozen features, and that of the paper's best method."""
+    lines = [["Last", "`fedtune`", "`fedridge` at that size", "Gain from training", "The best of the paper's methods"]]
+    for title, name in IN_TURN.items():
+        groups = from_scratch(name)
+        tuned, frozen = groups["fedtune"], groups[FROZEN_ALONE]
+        best = max(OF_THE_PAPER, key=lambda method: mean_last(groups[method]))
+        figures = [f"{mean_last(group):.1f}" for group in (tuned, frozen)]
+        lines.append([title, *figures, lead(tuned, frozen, "last"), f"`{best}` {mean_last(groups[best]):.1f}"])
+    return lines
+
+
+def tuned() -> list[list[str]]:
+    """Balanced accuracy on the medical sets, as a mean over their splits: of all test images, and of the sites."""
+    record = json.loads((RECORDS / "tuned-features.json").read_text(encoding="utf-8"))
+    lines = [
+        ["Data", "Method", "Shared: all images", "Shared: mean of sites", "Own heads: all", "Own heads: mean", "AUC"]
+    ]
+    for name, methods in record.items():
+        for method, runs in sorted(methods.items()):
+            figures = [
+                fmean(figure(run[model]) for run in runs)
+                for model in ("shared", "personal")
+                for figure in (_all, _mean)
+            ]
+            auc = fmean(run["shared"]["overall"]["auc"] for run in runs)
+            lines.append([f"`{name}`", f"`{method}`", *(f"{figure:.1f}" for figure in figures), f"{auc:.3f}"])
+    return lines
+
+
+def _all(scores: dict[str, dict[str, float]]) -> float:
+    return scores["overall"]["balanced_accuracy"]
+
+
+def _mean(scores: dict[str, dict[str, float]]) -> float:
+    return fmean(each["balanced_accuracy"] for site, each in scores.items() if site != "overall")
 
 
 def comparisons() -> list[list[str]]:
@@ -213,18 +269,15 @@ def arrivals() -> list[list[str]]:
 
 def headlines() -> list[list[str]]:
     """The README's table."""
-    lines = [["Benchmark", "Closed form", "The paper's method", "Its plain baseline"]]
+    lines = [["Benchmark", "Trained, then solved", "Closed form", "The paper's method", "Its plain baseline"]]
     for title, name in SEEDED.items():
         groups = from_scratch(name)
-        cells = [
-            f"`{method}` {fmean(record.results.last or 0.0 for record in groups[method].records):.1f}"
-            for method in ("fedridge", "reffil", "finetune")
-        ]
+        cells = [f"`{m}` {mean_last(groups[m]):.1f}" for m in ("fedtune", "fedridge", "reffil", "finetune")]
         lines.append([f"{title}: domains arrive in turn, and nothing is pretrained", *cells])
     for title, name in ADAPTED.items():
         means = mean_over_targets(name)
         cells = [f"`{method}` {means[method]:.1f}" for method in ("fedridge-adapt", "fdac", "source-only")]
-        lines.append([f"{title}: a target without labels, on a pretrained network", *cells])
+        lines.append([f"{title}: a target without labels, on a pretrained network", "–", *cells])
     return lines
 
 
@@ -235,7 +288,7 @@ def mean_over_targets(name: str) -> dict[str, float]:
 
 def rebuilt(page: str) -> str:
     """Fill each `<!-- records/NAME -->` block with that sweep's table, and the others by the function of that name."""
-    makers = leads, protocols, comparisons, flamby, arrivals, headlines, *adaptation_tables.TABLES
+    makers = leads, protocols, trained, tuned, comparisons, flamby, arrivals, headlines, *adaptation_tables.TABLES
     tables = {table.__name__: table for table in makers}
 
     def fill(block: re.Match[str]) -> str:
@@ -259,7 +312,7 @@ def picture() -> Figure:
     figure = Figure((10, 2.6), layout="constrained")
     for axes, (title, scores) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         methods = sorted(scores, key=lambda method: fmean(scores[method]))
-        colours = ["#9ecae1" if "ridge" in m else "#fdbe85" if m in ("reffil", "fdac") else "#d9d9d9" for m in methods]
+        colours = [COLOURS.get(method, "#d9d9d9") for method in methods]
         bars = axes.barh(methods, [fmean(scores[method]) for method in methods], color=colours)
         for bar, method in zip(bars, methods, strict=True):
             axes.text(2, method, f"{bar.get_width():.1f}", va="center")

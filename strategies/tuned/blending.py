@@ -10,6 +10,7 @@ FROZEN_ONLY = torch.tensor([1.0, 0.0])
 _FOR_THE_FROZEN = 2 ** (torch.arange(-4, 3) / 2)
 _FOR_THE_EXPERT = torch.cat([torch.zeros(1), 2 ** (torch.arange(-10, 3) / 2)])
 CANDIDATES = torch.cartesian_prod(_FOR_THE_FROZEN, _FOR_THE_EXPERT)
+LOSSES_SHAPE = 2, len(CANDIDATES)
 _USES_THE_EXPERT = CANDIDATES[:, 1] > 0
 _CLEARLY = 3  # standard deviations of the noise in a difference
 
@@ -38,31 +39,38 @@ def _among_known(frozen: Tensor, expert: Tensor, blend: Tensor, is_known: Tensor
 
 
 def image_weights(counts: Tensor, balanced: bool) -> Tensor:
-    """Of an image of each class. Uneven weights add up to fewer images, since they carry less evidence."""
-    if not balanced:
-        return torch.ones_like(counts)
-    weights = torch.where(counts > 0, 1 / counts, 0)
-    return weights * (counts @ weights) / (counts @ weights.square())
+    """Of an image of each class, in the two rows of losses: as the run weighs the classes, and as they occur.
+
+    Uneven weights add up to fewer images, since they carry less evidence.
+    """
+    equal = torch.ones_like(counts)
+    weights = torch.where(counts > 0, 1 / counts, 0) if balanced else equal
+    return torch.stack([weights * (counts @ weights) / (counts @ weights.square()), equal])
 
 
 def likeliest(losses: Tensor) -> Tensor:
-    """The blend for these summed losses. Their exponentials are the candidates' likelihoods.
+    """The blend for the two rows of summed losses. Their exponentials are the candidates' likelihoods.
 
     The expert is used only if the images are likelier with it than without, on average over the candidates. The blend
-    is then their posterior mean, which a handful of images cannot drive to an extreme.
+    is then their posterior mean, which a handful of images cannot drive to an extreme. The ratio of its weights decides
+    the predictions, and follows the first row. Their size calibrates the probabilities, and follows the second.
     """
-    with_expert = -losses[_USES_THE_EXPERT]
-    without = -losses[~_USES_THE_EXPERT]
-    best = -losses.min()
-    if (with_expert - best).exp().mean() <= (without - best).exp().mean():
+    weighted, plain = -losses
+    likelihoods = (weighted - weighted.max()).exp()
+    if likelihoods[_USES_THE_EXPERT].mean() <= likelihoods[~_USES_THE_EXPERT].mean():
         return FROZEN_ONLY
-    return (with_expert.softmax(0).float() @ CANDIDATES[_USES_THE_EXPERT].log()).exp()
+    candidates = CANDIDATES[_USES_THE_EXPERT]
+    ratios = (2 * (candidates[:, 1] / candidates[:, 0]).log2()).round()
+    posterior = weighted[_USES_THE_EXPERT].softmax(0)
+    for members in ratios == ratios.unique()[:, None]:
+        posterior[members] = posterior[members].sum() * plain[_USES_THE_EXPERT][members].softmax(0)
+    return (posterior.float() @ candidates.log()).exp()
 
 
 def clearly_best(losses: Tensor, noise: float) -> Tensor:
-    """The blend for noisy sums of losses: the best with the expert, if noise does not explain its lead."""
-    with_expert = losses[_USES_THE_EXPERT]
-    lead = losses[~_USES_THE_EXPERT].min() - with_expert.min()
-    if lead <= _CLEARLY * noise * 2**0.5:
+    """The blend for noisy rows of losses: the best with the expert, if noise does not explain its lead."""
+    mean = losses.mean(0)  # The difference of two such means has the noise of one value.
+    lead = mean[~_USES_THE_EXPERT].min() - mean[_USES_THE_EXPERT].min()
+    if lead <= _CLEARLY * noise:
         return FROZEN_ONLY
-    return CANDIDATES[_USES_THE_EXPERT][with_expert.argmin()]
+    return CANDIDATES[_USES_THE_EXPERT][mean[_USES_THE_EXPERT].argmin()]

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LinearLR
 
 from fedshift.common.method import Batch, Client, Head, Images, Setup, Tensors, Update, mixed_precision, stacked
 from fedshift.strategies.closed_form.sums import measure
-from fedshift.strategies.tuned.blending import CANDIDATES, candidate_losses
+from fedshift.strategies.tuned.blending import LOSSES_SHAPE, candidate_losses
 from fedshift.strategies.tuned.network import Learner, Options, TunedNet
 
 FOLDS = 5  # of the patients. The last is held out: no gradient step and no expert's head sees it.
@@ -66,23 +66,23 @@ class TuningClient(Client[Options, TunedNet]):
     @torch.no_grad()
     def check(self) -> Update:
         """The held-out images' loss under each candidate blend."""
-        total = torch.zeros(len(CANDIDATES), dtype=torch.float64, device=self.device)
+        total = torch.zeros(LOSSES_SHAPE, dtype=torch.float64, device=self.device)
         losses_of = self.loss_by_blend()
         for batch in self.held_out_images().in_order():
             total += losses_of(batch).sum(0)
         return self.reply(losses={"by blend": total})
 
     def loss_by_blend(self) -> Callable[[Batch], Tensor]:
-        """From a batch to a row of losses for each image, weighed by its class."""
+        """From a batch to two rows of losses for each image, each weighed by its class."""
         expert = self.model.eval().expert(self.turn.task)
         sent, like = self.received["check"], self.model.head
         frozen_head = Head(sent["weight"].double().view_as(like.weight), sent["bias"].double().view_as(like.bias))
-        class_weights = sent["class weights"].double().view_as(like.bias)
+        class_weights = sent["class weights"].double().view(2, like.out_features).T
 
         def losses_of(batch: Batch) -> Tensor:
             frozen_logits = frozen_head(self.model.features(batch.x))
             losses = candidate_losses(frozen_logits, expert.logits(batch.x), batch.y, expert.knows)
-            return class_weights[batch.y, None] * losses
+            return class_weights[batch.y, :, None] * losses[:, None]
 
         return losses_of
 

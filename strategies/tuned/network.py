@@ -71,9 +71,9 @@ class Reader:
     def __init__(self, trunk: Trunk, layout: Layout, setup: Setup) -> None:
         self._layout = layout
         self._mirror = setup.settings.mirror and layout.has_pixels
-        self._by_stage = setup.settings.backbone == "resnet10"
+        self.by_stage = setup.settings.backbone == "resnet10"
         self.width = trunk.width
-        if self._by_stage:
+        if self.by_stage:
             self.width = self._read(frozen_copy(trunk), torch.zeros(1, *layout.copy_shape)).shape[1]
 
     def __call__(self, trunk: Trunk, x: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class Reader:
 
     def _read(self, trunk: Trunk, x: Tensor) -> Tensor:
         """A small network's last stage alone says too little, so each of a ResNet10's stages counts equally."""
-        if not self._by_stage:
+        if not self.by_stage:
             return trunk(x).float()
         pooled = [F.adaptive_avg_pool2d(state.float(), _CELLS).flatten(1) for state in trunk.hidden(x)[1:]]
         return torch.cat([F.normalize(stage.clamp(min=1e-12).sqrt(), dim=1) for stage in pooled], dim=1)

@@ -19,11 +19,11 @@ from fedshift.common.method import (
     gradient_sum,
 )
 from fedshift.strategies.closed_form.noisy_sums import for_release, from_release
-from fedshift.strategies.tuned.blending import CANDIDATES, clearly_best
+from fedshift.strategies.tuned.blending import LOSSES_SHAPE, clearly_best
 from fedshift.strategies.tuned.client import TuningClient
 from fedshift.strategies.tuned.server import CHECK, SUM_LEARNT, UPLOAD, TuningServer, under
 
-_LONGEST = 10  # row of losses that counts in full. That is about one nat for each candidate.
+_LONGEST = 14  # length of an image's losses that counts in full. That is about one nat for each value.
 
 
 class PrivateTuningClient(TuningClient):
@@ -46,11 +46,11 @@ class PrivateTuningClient(TuningClient):
     def check(self) -> Update:
         images = self.held_out_images()
         assert images.shares is not None
-        total = torch.zeros(len(CANDIDATES), dtype=torch.float64, device=self.device)
+        total = torch.zeros(LOSSES_SHAPE, dtype=torch.float64, device=self.device)
         losses_of = self.loss_by_blend()
         for batch in images.in_order(1):
-            row = losses_of(batch)[0]
-            bounded = torch.where(row.norm().isfinite(), row / row.norm().clamp(min=_LONGEST), 0)
+            losses = losses_of(batch)[0]
+            bounded = torch.where(losses.norm().isfinite(), losses / losses.norm().clamp(min=_LONGEST), 0)
             total += float(images.shares[batch.index]) * bounded
         return self.reply(losses={"by blend": total})
 

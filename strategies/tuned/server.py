@@ -30,10 +30,12 @@ from fedshift.strategies.closed_form.sums import (
     sent_statistics,
     summary_of,
 )
-from fedshift.strategies.tuned.blending import CANDIDATES, FROZEN_ONLY, image_weights, likeliest
+from fedshift.strategies.tuned.blending import FROZEN_ONLY, LOSSES_SHAPE, image_weights, likeliest
 from fedshift.strategies.tuned.client import changing_weights, part_count
 from fedshift.strategies.tuned.network import Options, TunedNet
 
+# A pretrained learner fits its training images closely, so their scatter is no guide to that of new ones.
+_SHRINKAGE = 100  # of its Gaussian head, in mean eigenvalues. Chosen on validation images.
 _ROUTER_SCALE = 0.3  # It softens the router, which is too sure of itself. Chosen on validation images.
 
 
@@ -54,7 +56,7 @@ EXPERT = sent_statistics(
 LOSSES = Sent(
     "the summed loss of its held-out images, for each way of blending the two heads",
     reduce="sum",
-    like=lambda server, client: {"by blend": torch.empty(len(CANDIDATES), dtype=torch.float64)},
+    like=lambda server, client: {"by blend": torch.empty(LOSSES_SHAPE, dtype=torch.float64)},
     sensitivity=1.0,
 )
 
@@ -122,6 +124,8 @@ class TuningServer(Server[Options, TunedNet]):
         if knows.sum() < 2:
             return {}
         (statistics,), ridge = self.statistics_in(replies.totals["expert"], replies.noise)
+        if self.balanced and not self.model.reader.by_stage:
+            ridge = max(ridge or 0, ridge_for(statistics, _SHRINKAGE))
         expert = as_weights(*solve_head([statistics], self.balanced, ridge)) | {"knows": knows}
         del expert["ridge"]
         expert |= {name: tensor for name, tensor in self.learner_weights.items() if name.startswith("trunk.")}

@@ -48,7 +48,7 @@ def test_the_candidates_losses_differ_as_the_blended_models_do():
 
 def chosen_for(expert_of, images=600):
     labels = torch.arange(images) % 3
-    return likeliest(candidate_losses(logits(0, labels, 1), expert_of(labels), labels, ALL).sum(0))
+    return likeliest(candidate_losses(logits(0, labels, 1), expert_of(labels), labels, ALL).sum(0).expand(2, -1))
 
 
 def test_two_independent_calibrated_heads_both_count_in_full():
@@ -61,19 +61,27 @@ def test_an_expert_that_only_guesses_is_not_used(seed):
     assert chosen_for(lambda labels: logits(seed, guesses, 2)).equal(FROZEN_ONLY)
 
 
+def test_the_ratio_follows_the_weighted_losses_and_the_size_the_plain_ones():
+    def best_at(blend):
+        return 1e3 * (CANDIDATES.clamp(min=1e-3) / torch.tensor(blend)).log().square().sum(1).double()
+
+    found = likeliest(torch.stack([best_at([0.25, 0.5]), best_at([1.0, 0.5])]))
+    assert found.tolist() == pytest.approx([0.5, 1], abs=1e-3)
+
+
 def test_without_held_out_images_the_expert_is_not_used():
-    assert likeliest(torch.zeros(len(CANDIDATES), dtype=torch.float64)).equal(FROZEN_ONLY)
+    assert likeliest(torch.zeros(2, len(CANDIDATES), dtype=torch.float64)).equal(FROZEN_ONLY)
 
 
 def test_under_noise_the_expert_needs_a_lead_that_noise_does_not_explain():
-    losses = torch.zeros(len(CANDIDATES))
-    losses[20] = -10
-    assert clearly_best(losses, noise=2).equal(CANDIDATES[20])
-    assert clearly_best(losses, noise=3).equal(FROZEN_ONLY)
+    losses = torch.zeros(2, len(CANDIDATES))
+    losses[:, 20] = -10
+    assert clearly_best(losses, noise=3).equal(CANDIDATES[20])
+    assert clearly_best(losses, noise=4).equal(FROZEN_ONLY)
 
 
 def test_balanced_weights_add_up_to_the_effective_number_of_images():
     counts = torch.tensor([90.0, 10.0, 0.0])
-    weights = image_weights(counts, balanced=True)
+    weights, _ = image_weights(counts, balanced=True)
     assert (counts * weights).tolist() == pytest.approx([18, 18, 0])  # Kish's number: 2² / (1/90 + 1/10) = 36
-    assert image_weights(counts, balanced=False).tolist() == [1, 1, 1]
+    assert image_weights(counts, balanced=False).tolist() == [[1, 1, 1]] * 2

@@ -218,7 +218,7 @@ def moved_by_a_patient(stage, change):
     torch.manual_seed(0)
     if stage != "upload":  # That gets no weights.
         client.model.load_state_dict(change(server.weights) | {"experts.0.knows": torch.ones(3, dtype=torch.bool)})
-    client.received = {"check": client.model.head.state_dict() | {"class weights": torch.full((3,), 1e3)}}
+    client.received = {"check": client.model.head.state_dict() | {"class weights": torch.full((2, 3), 1e3)}}
 
     def sent(images):
         client.data = images
