@@ -28,7 +28,7 @@ def finished(method: str, settings: dict[str, Any], out: Path) -> fedshift.Run:
 
 def figures(run: fedshift.Run) -> dict[str, Any]:
     """For the shared model and for the sites' own heads: over all test images, and at each site."""
-    found: dict[str, Any] = {"minutes": run.results["seconds"] / 60}
+    found: dict[str, Any] = {"minutes": run.results["seconds"] / 60}  # up to the end of the last round
     for model, key in MODELS.items():
         scores = {"overall": run.results[key]["overall"]} | run.results[key]["per_domain"]
         found[model] = {
