@@ -21,17 +21,17 @@ from fedshift.common.method import Replies, Update, gaussian_head
 from fedshift.common.storage.tensor_files import load_groups
 from fedshift.strategies import find_method
 from fedshift.strategies.closed_form.graph import NeighbourGraph
-from fedshift.strategies.closed_form.halves import measure
 from fedshift.strategies.closed_form.self_training import Options, confident_weights, fit_like, self_train
 from fedshift.strategies.closed_form.shift import separation, site_offset, with_equal_classes
 from fedshift.strategies.closed_form.solver import Statistics, as_head, as_weights, solve
+from fedshift.strategies.closed_form.sums import measure
 from tests.support.helpers import Traffic, configure, halves, same, short_settings, tensor_images
 
 RANDOM = {"backbone": "random-conv", "min-shard": 0, "class-weight": "none", "cv-folds": 1}
 
 
 def measured(model, images):
-    return measure(model, images, torch.zeros(len(images), dtype=torch.int64), 1)[0]
+    return measure(model.features, model.head, images, torch.zeros(len(images), dtype=torch.int64), 1)[0]
 
 
 def pooled_head(features, labels, classes, ridge):
