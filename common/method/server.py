@@ -198,10 +198,14 @@ def weights_to_send(server: Server) -> Tensors:
     return server.fixed_weights.left_out_of(server.weights)
 
 
-def returns_of(server: type[Server], stage: str) -> Mapping[str, Sent]:
-    """A stage that is not declared returns what the first declared one does."""
+def declaration_of(server: type[Server], stage: str) -> Stage:
+    """A stage that is not declared counts as the first declared one."""
     named = [declared for declared in server.declared_stages if declared.name == stage]
-    return (named or server.declared_stages)[0].returns
+    return (named or server.declared_stages)[0]
+
+
+def returns_of(server: type[Server], stage: str) -> Mapping[str, Sent]:
+    return declaration_of(server, stage).returns
 
 
 def can_withdraw(server: type[Server]) -> bool:

@@ -10,7 +10,7 @@ from fedshift.common.errors import UserError
 from fedshift.common.method import MEAN_WEIGHTS, Replies, Server, Stage, Update
 from fedshift.common.method.messages import mean_loss, read_update
 from fedshift.common.method.reduction import Reducer
-from fedshift.common.method.server import returns_of
+from fedshift.common.method.server import declaration_of, returns_of
 from fedshift.common.privacy.noise import deviation
 from fedshift.common.privacy.rules import is_protected
 from fedshift.common.protocol.records import LEFT_OUT, WEIGHTS, WITHHELD, Tensors, all_finite, mismatch
@@ -98,7 +98,7 @@ class Aggregator:
     def _noise(self, settings: Settings, clients: int) -> float:
         if not self._is_noisy:
             return 0.0
-        (declared,) = [stage for stage in self._server.declared_stages if stage.name == self._stage.name]
+        declared = declaration_of(type(self._server), self._stage.name)
         return deviation(settings, declared, self._sharers) * math.sqrt(clients)
 
     def _expected(self, client: str) -> dict[str, Tensors | None]:

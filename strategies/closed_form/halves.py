@@ -22,6 +22,7 @@ from fedshift.strategies.closed_form.solver import as_weights, head_from
 from fedshift.strategies.closed_form.sums import (
     accumulate,
     accumulated,
+    carried_over,
     empty_record,
     for_classes,
     measure,
@@ -80,11 +81,11 @@ class SummingServer(Server[RidgeOptions, RidgeNet]):
         return self.state["statistics"]
 
     def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
-        for key in state.keys() & {"statistics", "released"}:
-            state[key] = for_classes(state[key], self.settings.earlier_classes, self.setup.classes)
-            if problem := _other_form(state[key], _shapes(self, "")):
+        sums = carried_over(state, self.settings.earlier_classes, self.setup.classes)
+        for record in sums.values():
+            if problem := _other_form(record, _shapes(self, "")):
                 raise UserError(f"The run in --init-from has its sums in another form. {problem}")
-        super().inherit(weights, state)
+        super().inherit(weights, state | sums)
 
     def finish_stage(self, replies: Replies) -> Tensors:
         accumulate(self.state, replies.totals["statistics"], replies.noise)

@@ -87,6 +87,11 @@ def accumulated(state: dict[str, Tensors]) -> tuple[list[Statistics], float | No
     return [statistics], ridge
 
 
+def carried_over(state: dict[str, Tensors], old: Sequence[str], new: Sequence[str]) -> dict[str, Tensors]:
+    """The accumulated records of an earlier run's `state`, for another list of classes."""
+    return {key: for_classes(state[key], old, new) for key in state.keys() & {"statistics", "released"}}
+
+
 def summary_of(state: dict[str, Tensors], ridge: Tensor) -> Tensors | None:
     if (record := state.get("statistics")) is None:
         return None

@@ -16,6 +16,7 @@ from fedshift.common.method import (
     folds_in,
     gaussian_head,
     ridge_for,
+    select,
     total,
 )
 from fedshift.strategies.closed_form.halves import REVEALS
@@ -24,8 +25,8 @@ from fedshift.strategies.closed_form.solver import as_weights, solve_head
 from fedshift.strategies.closed_form.sums import (
     accumulate,
     accumulated,
+    carried_over,
     empty_record,
-    for_classes,
     miscounted,
     sent_statistics,
     summary_of,
@@ -110,12 +111,13 @@ class TuningServer(Server[Options, TunedNet]):
         head, chosen_ridge = self._solved(parts, ridge)
 
         unflattered = head if len(parts) == 1 else self._solved([*parts[:-1], parts[-1] - new[-1]], chosen_ridge)[0]
+        domain = total(new)
         self._for_the_check = {
             "weight": unflattered.weight.contiguous(),
             "bias": unflattered.bias,
-            "class weights": image_weights(total(new).counts, self.balanced),
+            "class weights": image_weights(domain.counts, self.balanced),
         }
-        self.state[f"domain/{self.turn.task}"] = {"sum": total(new).sums.sum(1), "count": total(new).counts.sum()}
+        self.state[f"domain/{self.turn.task}"] = {"sum": domain.sums.sum(1), "count": domain.counts.sum()}
         return as_weights(head, chosen_ridge) | self._router(total(parts))
 
     def new_expert(self, replies: Replies) -> Tensors:
@@ -128,7 +130,7 @@ class TuningServer(Server[Options, TunedNet]):
             ridge = max(ridge or 0, ridge_for(statistics, _SHRINKAGE))
         expert = as_weights(*solve_head([statistics], self.balanced, ridge)) | {"knows": knows}
         del expert["ridge"]
-        expert |= {name: tensor for name, tensor in self.learner_weights.items() if name.startswith("trunk.")}
+        expert |= select(self.learner_weights, "trunk.")
         if (share := self.options.blend) != "auto":
             expert["blend"] = torch.tensor([1 - share, share])
         return under(f"experts.{self.turn.task}", expert)
@@ -159,11 +161,11 @@ class TuningServer(Server[Options, TunedNet]):
 
     def inherit(self, weights: Tensors, state: dict[str, Tensors]) -> None:
         """The new domains' experts begin unused."""
-        for key in state.keys() & {"statistics", "released"}:
-            state[key] = for_classes(state[key], self.settings.earlier_classes, self.setup.classes)
-            if state[key]["gram"].shape != _frozen_shapes(self, "")["gram"].shape:
+        sums = carried_over(state, self.settings.earlier_classes, self.setup.classes)
+        for record in sums.values():
+            if record["gram"].shape != _frozen_shapes(self, "")["gram"].shape:
                 raise UserError("The run in --init-from has sums of other features. Keep its settings.")
-        super().inherit(self.weights | weights, state)
+        super().inherit(self.weights | weights, state | sums)
 
     def _solved(self, parts: list[Statistics], ridge: float | None) -> tuple[Head, float]:
         return solve_head(parts if self.balanced else [total(parts)], self.balanced, ridge)
